@@ -1,0 +1,3 @@
+//! Benchmarks of Dripgate beside its peers.
+
+fn main() {}

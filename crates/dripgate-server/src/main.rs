@@ -1,0 +1,3 @@
+//! The `dripgate` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Exact rate limiting, in memory or shared through Redis.

@@ -1,0 +1,1 @@
+//! Starts real Redis topologies and proxies for tests and benchmarks.
