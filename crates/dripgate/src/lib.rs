@@ -1,1 +1,72 @@
 //! Exact rate limiting, in memory or shared through Redis.
+//!
+//! ```
+//! use dripgate::{Policy, RateLimiter};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> dripgate::Result<()> {
+//! let limiter = RateLimiter::in_memory(); // or RateLimiter::connect("redis://cache:6379").await?
+//! let api = Policy::new("api", ["10/s".parse()?, "10,000/day".parse()?])?;
+//!
+//! let decision = limiter.bucket(&api, "alice").try_consume(1).await?;
+//! assert!(decision.allowed());
+//! assert_eq!(decision.remaining(), 9);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`Limit`] is one allowance, and a [`Policy`] is a set of them. A [`Key`] says who is limited.
+//! A [`Bucket`] joins a policy and a key and has the verbs, and a [`Decision`] is their answer.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `redis` (default) | The Redis store, on standalone, Sentinel and Cluster |
+//! | `redis-tls` | `rediss://` URLs |
+//! | `calendar` | Windows of calendar days, weeks and months |
+//! | `conformance` | A test suite for custom stores |
+//! | `reqwest`, `tower-client` | Pacing of outbound HTTP calls |
+
+mod algorithm;
+mod blocking;
+mod bucket;
+mod buckets;
+#[cfg(feature = "calendar")]
+mod calendar;
+mod clock;
+mod decision;
+mod engine;
+mod error;
+mod key;
+mod limit;
+mod limiter;
+#[cfg(any(feature = "reqwest", feature = "tower-client"))]
+pub mod outbound;
+mod policy;
+mod rate;
+mod reservation;
+mod runtime;
+pub mod store;
+mod ticket;
+mod time;
+
+pub use blocking::Blocking;
+pub use bucket::Bucket;
+pub use buckets::Buckets;
+#[cfg(feature = "calendar")]
+pub use calendar::Calendar;
+pub use clock::ManualClock;
+pub use decision::{Decision, LimitStatus};
+pub use engine::Refusal;
+pub use error::{Error, Result};
+pub use key::Key;
+pub use limit::{Algorithm, Limit, LimitSettings};
+pub use limiter::{Health, RateLimiter};
+pub use policy::{OnOutage, Policy, PolicyBuilder};
+pub use rate::{Rate, parse_period};
+pub use reservation::Reservation;
+pub use ticket::TicketedBucket;
+pub use time::{DAY, HOUR, MINUTE, SECOND};
+
+/// The guides' examples, compiled and run with the other documentation tests.
+#[cfg(doctest)]
+mod guides;

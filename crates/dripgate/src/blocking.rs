@@ -1,0 +1,63 @@
+use std::time::Duration;
+
+use crate::bucket::Bucket;
+use crate::buckets::Buckets;
+use crate::decision::{Decision, LimitStatus};
+use crate::error::Result;
+use crate::reservation::Reservation;
+
+/// The verbs of a [`Bucket`], [`Buckets`] or a [`Reservation`], blocking the thread.
+///
+/// They need no runtime. Each is its async twin, run to its end.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Blocking<T>(pub(crate) T);
+
+macro_rules! blocking_verbs {
+    ($Handle:ident { $($verb:ident($($argument:ident: $Type:ty),*) -> $Output:ty;)+ }) => {
+        impl Blocking<&$Handle<'_>> {$(
+            #[doc = concat!("[`", stringify!($Handle), "::", stringify!($verb), "`], blocking.")]
+            #[inline]
+            pub fn $verb(&self, $($argument: $Type),*) -> Result<$Output> {
+                self.0.limiter.block_on(self.0.$verb($($argument),*))
+            }
+        )+}
+    };
+}
+
+blocking_verbs!(Bucket {
+    try_consume(cost: u64) -> Decision;
+    estimate(cost: u64) -> Decision;
+    consume_up_to(most: u64) -> Decision;
+    consume(cost: u64, max_wait: Duration) -> Decision;
+    reserve(estimate: u64) -> Reservation;
+    add_tokens(tokens: u64) -> ();
+    reset() -> ();
+    hold_off(duration: Duration) -> ();
+    inspect() -> Vec<LimitStatus>;
+});
+
+blocking_verbs!(Buckets {
+    try_consume(cost: u64) -> Decision;
+    estimate(cost: u64) -> Decision;
+    reserve(estimate: u64) -> Reservation;
+    queue(cost: u64) -> Reservation;
+});
+
+impl Blocking<Reservation> {
+    /// [`Reservation::wait_for_turn`], blocking. It gives the reservation back.
+    pub fn wait_for_turn(mut self) -> Reservation {
+        self.0.limiter.clone().block_on(self.0.wait_for_turn());
+        self.0
+    }
+
+    /// [`Reservation::settle`], blocking.
+    pub fn settle(self, actual: u64) -> Result<()> {
+        self.0.limiter.clone().block_on(self.0.settle(actual))
+    }
+
+    /// [`Reservation::cancel`], blocking.
+    pub fn cancel(self) -> Result<()> {
+        self.0.limiter.clone().block_on(self.0.cancel())
+    }
+}

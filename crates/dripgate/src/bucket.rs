@@ -1,0 +1,155 @@
+use std::borrow::Cow;
+use std::time::Duration;
+
+use crate::blocking::Blocking;
+use crate::buckets::Buckets;
+use crate::decision::{Decision, LimitStatus};
+use crate::engine::{Operation, Refusal, Step};
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::limit::check_period;
+use crate::limiter::RateLimiter;
+use crate::policy::Policy;
+use crate::reservation::{Receipt, Reservation};
+use crate::time::micros;
+
+/// A cheap handle on one policy and one key. The store holds the state.
+///
+/// | To | Call |
+/// |---|---|
+/// | Refuse what is over the limit | [`try_consume`](Self::try_consume) |
+/// | Slow down to the limit | [`consume`](Self::consume) |
+/// | Take a batch, as large as there is room for | [`consume_up_to`](Self::consume_up_to) |
+/// | Pay for work whose cost is known afterwards | [`reserve`](Self::reserve) |
+/// | Look without taking | [`estimate`](Self::estimate), [`inspect`](Self::inspect) |
+///
+/// A refused call consumes nothing. A cost of 0 is allowed, and passes unless the bucket is in debt
+/// or banned.
+///
+/// # Errors
+///
+/// A call fails if the store is [unavailable](Error::is_unavailable) or the bucket's value is
+/// [unreadable](Error::is_unreadable). Calls that ask for a decision get one from the policy's
+/// [`OnOutage`](crate::OnOutage) instead, if it has chosen so. The memory store never fails.
+#[derive(Clone, Debug)]
+pub struct Bucket<'a> {
+    pub(crate) limiter: Cow<'a, RateLimiter>,
+    policy: Cow<'a, Policy>,
+    key: Key,
+}
+
+impl<'a> Bucket<'a> {
+    #[inline]
+    pub(crate) fn new(limiter: &'a RateLimiter, policy: &'a Policy, key: Key) -> Self {
+        Self { limiter: Cow::Borrowed(limiter), policy: Cow::Borrowed(policy), key }
+    }
+
+    /// A handle that borrows nothing, to keep in a struct or move to a task.
+    pub fn into_owned(self) -> Bucket<'static> {
+        let (limiter, policy) = (self.limiter.into_owned(), self.policy.into_owned());
+        Bucket { limiter: Cow::Owned(limiter), policy: Cow::Owned(policy), key: self.key }
+    }
+
+    /// The same verbs without async. They work on any thread, with or without a runtime.
+    #[inline]
+    pub fn blocking(&self) -> Blocking<&Self> {
+        Blocking(self)
+    }
+
+    /// Adds another bucket, for one decision over both.
+    pub fn and(self, policy: &'a Policy, key: impl Into<Key>) -> Buckets<'a> {
+        Buckets::of(self.limiter, self.policy, self.key).and(policy, key)
+    }
+
+    #[inline]
+    fn step(&self, operation: Operation) -> Step<'_> {
+        Step { policy: &self.policy, key: &self.key, operation }
+    }
+
+    /// Takes `cost` tokens if every limit has them now.
+    #[inline(always)]
+    pub fn try_consume(&self, cost: u64) -> impl Future<Output = Result<Decision>> + Send {
+        self.limiter.decide(self.step(Operation::Take { cost }))
+    }
+
+    /// Says what [`try_consume`](Self::try_consume) would, and changes nothing.
+    pub async fn estimate(&self, cost: u64) -> Result<Decision> {
+        self.limiter.decide(self.step(Operation::Estimate { cost })).await
+    }
+
+    /// Takes as many tokens as there are, up to `most`; [`Decision::consumed`] tells how many. It
+    /// is refused if there are none.
+    pub async fn consume_up_to(&self, most: u64) -> Result<Decision> {
+        let most = most.min(crate::algorithm::MAX_SIZE);
+        self.limiter.decide(self.step(Operation::TakeUpTo { most })).await
+    }
+
+    /// Waits until there is room for `cost`, and takes it. It is refused at once if the wait would
+    /// be longer than `max_wait`, or if a leaky bucket's queue is full. It never starts a ban.
+    ///
+    /// On token and leaky buckets it books a turn and sleeps once, so waiters on all instances are
+    /// served in order. A waiter that is dropped gives its turn back, unless others have booked
+    /// behind it. With a window in the policy it sleeps until there is room and tries again, in no
+    /// order.
+    pub async fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
+        let clock = self.limiter.clock();
+        let mut patience = micros(max_wait);
+        let gives_up_at = clock.now() + patience;
+        loop {
+            let max_wait = if self.policy.can_book() { patience } else { 0 };
+            let step = self.step(Operation::Book { cost, max_wait });
+            let outcome = self.limiter.run_one(step).await?;
+            let (wait, now) = (outcome.until(outcome.ready_at), clock.now());
+            match outcome.refusal {
+                None if wait > 0 => {
+                    let receipt = Receipt::new(step, outcome, true);
+                    Reservation::new(&self.limiter, [receipt]).wait_for_turn().await;
+                }
+                Some(Refusal::Exhausted | Refusal::Banned) if wait <= patience => {
+                    clock.sleep_until(now + wait).await;
+                    patience = gives_up_at.saturating_sub(clock.now());
+                    continue;
+                }
+                _ => {}
+            }
+            return Ok(Decision::new(&self.policy, &outcome));
+        }
+    }
+
+    /// Takes `estimate` tokens, to be corrected once the true cost is known.
+    pub async fn reserve(&self, estimate: u64) -> Result<Reservation> {
+        let step = self.step(Operation::Take { cost: estimate });
+        let outcome = self.limiter.run_one(step).await?;
+        Ok(Reservation::new(&self.limiter, [Receipt::new(step, outcome, true)]))
+    }
+
+    /// Gives every limit `tokens`, never above its capacity. A window gets back that much of its use.
+    pub async fn add_tokens(&self, tokens: u64) -> Result<()> {
+        self.limiter.run_one(self.step(Operation::Add { tokens })).await.map(drop)
+    }
+
+    /// Forgets the bucket, and lifts its ban.
+    pub async fn reset(&self) -> Result<()> {
+        self.limiter.run_one(self.step(Operation::Reset)).await.map(drop)
+    }
+
+    /// Refuses every call, on every instance, for `duration`, which is from 1 ms to 366 days. It
+    /// never shortens a ban or an earlier hold-off.
+    pub async fn hold_off(&self, duration: Duration) -> Result<()> {
+        let duration = micros(duration);
+        check_period("the hold-off", Duration::from_micros(duration)).map_err(Error::invalid)?;
+        self.limiter.run_one(self.step(Operation::HoldOff { duration })).await.map(drop)
+    }
+
+    /// How each limit stands in the store, read one limit at a time. It changes nothing, and no
+    /// fallback answers for it.
+    pub async fn inspect(&self) -> Result<Vec<LimitStatus>> {
+        let mut statuses = Vec::new();
+        for limit in self.policy.limits() {
+            let alone = Policy::new(self.policy.name(), [limit.clone()])?;
+            let decision = self.limiter.bucket(&alone, &self.key).estimate(1).await?;
+            statuses.extend(decision.tightest().cloned());
+        }
+        Ok(statuses)
+    }
+}

@@ -1,0 +1,153 @@
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use crate::blocking::Blocking;
+use crate::decision::Decision;
+use crate::engine::{Operation, Outcomes, Step};
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::limiter::RateLimiter;
+use crate::policy::Policy;
+use crate::reservation::{Receipt, Reservation};
+
+const MAX_BUCKETS: usize = 256;
+
+/// Several buckets that pass or fail together.
+///
+/// The call is one atomic step in memory, on a single Redis primary and within a Cluster's slot.
+/// Across slots the buckets pay in turn, the most widely shared last, and are refunded if one refuses.
+///
+/// ```
+/// use dripgate::{Policy, RateLimiter};
+///
+/// let limiter = RateLimiter::in_memory();
+/// let per_user = Policy::new("user", ["5/min".parse()?])?;
+/// let per_tenant = Policy::new("tenant", ["1000/min".parse()?])?;
+///
+/// let buckets = limiter.bucket(&per_user, "alice").and(&per_tenant, "acme").costing(40);
+/// assert!(buckets.blocking().try_consume(1)?.allowed());
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Calls fail as those of a [`Bucket`](crate::Bucket) do, and if the group names one bucket twice
+/// or has more than 256.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Buckets<'a> {
+    pub(crate) limiter: Cow<'a, RateLimiter>,
+    members: SmallVec<[Member<'a>; 2]>,
+}
+
+#[derive(Clone, Debug)]
+struct Member<'a> {
+    policy: Cow<'a, Policy>,
+    key: Key,
+    own_cost: Option<u64>,
+}
+
+impl<'a> Buckets<'a> {
+    pub(crate) fn new(limiter: &'a RateLimiter) -> Self {
+        Self { limiter: Cow::Borrowed(limiter), members: SmallVec::new() }
+    }
+
+    pub(crate) fn of(limiter: Cow<'a, RateLimiter>, policy: Cow<'a, Policy>, key: Key) -> Self {
+        Self { limiter, members: smallvec::smallvec![Member { policy, key, own_cost: None }] }
+    }
+
+    /// Adds a bucket.
+    pub fn and(mut self, policy: &'a Policy, key: impl Into<Key>) -> Self {
+        self.members.push(Member {
+            policy: Cow::Borrowed(policy),
+            key: key.into(),
+            own_cost: None,
+        });
+        self
+    }
+
+    /// Gives the bucket that was added last a cost of its own, in place of the call's. Settling a
+    /// reservation leaves that cost as it is.
+    pub fn costing(mut self, cost: u64) -> Self {
+        if let Some(last) = self.members.last_mut() {
+            last.own_cost = Some(cost);
+        }
+        self
+    }
+
+    /// The same verbs without async.
+    pub fn blocking(&self) -> Blocking<&Self> {
+        Blocking(self)
+    }
+
+    /// Takes the cost from every bucket if each has it now, and otherwise from none.
+    pub async fn try_consume(&self, cost: u64) -> Result<Decision> {
+        self.decide(cost, |_, cost| Operation::Take { cost }).await
+    }
+
+    /// Says what [`try_consume`](Self::try_consume) would, and changes nothing.
+    pub async fn estimate(&self, cost: u64) -> Result<Decision> {
+        self.decide(cost, |_, cost| Operation::Estimate { cost }).await
+    }
+
+    /// Takes `estimate` from every bucket or none, to be corrected once the true cost is known.
+    pub async fn reserve(&self, estimate: u64) -> Result<Reservation> {
+        self.hold(estimate, |_, cost| Operation::Take { cost }).await
+    }
+
+    /// As [`reserve`](Self::reserve), but a leaky bucket books a turn in its queue rather than
+    /// refusing. Follow it with [`Reservation::wait_for_turn`].
+    pub async fn queue(&self, cost: u64) -> Result<Reservation> {
+        self.hold(cost, Operation::queue_or_take).await
+    }
+
+    async fn decide(&self, cost: u64, verb: Verb) -> Result<Decision> {
+        let (steps, outcomes) = self.run(cost, verb).await?;
+        let each = steps.iter().zip(&outcomes).map(|(step, o)| Decision::new(step.policy, o));
+        Ok(Decision::combine(each, self.limiter.clock()))
+    }
+
+    async fn hold(&self, cost: u64, verb: Verb) -> Result<Reservation> {
+        let (steps, outcomes) = self.run(cost, verb).await?;
+        let answered = self.members.iter().zip(steps).zip(outcomes);
+        let receipts = answered.map(|((member, step), outcome)| {
+            Receipt::new(step, outcome, member.own_cost.is_none())
+        });
+        Ok(Reservation::new(&self.limiter, receipts))
+    }
+
+    async fn run(&self, cost: u64, verb: Verb) -> Result<(SmallVec<[Step<'_>; 2]>, Outcomes)> {
+        self.check()?;
+        let steps = self.members.iter().map(|Member { policy, key, own_cost }| Step {
+            policy,
+            key,
+            operation: verb(policy, own_cost.unwrap_or(cost)),
+        });
+        let steps: SmallVec<_> = steps.collect();
+        let outcomes = self.limiter.run(&steps).await?;
+        Ok((steps, outcomes))
+    }
+
+    fn check(&self) -> Result<()> {
+        let count = self.members.len();
+        if count > MAX_BUCKETS {
+            return Err(Error::invalid(format!(
+                "one call names {count} buckets, but the most is {MAX_BUCKETS}"
+            )));
+        }
+        for (index, Member { policy, key, .. }) in self.members.iter().enumerate() {
+            let mut earlier = self.members[..index].iter();
+            if earlier.any(|other| other.policy.shares_buckets_with(policy) && other.key == *key) {
+                return Err(Error::invalid(format!(
+                    "one call names the bucket of policy {:?} and key {key} twice; \
+                     name it once, with the sum of the costs",
+                    policy.name()
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+type Verb = fn(&Policy, u64) -> Operation;

@@ -1,0 +1,164 @@
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::Notify;
+
+use crate::runtime;
+use crate::time::{HORIZON, Micros, micros, since_epoch, system_time};
+
+/// A clock that moves only when told, for testing limits without sleeping. Clones share one time.
+///
+/// It stands in for the clock of any store, Redis included. A waiting call returns once the clock
+/// has been moved to its turn.
+///
+/// ```
+/// use dripgate::{MINUTE, ManualClock, Policy, RateLimiter};
+///
+/// let clock = ManualClock::new();
+/// let limiter = RateLimiter::in_memory().with_clock(clock.clone());
+/// let policy = Policy::new("api", ["1/min".parse()?])?;
+/// let bucket = limiter.bucket(&policy, "alice");
+///
+/// assert!(bucket.blocking().try_consume(1)?.allowed());
+/// assert!(!bucket.blocking().try_consume(1)?.allowed());
+/// clock.advance(MINUTE);
+/// assert!(bucket.blocking().try_consume(1)?.allowed());
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ManualClock(Arc<Dial>);
+
+#[derive(Debug)]
+struct Dial {
+    now: AtomicU64,
+    moved: Notify,
+}
+
+impl ManualClock {
+    /// A clock that stands at the present time.
+    pub fn new() -> Self {
+        Self::at(SystemTime::now())
+    }
+
+    /// A clock that stands at `time`.
+    pub fn at(time: SystemTime) -> Self {
+        Self(Arc::new(Dial { now: since_epoch(time).into(), moved: Notify::new() }))
+    }
+
+    /// The time that the clock shows.
+    pub fn now(&self) -> SystemTime {
+        system_time(self.micros())
+    }
+
+    /// Moves the clock forward.
+    pub fn advance(&self, by: Duration) {
+        self.0.now.update(Relaxed, Relaxed, |now| (now + micros(by)).min(HORIZON));
+        self.0.moved.notify_waiters();
+    }
+
+    /// Moves the clock to `time`, which may be earlier than it shows.
+    pub fn set(&self, time: SystemTime) {
+        self.0.now.store(since_epoch(time), Relaxed);
+        self.0.moved.notify_waiters();
+    }
+
+    pub(crate) fn micros(&self) -> Micros {
+        self.0.now.load(Relaxed)
+    }
+
+    async fn reach(&self, instant: Micros) {
+        loop {
+            let moved = self.0.moved.notified();
+            if self.micros() >= instant {
+                return;
+            }
+            moved.await;
+        }
+    }
+}
+
+impl Default for ManualClock {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// This process's time.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Clock {
+    #[default]
+    Monotonic,
+    Manual(ManualClock),
+}
+
+impl Clock {
+    #[inline]
+    pub(crate) fn now(&self) -> Micros {
+        match self {
+            Self::Monotonic => MONOTONIC.now(),
+            Self::Manual(clock) => clock.micros(),
+        }
+    }
+
+    pub(crate) fn manual(&self) -> Option<&ManualClock> {
+        match self {
+            Self::Monotonic => None,
+            Self::Manual(clock) => Some(clock),
+        }
+    }
+
+    pub(crate) async fn sleep_until(&self, instant: Micros) {
+        match self {
+            Self::Monotonic => {
+                runtime::sleep(Duration::from_micros(instant.saturating_sub(self.now()))).await;
+            }
+            Self::Manual(clock) => clock.reach(instant).await,
+        }
+    }
+}
+
+static MONOTONIC: LazyLock<Monotonic> = LazyLock::new(Monotonic::start);
+
+/// Undoes the drift of the processor's counter. Called every few seconds.
+pub(crate) fn correct_drift() {
+    MONOTONIC.correct();
+}
+
+/// The processor's counter, which is far cheaper to read than the system's clock, anchored once to
+/// the wall clock.
+struct Monotonic {
+    counter: quanta::Clock,
+    first_count: u64,
+    started: Instant,
+    started_at: Micros,
+    offset: AtomicU64,
+}
+
+impl Monotonic {
+    fn start() -> Self {
+        let counter = quanta::Clock::new();
+        let started_at = since_epoch(SystemTime::now());
+        let (first_count, started) = (counter.raw(), Instant::now());
+        Self { counter, first_count, started, started_at, offset: started_at.into() }
+    }
+
+    #[inline]
+    fn counted(&self) -> Micros {
+        self.counter.delta_as_nanos(self.first_count, self.counter.raw()) / 1000
+    }
+
+    #[inline]
+    fn now(&self) -> Micros {
+        self.offset.load(Relaxed) + self.counted()
+    }
+
+    fn correct(&self) {
+        let before = self.counted();
+        let true_time = self.started_at + micros(self.started.elapsed());
+        // If the thread was paused between the readings, they do not describe one instant.
+        if self.counted().abs_diff(before) <= 1 {
+            self.offset.store(true_time.saturating_sub(before), Relaxed);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A ledger as bytes: the value of a Redis key, or of a row in a custom store.
+//!
+//! Integers are little-endian. The format is described in `docs/design.md`, and the Redis script
+//! reads and writes it too.
+
+use std::collections::VecDeque;
+
+use super::ledger::{Entry, Ledger};
+use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Record, Shape, Usage};
+use crate::error::{Error, Result};
+use crate::time::HORIZON;
+
+const MAGIC: &[u8] = b"\xD7g";
+const VERSION: u8 = 1;
+const RECORD_SIZE: usize = 14;
+
+/// Appends the low `width` bytes of `value`.
+pub(crate) fn put(out: &mut Vec<u8>, value: u64, width: usize) {
+    out.extend_from_slice(&value.to_le_bytes()[..width]);
+}
+
+pub(crate) fn put_shape(out: &mut Vec<u8>, shape: Shape) {
+    put(out, shape.kind as u64, 1);
+    put(out, shape.id, 6);
+    put(out, shape.capacity, 5);
+    put(out, shape.period, 6);
+}
+
+pub(crate) fn put_header(out: &mut Vec<u8>, entries: usize, banned_until: u64) {
+    out.extend_from_slice(MAGIC);
+    out.extend([VERSION, entries as u8]);
+    put(out, banned_until, 7);
+}
+
+pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
+    let mut out = Vec::new();
+    put_header(&mut out, ledger.entries.len(), ledger.banned_until);
+    for Entry { shape, unseen, expires, usage, log } in &ledger.entries {
+        put_shape(&mut out, *shape);
+        for field in [*unseen as u64, *expires, usage.at, usage.used, usage.extra] {
+            put(&mut out, field, 7);
+        }
+        if shape.kind == Kind::Log {
+            let count = log.0.len() as u64;
+            [0, count, count].into_iter().for_each(|field| put(&mut out, field, 4));
+        }
+    }
+    for record in ledger.entries.iter().flat_map(|entry| &entry.log.0) {
+        put(&mut out, record.at, 7);
+        put(&mut out, record.total, 7);
+    }
+    out
+}
+
+/// Reads the value that is stored under `key`.
+pub(crate) fn decode(key: &str, value: &[u8]) -> Result<Ledger> {
+    match value.strip_prefix(MAGIC) {
+        Some([VERSION, rest @ ..]) => Reader(rest).ledger().ok_or_else(|| foreign(key)),
+        Some([version, ..]) if *version > VERSION => Err(Error::unreadable(format!(
+            "the key {key} holds format {version} from a newer release of Dripgate, \
+             and this one reads format {VERSION}; upgrade this instance"
+        ))),
+        _ => Err(foreign(key)),
+    }
+}
+
+pub(crate) fn foreign(key: &str) -> Error {
+    Error::unreadable(format!(
+        "the key {key} holds a value that Dripgate did not write; delete it, or use another prefix"
+    ))
+}
+
+/// Reads what [`put`] wrote.
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+/// Where a log's records lie in its region: `count` of them from `first`, wrapping at `slots`.
+#[derive(Clone, Copy, Default)]
+struct Ring {
+    first: usize,
+    count: usize,
+    slots: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn bytes(&mut self, length: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..length)
+    }
+
+    #[inline]
+    pub(crate) fn number(&mut self, width: usize) -> Option<u64> {
+        let mut bytes = [0; 8];
+        bytes[..width].copy_from_slice(self.bytes(width)?);
+        Some(u64::from_le_bytes(bytes))
+    }
+
+    fn ledger(mut self) -> Option<Ledger> {
+        let count = self.number(1)?;
+        let mut ledger = Ledger { banned_until: self.number(7)?, ..Ledger::default() };
+        ledger.entries.reserve(count as usize);
+        let mut rings = Vec::new();
+        for index in 0..count as usize {
+            let entry = self.entry()?;
+            if entry.shape.kind == Kind::Log {
+                rings.push((index, self.ring()?));
+            }
+            ledger.entries.push(entry);
+        }
+        for (index, ring) in rings {
+            let entry = &mut ledger.entries[index];
+            entry.log = self.log(ring, entry.usage)?;
+        }
+        (self.0.is_empty() && ledger.banned_until <= HORIZON).then_some(ledger)
+    }
+
+    fn entry(&mut self) -> Option<Entry> {
+        use Kind::{Calendar, Counter, Fixed, Greedy, Interval, Leaky};
+        let tag = self.number(1)?;
+        let kinds = [Greedy, Interval, Leaky, Fixed, Calendar, Counter, Kind::Log];
+        let kind = kinds.into_iter().find(|kind| *kind as u64 == tag)?;
+        let (id, capacity, period) = (self.number(6)?, self.number(5)?, self.number(6)?);
+        let unseen = (self.number(7)? << 8) as i64 >> 8;
+        let expires = self.number(7)?;
+        let usage = Usage { at: self.number(7)?, used: self.number(7)?, extra: self.number(7)? };
+        let is_sound = (1..=MAX_SIZE).contains(&capacity)
+            && period > 0
+            && expires.max(usage.at) <= HORIZON
+            && unseen.unsigned_abs().max(usage.used) <= MAX_USED + MAX_SIZE
+            && usage.extra < if kind.refills() { period } else { 1 << 53 };
+        let shape = Shape { kind, id, capacity, period };
+        is_sound.then(|| Entry { shape, unseen, expires, usage, log: Log::default() })
+    }
+
+    fn ring(&mut self) -> Option<Ring> {
+        let mut field = || self.number(4).map(|number| number as usize);
+        let ring = Ring { first: field()?, count: field()?, slots: field()? };
+        (ring.count <= ring.slots).then_some(ring)
+    }
+
+    fn log(&mut self, ring: Ring, usage: Usage) -> Option<Log> {
+        let region = self.bytes(ring.slots.checked_mul(RECORD_SIZE)?)?;
+        let mut records = VecDeque::with_capacity(ring.count);
+        let mut last = None::<Record>;
+        for slot in (ring.first..ring.first + ring.count).map(|index| index % ring.slots) {
+            let mut reader = Reader(&region[slot * RECORD_SIZE..]);
+            let record = Record { at: reader.number(7)?, total: reader.number(7)? };
+            let follows = last.is_none_or(|last| last.at < record.at && last.total < record.total);
+            let counted = usage.extra + 1..=usage.extra + usage.used;
+            if !follows || record.at > usage.at || !counted.contains(&record.total) {
+                return None;
+            }
+            records.push_back(record);
+            last = Some(record);
+        }
+        Some(Log(records))
+    }
+}

@@ -1,0 +1,15 @@
+//! Applies operations to the stored state of buckets. Every store decides through this module: even
+//! on Redis, where a script makes the same changes, each answer is worked out here.
+
+mod changed_limits;
+pub(crate) mod codec;
+mod ledger;
+mod operation;
+mod outcome;
+mod visit;
+
+pub(crate) use ledger::Ledger;
+pub(crate) use operation::{Operation, Step};
+pub use outcome::Refusal;
+pub(crate) use outcome::{Outcome, Outcomes, Source};
+pub(crate) use visit::{apply, apply_one, take_from_lone_limit};

@@ -1,0 +1,321 @@
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use smol_str::SmolStr;
+
+use crate::algorithm::{Kind, MAX_LOG, MAX_SIZE, Shape, Spec};
+#[cfg(feature = "calendar")]
+use crate::calendar::{Calendar, Windows};
+use crate::error::{Error, Result, quoted};
+use crate::rate::{Rate, period_name};
+use crate::time::{DAY, micros};
+
+/// What "N per period" means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// Tokens arrive at the rate, and unused ones gather up to a capacity.
+    #[default]
+    TokenBucket,
+    /// N in each window of the clock or the calendar.
+    FixedWindow,
+    /// At most N in any period, exactly, by remembering each call.
+    SlidingLog,
+    /// About N in any period, from the counts of this window and the last.
+    SlidingCounter,
+    /// Calls leave evenly, and those that wait form a queue.
+    LeakyBucket,
+}
+
+impl Algorithm {
+    /// Its name in a rules file, such as `token-bucket`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TokenBucket => "token-bucket",
+            Self::FixedWindow => "fixed-window",
+            Self::SlidingLog => "sliding-log",
+            Self::SlidingCounter => "sliding-counter",
+            Self::LeakyBucket => "leaky-bucket",
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// One named allowance. It is checked when it becomes part of a [`Policy`](crate::Policy).
+///
+/// The store keeps usage under the limit's name and algorithm, so its numbers can change freely.
+/// A limit parsed from text, such as `100/min`, is a greedy token bucket named for its period.
+///
+/// ```
+/// use dripgate::{DAY, Limit, MINUTE, SECOND};
+///
+/// let burst = Limit::token_bucket("burst").capacity(50).refill_greedy(10, SECOND);
+/// let daily = Limit::fixed_window("daily", 10_000, DAY);
+/// let requests = Limit::sliding_log("requests", 60, MINUTE).counts_calls();
+/// let minute: Limit = "100/min".parse()?;
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Limit {
+    name: SmolStr,
+    algorithm: Algorithm,
+    rate: Option<Rate>,
+    by_interval: bool,
+    capacity: Option<u64>,
+    initial_tokens: Option<u64>,
+    queue: Option<u64>,
+    counts_calls: bool,
+    #[cfg(feature = "calendar")]
+    calendar: Option<(Calendar, SmolStr)>,
+}
+
+impl Limit {
+    /// A limit of `rate` under any algorithm.
+    pub fn new(name: impl AsRef<str>, algorithm: Algorithm, rate: Rate) -> Self {
+        Self { algorithm, rate: Some(rate), ..Self::token_bucket(name) }
+    }
+
+    /// A token bucket. It needs a refill, and holds one refill unless it is given a capacity.
+    pub fn token_bucket(name: impl AsRef<str>) -> Self {
+        Self {
+            name: SmolStr::new(name),
+            algorithm: Algorithm::TokenBucket,
+            rate: None,
+            by_interval: false,
+            capacity: None,
+            initial_tokens: None,
+            queue: None,
+            counts_calls: false,
+            #[cfg(feature = "calendar")]
+            calendar: None,
+        }
+    }
+
+    /// `count` in each window. Windows are multiples of `period` from the Unix epoch.
+    pub fn fixed_window(name: impl AsRef<str>, count: u64, period: Duration) -> Self {
+        Self::new(name, Algorithm::FixedWindow, Rate { count, period })
+    }
+
+    /// `count` in each day, week or month of a time zone such as `Europe/Paris`.
+    #[cfg(feature = "calendar")]
+    pub fn calendar_window(name: impl AsRef<str>, count: u64, unit: Calendar, zone: &str) -> Self {
+        let window = Self::fixed_window(name, count, DAY * unit.nominal_days());
+        Self { calendar: Some((unit, zone.into())), ..window }
+    }
+
+    /// At most `count` in any `period`. The count is at most 100,000.
+    pub fn sliding_log(name: impl AsRef<str>, count: u64, period: Duration) -> Self {
+        Self::new(name, Algorithm::SlidingLog, Rate { count, period })
+    }
+
+    /// About `count` in any `period`, in constant space.
+    pub fn sliding_counter(name: impl AsRef<str>, count: u64, period: Duration) -> Self {
+        Self::new(name, Algorithm::SlidingCounter, Rate { count, period })
+    }
+
+    /// Calls leave `period / count` apart for each token.
+    pub fn leaky_bucket(name: impl AsRef<str>, count: u64, period: Duration) -> Self {
+        Self::new(name, Algorithm::LeakyBucket, Rate { count, period })
+    }
+
+    /// The most tokens that a token bucket holds, which is its largest burst.
+    pub fn capacity(self, tokens: u64) -> Self {
+        Self { capacity: Some(tokens), ..self }
+    }
+
+    /// `tokens` arrive in each `period`, continuously.
+    pub fn refill_greedy(self, tokens: u64, period: Duration) -> Self {
+        Self { rate: Some(Rate { count: tokens, period }), by_interval: false, ..self }
+    }
+
+    /// `tokens` arrive at once, at each whole `period` since the bucket was created.
+    pub fn refill_intervally(self, tokens: u64, period: Duration) -> Self {
+        Self { by_interval: true, ..self.refill_greedy(tokens, period) }
+    }
+
+    /// What a new token bucket holds. By default it is full.
+    pub fn initial_tokens(self, tokens: u64) -> Self {
+        Self { initial_tokens: Some(tokens), ..self }
+    }
+
+    /// How many tokens' worth of calls may wait in a leaky bucket. By default, one period's.
+    pub fn queue(self, depth: u64) -> Self {
+        Self { queue: Some(depth), ..self }
+    }
+
+    /// Charges one token for each call, whatever its cost.
+    pub fn counts_calls(self) -> Self {
+        Self { counts_calls: true, ..self }
+    }
+
+    /// The same limit under another name.
+    pub fn named(self, name: impl AsRef<str>) -> Self {
+        Self { name: SmolStr::new(name), ..self }
+    }
+
+    /// The limit's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The limit's settings with the defaults filled in, or `None` if it has no refill yet.
+    pub fn settings(&self) -> Option<LimitSettings> {
+        let rate = self.rate?;
+        let capacity = self.capacity.unwrap_or(rate.count);
+        Some(LimitSettings {
+            algorithm: self.algorithm,
+            rate,
+            refills_by_interval: self.by_interval,
+            capacity,
+            initial_tokens: self.initial_tokens.unwrap_or(capacity),
+            queue: self.queue.unwrap_or(rate.count),
+            counts_calls: self.counts_calls,
+            #[cfg(feature = "calendar")]
+            calendar: self.calendar.as_ref().map(|(unit, zone)| (*unit, zone.to_string())),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<Spec> {
+        check_name("limit", &self.name)?;
+        self.to_spec().map_err(|why| Error::invalid(format!("limit {:?}: {why}", self.name)))
+    }
+
+    fn to_spec(&self) -> Result<Spec, String> {
+        let settings =
+            self.settings().ok_or("it needs a refill, such as refill_greedy(10, SECOND)")?;
+        let LimitSettings { algorithm, rate, capacity, initial_tokens, queue, .. } = settings;
+        for (setting, is_set, owner) in [
+            ("capacity", capacity != rate.count, Algorithm::TokenBucket),
+            ("an interval refill", self.by_interval, Algorithm::TokenBucket),
+            ("initial_tokens", self.initial_tokens.is_some(), Algorithm::TokenBucket),
+            ("queue", self.queue.is_some(), Algorithm::LeakyBucket),
+        ] {
+            if is_set && algorithm != owner {
+                return Err(format!("{setting} is a setting of a {owner}, not of a {algorithm}"));
+            }
+        }
+        for (setting, value, range) in [
+            ("the count per period", rate.count, 1..=MAX_SIZE),
+            ("capacity", capacity, 1..=MAX_SIZE),
+            ("initial_tokens", initial_tokens, 0..=capacity),
+            ("queue", queue, 0..=MAX_SIZE),
+        ] {
+            if !range.contains(&value) {
+                let (least, most) = range.into_inner();
+                return Err(format!("{setting} is {value}, but must be from {least} to {most}"));
+            }
+        }
+        check_period("the period", rate.period)?;
+        if algorithm == Algorithm::SlidingLog && capacity > MAX_LOG {
+            return Err(format!(
+                "a sliding-log of {capacity} is above the largest, {MAX_LOG}; \
+                 use a sliding-counter, which takes the same space at any size"
+            ));
+        }
+        Ok(Spec {
+            shape: Shape {
+                kind: self.kind(),
+                id: self.id(),
+                capacity,
+                period: micros(rate.period),
+            },
+            tokens: rate.count,
+            initial: initial_tokens,
+            queue,
+            counts_calls: self.counts_calls,
+            #[cfg(feature = "calendar")]
+            calendar: (self.calendar.as_ref())
+                .map(|(unit, zone)| Windows::new(*unit, zone).map_err(|error| error.to_string()))
+                .transpose()?,
+        })
+    }
+
+    fn kind(&self) -> Kind {
+        match self.algorithm {
+            Algorithm::TokenBucket if self.by_interval => Kind::Interval,
+            Algorithm::TokenBucket => Kind::Greedy,
+            #[cfg(feature = "calendar")]
+            Algorithm::FixedWindow if self.calendar.is_some() => Kind::Calendar,
+            Algorithm::FixedWindow => Kind::Fixed,
+            Algorithm::SlidingLog => Kind::Log,
+            Algorithm::SlidingCounter => Kind::Counter,
+            Algorithm::LeakyBucket => Kind::Leaky,
+        }
+    }
+
+    /// 48 bits, which Lua holds exactly.
+    fn id(&self) -> u64 {
+        let digest = Sha256::digest(format!("{}:{}", self.algorithm, self.name));
+        digest[..6].iter().fold(0, |id, &byte| id << 8 | u64::from(byte))
+    }
+}
+
+/// What a [`Limit`] is set to, for describing it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LimitSettings {
+    /// What the rate means.
+    pub algorithm: Algorithm,
+    /// The count per period. A calendar month stands as 31 days.
+    pub rate: Rate,
+    /// Whether a token bucket's tokens arrive all at once, rather than continuously.
+    pub refills_by_interval: bool,
+    /// The largest cost that can pass.
+    pub capacity: u64,
+    /// What a new bucket holds.
+    pub initial_tokens: u64,
+    /// The depth of a leaky bucket's queue.
+    pub queue: u64,
+    /// Whether each call takes one token, whatever its cost.
+    pub counts_calls: bool,
+    /// A calendar window's unit and time zone.
+    #[cfg(feature = "calendar")]
+    pub calendar: Option<(Calendar, String)>,
+}
+
+impl From<Rate> for Limit {
+    fn from(rate: Rate) -> Self {
+        // The count stays out of the name, so that changing it keeps the usage.
+        Self::new(period_name(rate.period), Algorithm::TokenBucket, rate)
+    }
+}
+
+impl FromStr for Limit {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let limit = Self::from(text.parse::<Rate>()?);
+        limit.to_spec().map_err(|why| Error::invalid(format!("{}: {why}", quoted(text))))?;
+        Ok(limit)
+    }
+}
+
+pub(crate) fn check_period(what: &str, period: Duration) -> Result<(), String> {
+    if !(Duration::from_millis(1)..=DAY * 366).contains(&period) {
+        let period = period_name(period);
+        return Err(format!("{what} is {period}, but must be from 1 ms to 366 days"));
+    }
+    if !period.subsec_nanos().is_multiple_of(1000) {
+        return Err(format!("{what} is {period:?}, but must be whole microseconds"));
+    }
+    Ok(())
+}
+
+/// Names go into HTTP headers, which carry only printable ASCII.
+pub(crate) fn check_name(of: &str, name: &str) -> Result<()> {
+    const LONGEST: usize = 128;
+    if (1..=LONGEST).contains(&name.len()) && name.bytes().all(|b| (b' '..=b'~').contains(&b)) {
+        return Ok(());
+    }
+    let name = quoted(name);
+    Err(Error::invalid(format!(
+        "the {of} name {name} must be 1 to {LONGEST} printable ASCII characters"
+    )))
+}

@@ -1,0 +1,258 @@
+use std::fmt;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smol_str::SmolStr;
+
+use crate::algorithm::{Kind, Spec};
+use crate::error::{Error, Result};
+use crate::limit::{Limit, check_name, check_period};
+use crate::time::{DAY, HORIZON, HOUR, Micros, micros};
+
+const MAX_LIMITS: usize = 32;
+
+/// What a call gets while the store cannot answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnOutage {
+    /// The error.
+    #[default]
+    Error,
+    /// A decision from this process's memory.
+    Local {
+        /// Each limit is divided by this, so that all instances together stay near it.
+        instances: u32,
+    },
+    /// Every call passes.
+    Allow,
+    /// Every call is refused.
+    Deny,
+}
+
+/// A named set of limits that pass or fail together. Build it once; it is cheap to clone.
+///
+/// Usage is kept under the policy's name, so a policy with the same name and other numbers takes
+/// over the same buckets at once.
+#[derive(Clone)]
+pub struct Policy(Arc<Prepared>);
+
+pub(crate) struct Prepared {
+    pub(crate) name: SmolStr,
+    pub(crate) name_hash: u64,
+    limits: Box<[Limit]>,
+    pub(crate) limit_names: Box<[SmolStr]>,
+    pub(crate) specs: Box<[Spec]>,
+    /// 0 if the policy bans no one.
+    pub(crate) ban: Micros,
+    on_outage: OnOutage,
+    /// This instance's share of the limits, if they are divided during an outage.
+    share: Option<Policy>,
+    /// The largest cost that can ever pass.
+    pub(crate) largest_cost: u64,
+    /// How long after a write the bucket must be remembered, even if it is full.
+    pub(crate) linger: Micros,
+    /// How much longer than that a bucket that does not start full is remembered.
+    pub(crate) grace: Micros,
+    #[cfg(feature = "redis")]
+    pub(crate) packed: std::sync::OnceLock<Box<[u8]>>,
+}
+
+impl Policy {
+    /// Checks the limits and makes a policy of them.
+    ///
+    /// # Errors
+    ///
+    /// If there is no limit, two share a name, or a value is out of range. Sizes go up to 10^12,
+    /// and periods from 1 ms to 366 days.
+    pub fn new(name: impl AsRef<str>, limits: impl IntoIterator<Item = Limit>) -> Result<Self> {
+        Self::builder(name, limits).build()
+    }
+
+    /// Starts a policy that also has a ban or an outage setting.
+    pub fn builder(
+        name: impl AsRef<str>,
+        limits: impl IntoIterator<Item = Limit>,
+    ) -> PolicyBuilder {
+        PolicyBuilder {
+            name: SmolStr::new(name),
+            limits: limits.into_iter().take(MAX_LIMITS + 1).collect(),
+            ban: None,
+            on_outage: OnOutage::default(),
+        }
+    }
+
+    /// A builder with this policy's settings, for making a variant of it.
+    pub fn to_builder(&self) -> PolicyBuilder {
+        let builder = Self::builder(self.name(), self.limits().iter().cloned());
+        PolicyBuilder { ban: self.ban(), on_outage: self.on_outage(), ..builder }
+    }
+
+    /// The policy's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The policy's limits, in the order given.
+    pub fn limits(&self) -> &[Limit] {
+        &self.0.limits
+    }
+
+    /// How long a caller who hits the limit is refused.
+    pub fn ban(&self) -> Option<Duration> {
+        (self.0.ban > 0).then(|| Duration::from_micros(self.0.ban))
+    }
+
+    /// What calls get while the store cannot answer.
+    pub fn on_outage(&self) -> OnOutage {
+        self.0.on_outage
+    }
+
+    #[inline]
+    pub(crate) fn prepared(&self) -> &Prepared {
+        &self.0
+    }
+
+    #[inline]
+    pub(crate) fn specs(&self) -> &[Spec] {
+        &self.0.specs
+    }
+
+    /// Whether both are clones of one policy.
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether both use the same buckets.
+    #[inline]
+    pub(crate) fn shares_buckets_with(&self, other: &Self) -> bool {
+        self.is(other) || self.0.name == other.0.name
+    }
+
+    /// The policy that this process enforces alone during an outage.
+    pub(crate) fn local_share(&self) -> &Self {
+        self.0.share.as_ref().unwrap_or(self)
+    }
+
+    #[inline]
+    pub(crate) fn has_queue(&self) -> bool {
+        self.specs().iter().any(|spec| spec.shape.kind == Kind::Leaky)
+    }
+
+    /// Whether a turn can be booked ahead, which windows do not allow.
+    pub(crate) fn can_book(&self) -> bool {
+        self.specs().iter().all(|spec| spec.shape.kind.refills())
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policy")
+            .field("name", &self.name())
+            .field("limits", &self.limits())
+            .field("ban", &self.ban())
+            .field("on_outage", &self.on_outage())
+            .finish()
+    }
+}
+
+/// The settings of a [`Policy`], before they are checked.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PolicyBuilder {
+    name: SmolStr,
+    limits: Box<[Limit]>,
+    ban: Option<Duration>,
+    on_outage: OnOutage,
+}
+
+impl PolicyBuilder {
+    /// Refuses a caller for this long once it hits the limit.
+    pub fn ban(self, duration: Duration) -> Self {
+        Self { ban: Some(duration), ..self }
+    }
+
+    /// Chooses what calls get while the store cannot answer. By default they get the error.
+    pub fn on_outage(self, on_outage: OnOutage) -> Self {
+        Self { on_outage, ..self }
+    }
+
+    /// Checks the settings and makes the policy.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::new`], and if the ban or the number of instances is out of range.
+    pub fn build(self) -> Result<Policy> {
+        check_name("policy", &self.name)?;
+        let specs =
+            self.check().map_err(|why| Error::invalid(format!("policy {:?}: {why}", self.name)))?;
+        let share = match self.on_outage {
+            OnOutage::Local { instances } if instances > 1 => {
+                let shares = specs.iter().map(|spec| divided(spec, instances.into()));
+                Some(self.clone().prepare(shares.collect(), None))
+            }
+            _ => None,
+        };
+        Ok(self.prepare(specs, share))
+    }
+
+    fn check(&self) -> Result<Box<[Spec]>, String> {
+        if self.limits.is_empty() {
+            return Err("it has no limits, and needs at least one".into());
+        }
+        if self.limits.len() > MAX_LIMITS {
+            return Err(format!("it has more than {MAX_LIMITS} limits"));
+        }
+        let specs = self.limits.iter().map(Limit::check).collect::<Result<_>>();
+        let specs = specs.map_err(|error| error.to_string())?;
+        for (index, limit) in self.limits.iter().enumerate() {
+            // The RateLimit header compares names without case.
+            if self.limits[..index].iter().any(|l| l.name().eq_ignore_ascii_case(limit.name())) {
+                return Err(format!("two limits are named {:?}", limit.name()));
+            }
+        }
+        if self.on_outage == (OnOutage::Local { instances: 0 }) {
+            return Err("instances is 0, but must be at least 1".into());
+        }
+        self.ban.map_or(Ok(()), |ban| check_period("the ban", ban))?;
+        Ok(specs)
+    }
+
+    fn prepare(self, specs: Box<[Spec]>, share: Option<Policy>) -> Policy {
+        let slowest_fill = specs.iter().map(Spec::fill_time).max().unwrap_or(0).min(HORIZON);
+        let starts_low = specs.iter().any(|spec| spec.initial < spec.shape.capacity);
+        let costed = specs.iter().filter(|spec| !spec.counts_calls);
+        Policy(Arc::new(Prepared {
+            name_hash: foldhash::quality::FixedState::default().hash_one(&self.name),
+            name: self.name,
+            limit_names: self.limits.iter().map(|limit| limit.name().into()).collect(),
+            limits: self.limits,
+            ban: self.ban.map_or(0, micros),
+            on_outage: self.on_outage,
+            share,
+            largest_cost: costed.map(|spec| spec.shape.capacity).min().unwrap_or(u64::MAX),
+            linger: if specs.iter().any(Spec::remembers) { slowest_fill } else { 0 },
+            grace: if starts_low { micros(HOUR) } else { 0 },
+            specs,
+            #[cfg(feature = "redis")]
+            packed: std::sync::OnceLock::new(),
+        }))
+    }
+}
+
+/// One instance's share of a limit, rounded down but never to nothing.
+fn divided(spec: &Spec, instances: u64) -> Spec {
+    let part = |whole: u64| (whole / instances).max(whole.min(1));
+    let mut share = spec.clone();
+    share.shape.capacity = part(spec.shape.capacity);
+    share.initial = part(spec.initial);
+    share.queue = part(spec.queue);
+    // A longer period divides a steady rate exactly, however few its tokens.
+    let longer = spec.shape.period.saturating_mul(instances);
+    if matches!(spec.shape.kind, Kind::Greedy | Kind::Leaky) && longer <= micros(DAY * 366) {
+        share.shape.period = longer;
+    } else {
+        share.tokens = part(spec.tokens);
+    }
+    share
+}

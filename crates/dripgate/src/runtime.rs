@@ -1,0 +1,68 @@
+//! Lets every verb be written once, as async code, and still be called without a runtime.
+
+use std::cell::Cell;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Sleep};
+
+thread_local! {
+    static BLOCKING: Cell<bool> = const { Cell::new(false) };
+}
+
+static BACKGROUND: LazyLock<Handle> = LazyLock::new(|| {
+    let runtime = Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.expect("the system has resources for one runtime");
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("dripgate".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))
+        .expect("the system has resources for one thread");
+    handle
+});
+
+/// The library's own thread, started on first use. It runs whatever the callers' runtimes do.
+pub(crate) fn background() -> &'static Handle {
+    &BACKGROUND
+}
+
+/// Runs a future on this thread, with its timers and I/O on the library's thread. So it cannot
+/// deadlock, even where it blocks a runtime's only worker.
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    let _context = background().enter();
+    // A task that has used up its turn would wait for the scheduler that it is blocking.
+    let mut future = std::pin::pin!(tokio::task::unconstrained(future));
+    pollster::block_on(std::future::poll_fn(|context| {
+        let was_blocking = BLOCKING.replace(true);
+        let poll = future.as_mut().poll(context);
+        BLOCKING.set(was_blocking);
+        poll
+    }))
+}
+
+/// Whether the caller is in [`block_on`].
+#[cfg(feature = "redis")]
+pub(crate) fn is_blocking() -> bool {
+    BLOCKING.get()
+}
+
+/// Runs a task on the caller's runtime, or on the library's thread if there is none.
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    within_a_runtime(|| tokio::spawn(task))
+}
+
+pub(crate) fn sleep(duration: Duration) -> Sleep {
+    within_a_runtime(|| tokio::time::sleep(duration))
+}
+
+/// The future's output, or `None` if the deadline comes first.
+pub(crate) async fn before<F: Future>(deadline: Instant, future: F) -> Option<F::Output> {
+    within_a_runtime(|| tokio::time::timeout_at(deadline, future)).await.ok()
+}
+
+fn within_a_runtime<T>(make: impl FnOnce() -> T) -> T {
+    let _context = Handle::try_current().is_err().then(|| background().enter());
+    make()
+}

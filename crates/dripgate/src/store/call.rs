@@ -1,0 +1,98 @@
+use std::time::{Duration, SystemTime};
+
+use percent_encoding::utf8_percent_encode;
+
+use crate::clock::Clock;
+use crate::engine::{self, Ledger, Outcomes, Step, codec};
+use crate::error::{Error, Result};
+use crate::key::ESCAPED;
+use crate::time::{HOUR, Micros, SECOND, since_epoch};
+
+/// What a [`Store`](super::Store) is asked to do: one operation on each of one or more buckets.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub(crate) steps: &'a [Step<'a>],
+    pub(crate) clock: &'a Clock,
+}
+
+/// The answer to a [`Call`].
+#[derive(Debug)]
+pub struct Reply(pub(crate) Outcomes);
+
+/// A change for a store to make.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// Sets the value of a key.
+    Put {
+        /// One of the call's keys.
+        key: String,
+        /// The bucket's new state.
+        value: Vec<u8>,
+        /// The value may be dropped after this long. Keeping it longer changes no answer.
+        ttl: Duration,
+    },
+    /// Removes a key, if it is there.
+    Delete {
+        /// One of the call's keys.
+        key: String,
+    },
+}
+
+impl Call<'_> {
+    /// The names of the call's buckets: distinct, and printable ASCII.
+    pub fn keys(&self) -> impl Iterator<Item = String> {
+        self.steps.iter().map(|step| bucket_name("", step))
+    }
+
+    /// Decides the call, given the store's time and the value under each of its keys, in order.
+    ///
+    /// # Errors
+    ///
+    /// If a value is foreign or in a newer format. Nothing should be written then.
+    pub fn evaluate(
+        &self,
+        now: SystemTime,
+        stored: impl IntoIterator<Item = Option<impl AsRef<[u8]>>>,
+    ) -> Result<(Reply, Vec<Write>)> {
+        let now = since_epoch(self.clock.manual().map_or(now, |clock| clock.now()));
+        let keys: Vec<_> = self.keys().collect();
+        let read = keys.iter().zip(stored).map(|(key, value)| {
+            value.map_or(Ok(Ledger::default()), |value| codec::decode(key, value.as_ref()))
+        });
+        let mut ledgers = read.collect::<Result<Vec<_>>>()?;
+        if ledgers.len() < keys.len() {
+            let (given, needed) = (ledgers.len(), keys.len());
+            return Err(Error::invalid(format!("the store gave {given} values for {needed} keys")));
+        }
+
+        let buckets = ledgers.iter_mut().zip(self.steps);
+        let outcomes =
+            engine::apply(buckets.map(|(l, step)| (l, step.policy, step.operation)), now);
+        let changed = keys.into_iter().zip(&ledgers).zip(&outcomes).filter(|(_, o)| o.wrote);
+        let writes = changed.map(|((key, ledger), _)| self.write(key, ledger, now)).collect();
+        Ok((Reply(outcomes), writes))
+    }
+
+    fn write(&self, key: String, ledger: &Ledger, now: Micros) -> Write {
+        let life = Duration::from_micros(ledger.expires().saturating_sub(now));
+        if life.is_zero() {
+            return Write::Delete { key };
+        }
+        // A manual clock may stand still while the store's own runs on.
+        let margin = if self.clock.manual().is_some() { HOUR } else { SECOND };
+        Write::Put { key, value: codec::encode(ledger), ttl: life + margin }
+    }
+}
+
+/// `prefix{first part}:other parts:policy`. The braces are a Redis Cluster's hash tag.
+pub(super) fn bucket_name(prefix: &str, Step { policy, key, .. }: &Step<'_>) -> String {
+    let mut name =
+        String::with_capacity(prefix.len() + key.as_bytes().len() + policy.name().len() + 8);
+    name.extend([prefix, "{"]);
+    for (index, part) in key.escaped_parts().enumerate() {
+        name.extend(part);
+        name.push_str(if index == 0 { "}:" } else { ":" });
+    }
+    name.extend(utf8_percent_encode(policy.name(), ESCAPED));
+    name
+}

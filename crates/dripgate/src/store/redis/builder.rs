@@ -1,0 +1,142 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::ConnectionInfo;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::oneshot;
+
+use super::settings::{Address, Entry, Settings};
+use super::topology::Topology;
+use super::{RedisStore, Watcher, url, watcher};
+use crate::error::{Error, Result, quoted};
+use crate::limit::check_period;
+use crate::runtime;
+use crate::store::DEFAULT_DEADLINE;
+
+/// The settings of a [`RedisStore`], before it connects.
+#[derive(Clone)]
+#[must_use]
+pub struct RedisStoreBuilder(Settings);
+
+impl RedisStore {
+    /// Starts from a URL.
+    ///
+    /// | URL | Names |
+    /// |---|---|
+    /// | `redis://user:password@host:6379/0` | One server, or any node of a Cluster |
+    /// | `redis://a:6379,b:6379` | Several nodes of a Cluster |
+    /// | `rediss://host?ca_cert=FILE&client_cert=FILE&client_key=FILE` | TLS; each file is optional |
+    /// | `redis+sentinel://user:password@s1,s2:26379/service/0` | A service under Sentinel |
+    /// | `unix:///run/redis.sock?user=NAME&pass=PASSWORD&db=0` | A Unix socket |
+    ///
+    /// In a Sentinel URL the login is that of the data nodes, and `sentinel_username` and
+    /// `sentinel_password` are options. `rediss+sentinel://` uses TLS for both kinds of server,
+    /// unless `sentinel_tls` says otherwise.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is not one of these, or a file cannot be read.
+    pub fn builder(url: &str) -> Result<RedisStoreBuilder> {
+        let (entry, template) = url::parse(url)?;
+        Ok(RedisStoreBuilder::new(entry, template))
+    }
+
+    /// Starts from the application's own client, with its address, login and TLS settings. The
+    /// server may be part of a Cluster. The store opens connections of its own.
+    pub fn from_client(client: &redis::Client) -> RedisStoreBuilder {
+        let info = client.get_connection_info();
+        RedisStoreBuilder::new(Entry::Seeds(vec![Address::of(info)]), info.clone())
+    }
+
+    /// Starts from the application's own Sentinel settings. `primary` has the login and TLS
+    /// settings for the data nodes; its host and port are not used.
+    pub fn from_sentinels(
+        sentinels: impl IntoIterator<Item = ConnectionInfo>,
+        service: &str,
+        primary: ConnectionInfo,
+    ) -> RedisStoreBuilder {
+        let sentinels = sentinels.into_iter().collect();
+        RedisStoreBuilder::new(Entry::Sentinels { sentinels, service: service.into() }, primary)
+    }
+}
+
+impl RedisStoreBuilder {
+    fn new(entry: Entry, template: ConnectionInfo) -> Self {
+        Self(Settings { entry, template, prefix: "rl:".into(), deadline: DEFAULT_DEADLINE })
+    }
+
+    /// What every key starts with: `rl:` by default. It may not contain braces.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self(Settings { prefix: prefix.into(), ..self.0 })
+    }
+
+    /// How long a call may take in all, before it counts as an outage: 250 ms by default.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self(Settings { deadline, ..self.0 })
+    }
+
+    /// Connects, and checks the user's permissions.
+    ///
+    /// Called on a multi-threaded Tokio runtime, it keeps the I/O of async calls on that runtime.
+    /// Otherwise the library's own thread does it.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, Redis cannot be reached, or it denies access.
+    pub async fn connect(self) -> Result<RedisStore> {
+        let (store, first_attempt) = self.start().await?;
+        first_attempt.map(|()| store)
+    }
+
+    /// [`connect`](Self::connect) without async.
+    ///
+    /// # Errors
+    ///
+    /// As `connect`.
+    pub fn connect_blocking(self) -> Result<RedisStore> {
+        runtime::block_on(self.connect())
+    }
+
+    /// As [`connect`](Self::connect), but if Redis cannot be reached it gives a store that keeps
+    /// trying. Until that succeeds, calls meet an outage.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, or Redis denies access.
+    pub async fn connect_or_join_later(self) -> Result<RedisStore> {
+        match self.start().await? {
+            (_, Err(error)) if error.is_access_denied() || !error.is_unavailable() => Err(error),
+            (store, _) => Ok(store),
+        }
+    }
+
+    /// The store, and the result of its first attempt to join.
+    async fn start(self) -> Result<(RedisStore, Result<()>)> {
+        check_period("the deadline", self.0.deadline).map_err(Error::invalid)?;
+        if self.0.prefix.contains(|c: char| c == '{' || c == '}' || c.is_control()) {
+            return Err(Error::invalid(format!(
+                "the key prefix {} may not contain braces or control characters",
+                quoted(&self.0.prefix)
+            )));
+        }
+        // A current-thread runtime runs only while someone drives it.
+        let home = Handle::try_current().ok();
+        let home = home.filter(|home| home.runtime_flavor() == RuntimeFlavor::MultiThread);
+        let topology = Arc::new(Topology::new(self.0, home));
+        let (report, first_attempt) = oneshot::channel();
+        let watching = runtime::background().spawn(watcher::run(topology.clone(), report));
+        let store = RedisStore { topology, _watcher: Arc::new(Watcher(watching.abort_handle())) };
+        Ok((store, first_attempt.await.map_err(Error::unavailable)?))
+    }
+}
+
+impl fmt::Debug for RedisStoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisStoreBuilder")
+            .field("servers", &self.0.entry.to_string())
+            .field("prefix", &self.0.prefix)
+            .field("deadline", &self.0.deadline)
+            .finish()
+    }
+}

@@ -1,0 +1,120 @@
+//! Finds the primaries behind seed addresses: one standalone server, or those of a Cluster.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use redis::Value;
+use tokio::time::{sleep, timeout};
+
+use super::connect::{Connection, command, describe, is_forbidden, lacks_permission, within};
+use super::settings::{Address, Settings};
+use super::topology::{Layout, SLOTS, Topology};
+use crate::error::{Error, Result};
+
+/// A Cluster is asked for its layout this often even when no call has failed.
+const ROUTINE_REFRESH: Duration = Duration::from_secs(5);
+/// And never more often than this.
+const REFRESH_PAUSE: Duration = Duration::from_millis(100);
+/// How long one node has before the next is asked as well.
+const HEAD_START: Duration = Duration::from_millis(50);
+
+pub(super) struct Explorer {
+    seeds: Vec<Address>,
+    /// Every node that the Cluster last named, replicas included.
+    members: Vec<Address>,
+    /// A different node goes first each time, so that one with a stale view cannot prevail.
+    round: usize,
+}
+
+impl Explorer {
+    pub(super) fn new(seeds: Vec<Address>) -> Self {
+        Self { seeds, members: Vec::new(), round: 0 }
+    }
+
+    pub(super) async fn find(&mut self, settings: &Settings) -> Result<Layout> {
+        let mut candidates = self.seeds.clone();
+        candidates.extend(self.members.iter().filter(|node| !self.seeds.contains(node)).cloned());
+        let first = self.round % candidates.len();
+        candidates.rotate_left(first);
+        self.round += 1;
+        let questions = (0..).zip(&candidates).map(|(place, address)| {
+            Box::pin(async move {
+                sleep(HEAD_START * place).await;
+                within(settings.connect_timeout(), address, ask(settings, address)).await
+            })
+        });
+        let ((layout, members), _) = select_ok(questions).await?;
+        if matches!(layout, Layout::Single(_)) && self.seeds.len() > 1 {
+            return Err(Error::invalid(
+                "the Redis URL names several servers, but they are not a Cluster; \
+                 name one, or use redis+sentinel://",
+            ));
+        }
+        self.members = members;
+        Ok(layout)
+    }
+
+    pub(super) async fn watch(mut self, topology: &Topology) {
+        loop {
+            if topology.is_cluster() {
+                let _routine = timeout(ROUTINE_REFRESH, topology.trouble.notified()).await;
+            } else {
+                topology.trouble.notified().await;
+            }
+            if let Ok(layout) = self.find(&topology.settings).await {
+                topology.install(&layout);
+            }
+            sleep(REFRESH_PAUSE).await;
+        }
+    }
+}
+
+async fn ask(settings: &Settings, address: &Address) -> Result<(Layout, Vec<Address>)> {
+    let mut connection = Connection::open(settings.node(address)).await?;
+    // Every user may say HELLO. Some proxies know only the other question, or neither.
+    let [hello, slots] =
+        connection.ask([command(&["HELLO"]), command(&["CLUSTER", "SLOTS"])]).await?;
+    let mode = hello.ok().and_then(|reply| {
+        let mut fields: HashMap<String, Value> = redis::from_redis_value(reply).ok()?;
+        redis::from_redis_value::<String>(fields.remove("mode")?).ok()
+    });
+    match (mode.as_deref(), slots) {
+        (Some("sentinel"), _) => Err(Error::invalid(format!(
+            "Redis at {address} is a Sentinel; use redis+sentinel://{address}/SERVICE"
+        ))),
+        (Some("cluster"), slots) if is_forbidden(&slots) => {
+            Err(lacks_permission(address, "+cluster|slots"))
+        }
+        (Some("cluster"), Err(error)) => Err(describe(address, &error)),
+        (Some("cluster") | None, Ok(slots)) => read_slots(address, &slots).ok_or_else(|| {
+            Error::unavailable(format!("the Redis Cluster at {address} serves no slots"))
+        }),
+        _ => Ok((Layout::Single(address.clone()), Vec::new())),
+    }
+}
+
+/// Each range is its first and last slot, its primary, then its replicas.
+fn read_slots(asked: &Address, reply: &Value) -> Option<(Layout, Vec<Address>)> {
+    let node = |node: &Value| {
+        let [host, Value::Int(port), ..] = node.as_sequence()? else { return None };
+        let host = redis::from_redis_value_ref::<Option<String>>(host).ok()?.unwrap_or_default();
+        Some(asked.peer(&host, u16::try_from(*port).ok()?))
+    };
+    let (mut ranges, mut members) = (Vec::new(), Vec::new());
+    for range in reply.as_sequence()? {
+        let [Value::Int(first), Value::Int(last), nodes @ ..] = range.as_sequence()? else {
+            return None;
+        };
+        if !(0..=*last).contains(first) || *last >= SLOTS as i64 {
+            return None;
+        }
+        ranges.extend(nodes.first().and_then(node).map(|node| (*first as u16, *last as u16, node)));
+        for member in nodes.iter().filter_map(node) {
+            if !members.contains(&member) {
+                members.push(member);
+            }
+        }
+    }
+    (!ranges.is_empty()).then_some((Layout::Cluster(ranges), members))
+}

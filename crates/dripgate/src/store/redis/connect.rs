@@ -1,0 +1,172 @@
+//! Opens connections, and checks at the start that Redis suits us.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, RedisError, Value};
+
+use super::settings::{Address, Settings};
+use crate::error::{Error, Result};
+
+/// A connection to one server.
+#[derive(Clone)]
+pub(super) struct Connection {
+    inner: MultiplexedConnection,
+    pub(super) address: Address,
+}
+
+pub(super) fn client(info: ConnectionInfo) -> Result<Client> {
+    // Without a default, rustls panics if the application has compiled in a second provider.
+    #[cfg(feature = "redis-tls")]
+    if matches!(info.addr(), redis::ConnectionAddr::TcpTls { .. }) {
+        let _already_chosen = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    }
+    let tcp = info.tcp_settings().clone().set_nodelay(true);
+    Client::open(info.set_tcp_settings(tcp)).map_err(|error| Error::invalid(error.to_string()))
+}
+
+/// Gives up on a server that takes longer than `limit`.
+pub(super) async fn within<T>(
+    limit: Duration,
+    address: &Address,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let late = |_| unavailable(address, format!("no answer within {limit:?}"));
+    tokio::time::timeout(limit, work).await.map_err(late)?
+}
+
+pub(super) fn unavailable(address: &Address, cause: impl Display) -> Error {
+    Error::unavailable(format!("Redis at {address}: {cause}"))
+}
+
+pub(super) fn describe(address: &Address, error: &RedisError) -> Error {
+    let denied = |why: &dyn Display| Error::denied(format!("Redis at {address} {why}"));
+    match (error.kind(), error.code()) {
+        (ErrorKind::AuthenticationFailed, _) | (_, Some("WRONGPASS")) => {
+            denied(&"rejects the user name or password")
+        }
+        (_, Some("NOAUTH")) => denied(&"needs a password"),
+        (_, Some("NOPERM")) => denied(&format!("denies a permission: {error}")),
+        _ => unavailable(address, error),
+    }
+}
+
+impl Connection {
+    /// Has no timeout of its own.
+    pub(super) async fn open(info: ConnectionInfo) -> Result<Self> {
+        let address = Address::of(&info);
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let opened = client(info)?.get_multiplexed_async_connection_with_config(&config).await;
+        Ok(Self { inner: opened.map_err(|error| describe(&address, &error))?, address })
+    }
+
+    /// Sends a pipeline once. An error reply stays in its place, beside the good ones.
+    pub(super) async fn send(&mut self, pipeline: &redis::Pipeline) -> Result<Vec<Value>> {
+        let replies = self.inner.send_packed_commands(pipeline, 0, pipeline.len()).await;
+        replies.map_err(|error| describe(&self.address, &error))
+    }
+
+    /// Each command's reply. It fails if the connection does, or if the server wants a password.
+    pub(super) async fn ask<const N: usize>(
+        &mut self,
+        commands: [Cmd; N],
+    ) -> Result<[Result<Value, RedisError>; N]> {
+        let mut pipeline = redis::pipe();
+        for command in commands {
+            pipeline.add_command(command);
+        }
+        let mut replies = self.send(&pipeline).await?.into_iter().map(Value::extract_error);
+        let replies: [_; N] = std::array::from_fn(|_| replies.next().unwrap_or(Ok(Value::Nil)));
+        let mut errors = replies.iter().filter_map(|reply| reply.as_ref().err());
+        match errors.find(|error| error.code() == Some("NOAUTH")) {
+            Some(error) => Err(describe(&self.address, error)),
+            None => Ok(replies),
+        }
+    }
+}
+
+pub(super) fn command(words: &[&str]) -> Cmd {
+    let mut command = Cmd::new();
+    command.arg(words);
+    command
+}
+
+pub(super) fn is_forbidden(reply: &Result<Value, RedisError>) -> bool {
+    reply.as_ref().is_err_and(|error| error.code() == Some("NOPERM"))
+}
+
+pub(super) fn lacks_permission(address: &Address, permission: &str) -> Error {
+    Error::denied(format!("the Redis user at {address} lacks the ACL permission {permission}"))
+}
+
+/// Fails if the user lacks a permission. Gives a warning if Redis may evict our keys.
+pub(super) async fn inspect(
+    settings: &Settings,
+    address: &Address,
+    is_cluster: bool,
+) -> Result<Option<String>> {
+    within(settings.connect_timeout(), address, async {
+        let mut connection = Connection::open(settings.node(address)).await?;
+        check_permissions(&mut connection, &settings.prefix, is_cluster).await?;
+        eviction_warning(&mut connection).await
+    })
+    .await
+}
+
+/// Tries every command on a key that does not exist, so that none of them writes. Redis checks
+/// permissions first, so any other error means that the command is allowed.
+async fn check_permissions(
+    connection: &mut Connection,
+    prefix: &str,
+    is_cluster: bool,
+) -> Result<()> {
+    let key = &format!("{prefix}{{probe}}");
+    let trials: [&[&str]; 12] = [
+        &["eval", "return 1", "1", key],
+        &["evalsha", "e0e1f9fabfc9d4800c877a703b823ac0578ff8db", "1", key],
+        &["time"],
+        &["get", key],
+        &["mget", key],
+        &["strlen", key],
+        &["getrange", key, "0", "0"],
+        &["set", key, "", "XX"],
+        &["setrange", key, "0", ""],
+        &["pexpire", key, "1"],
+        &["del", key],
+        if is_cluster { &["asking"] } else { &["time"] },
+    ];
+    let replies = connection.ask(trials.map(command)).await?;
+    let forbidden = trials.iter().zip(&replies).filter(|(_, reply)| is_forbidden(reply));
+    let missing: BTreeSet<_> = forbidden
+        .map(|(words, reply)| match reply {
+            Err(error) if error.to_string().contains("to access") => format!("~{prefix}*"),
+            _ => format!("+{}", words[0]),
+        })
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(lacks_permission(&connection.address, &Vec::from_iter(missing).join(" ")))
+}
+
+/// Managed services often forbid CONFIG, and a user may lack INFO too. Then nothing is said.
+async fn eviction_warning(connection: &mut Connection) -> Result<Option<String>> {
+    let questions = [command(&["CONFIG", "GET", "maxmemory-policy"]), command(&["INFO", "memory"])];
+    let [config, info] = connection.ask(questions).await?;
+    let from_config = config.ok().and_then(|reply| {
+        redis::from_redis_value::<HashMap<String, String>>(reply).ok()?.remove("maxmemory-policy")
+    });
+    let from_info =
+        || redis::from_redis_value::<redis::InfoDict>(info.ok()?).ok()?.get("maxmemory_policy");
+    let evicting = from_config.or_else(from_info).filter(|policy| policy != "noeviction");
+    Ok(evicting.map(|policy| {
+        format!(
+            "Redis at {} has maxmemory-policy {policy:?}, so when it is full it drops buckets and \
+             their limits start again; set it to noeviction",
+            connection.address
+        )
+    }))
+}

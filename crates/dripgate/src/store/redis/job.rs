@@ -1,0 +1,67 @@
+//! A call on its way to Redis, and what can come of it.
+
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::settings::Address;
+use crate::engine::{Operation, Outcomes};
+use crate::error::Error;
+use crate::policy::Policy;
+use crate::time::Micros;
+
+pub(super) struct Job {
+    pub(super) tasks: SmallVec<[Task; 1]>,
+    /// The manual clock's time, if there is one.
+    pub(super) clock: Option<Micros>,
+    /// The Cluster slot, if keys of different slots may not share a script call.
+    pub(super) slot: Option<u16>,
+    pub(super) care: Care,
+    pub(super) done: oneshot::Sender<Verdict>,
+}
+
+pub(super) struct Task {
+    pub(super) key: String,
+    pub(super) policy: Policy,
+    pub(super) operation: Operation,
+}
+
+/// What earlier attempts have taught about how to send a call.
+#[derive(Clone, Default)]
+pub(super) struct Care {
+    /// Its slot is migrating, so it shares a script call with no other key.
+    pub(super) alone: bool,
+    /// It goes to the node that imports its slot, after `ASKING`.
+    pub(super) asking: bool,
+    /// The node lacks the script, so its text goes along.
+    pub(super) with_script: bool,
+    /// Instants, on Redis's clock, whose calendar windows the script has asked for.
+    pub(super) instants: Vec<Micros>,
+}
+
+pub(super) enum Verdict {
+    Done(Outcomes),
+    /// It provably did not run, and may be sent again.
+    NotRun(Obstacle),
+    /// It failed, and may have run.
+    Failed(Error),
+}
+
+#[derive(Clone)]
+pub(super) enum Obstacle {
+    Moved(Address),
+    Ask(Address),
+    /// Its keys, or those it travelled with, are in a slot that is migrating.
+    Migrating,
+    CrossSlot,
+    NoScript,
+    NeedsWindow(Micros),
+    /// The node cannot serve it, though another connection or node might.
+    Down(Error),
+}
+
+impl Job {
+    pub(super) fn finish(self, verdict: Verdict) {
+        // The caller may have gone.
+        let _ = self.done.send(verdict);
+    }
+}

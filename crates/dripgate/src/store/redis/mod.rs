@@ -1,0 +1,151 @@
+mod batch;
+mod builder;
+mod cluster;
+mod connect;
+mod job;
+mod lane;
+mod plan;
+mod sentinel;
+mod settings;
+mod topology;
+mod url;
+mod watcher;
+mod wire;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+
+pub use self::builder::RedisStoreBuilder;
+use self::job::{Care, Job, Obstacle, Task, Verdict};
+use self::settings::Entry;
+use self::topology::{Node, Topology, slot_of};
+use super::call::bucket_name;
+use super::{Call, Reply, Store};
+use crate::error::{Error, Result};
+use crate::runtime;
+
+/// A call that meets obstacle after obstacle pauses between attempts from this one on.
+const QUICK_ATTEMPTS: u32 = 4;
+const ATTEMPT_PAUSE: Duration = Duration::from_millis(2);
+const MAX_ATTEMPTS: u32 = 200;
+
+/// Keeps buckets in Redis or Valkey: standalone, under Sentinel, or a Cluster. Clones share the
+/// connections.
+///
+/// Concurrent calls travel in batches, and calls on one bucket merge into one read and one write. It
+/// follows failovers and resharding by itself, and sends a call again only if it provably did not run.
+///
+/// `Display` says where it points, without passwords.
+#[derive(Clone)]
+pub struct RedisStore {
+    topology: Arc<Topology>,
+    _watcher: Arc<Watcher>,
+}
+
+/// Stops following the topology when the last clone of the store is dropped.
+struct Watcher(AbortHandle);
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl RedisStore {
+    /// Sends the call once: to `node`, or else to the node that serves its keys.
+    async fn attempt(
+        &self,
+        call: Call<'_>,
+        care: &Care,
+        node: Option<Arc<Node>>,
+    ) -> Result<Attempt> {
+        let tasks = call.steps.iter().map(|step| Task {
+            key: bucket_name(&self.topology.settings.prefix, step),
+            policy: step.policy.clone(),
+            operation: step.operation,
+        });
+        let tasks: SmallVec<[_; 1]> = tasks.collect();
+        let slot = self.topology.splits_by_slot().then(|| slot_of(&tasks[0].key));
+        if slot.is_some_and(|slot| tasks[1..].iter().any(|task| slot_of(&task.key) != slot)) {
+            return Err(Error::scattered());
+        }
+        let (done, verdict) = oneshot::channel();
+        let clock = call.clock.manual().map(|clock| clock.micros());
+        let node = node.map_or_else(|| self.topology.route(slot), Ok)?;
+        self.topology.lane(&node).submit(Job { tasks, clock, slot, care: care.clone(), done })?;
+        let verdict = verdict.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
+        Ok(Attempt { verdict, node, slot })
+    }
+}
+
+struct Attempt {
+    verdict: Verdict,
+    node: Arc<Node>,
+    slot: Option<u16>,
+}
+
+impl Store for RedisStore {
+    async fn apply(&self, call: Call<'_>) -> Result<Reply> {
+        let (mut care, mut target, mut was_down) = (Care::default(), None, false);
+        for attempt in 0..MAX_ATTEMPTS {
+            if attempt >= QUICK_ATTEMPTS {
+                runtime::sleep(ATTEMPT_PAUSE).await;
+            }
+            let Attempt { verdict, node, slot } = self.attempt(call, &care, target.take()).await?;
+            let obstacle = match verdict {
+                Verdict::Done(outcomes) => return Ok(Reply(outcomes)),
+                Verdict::Failed(error) => return Err(error),
+                Verdict::NotRun(obstacle) => obstacle,
+            };
+            let was_asking = std::mem::take(&mut care.asking);
+            match obstacle {
+                Obstacle::Moved(owner) => {
+                    self.topology.split_by_slot();
+                    target = Some(self.topology.redirect(&owner, slot));
+                }
+                Obstacle::Ask(importer) => {
+                    (care.asking, care.alone) = (true, true);
+                    target = Some(self.topology.redirect(&importer, None));
+                }
+                Obstacle::Migrating if call.steps.len() > 1 => return Err(Error::scattered()),
+                Obstacle::Migrating => care.alone = true,
+                Obstacle::CrossSlot => self.topology.split_by_slot(),
+                Obstacle::NoScript => {
+                    care.with_script = true;
+                    (care.asking, target) = (was_asking, Some(node));
+                }
+                Obstacle::NeedsWindow(instant) => care.instants.push(instant),
+                Obstacle::Down(error) if was_down => return Err(error),
+                Obstacle::Down(_) => was_down = true,
+            }
+        }
+        Err(Error::unavailable(format!("Redis turned the call away {MAX_ATTEMPTS} times")))
+    }
+
+    fn deadline(&self) -> Duration {
+        self.topology.settings.deadline
+    }
+}
+
+impl fmt::Display for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.topology.settings.entry {
+            entry @ Entry::Sentinels { service, .. } => {
+                write!(f, "Redis service {service:?} under Sentinel at {entry}")
+            }
+            entry if self.topology.is_cluster() => write!(f, "Redis Cluster at {entry}"),
+            entry => write!(f, "Redis at {entry}"),
+        }
+    }
+}
+
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RedisStore({self})")
+    }
+}

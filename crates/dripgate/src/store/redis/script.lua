@@ -1,0 +1,769 @@
+-- Applies a batch of operations to the buckets in KEYS. It only changes state: it returns each
+-- bucket as it was, then the time, and the caller works out every answer from those.
+--
+-- ARGV[1] is the plan and the rest are policies; plan.rs writes both. Functions are named after
+-- their twins in algorithm/ and engine/.
+--
+-- Redis creates every function anew on each call. So the commonest work comes first, and
+-- returns before the rest is defined.
+
+local GREEDY, INTERVAL, LEAKY, FIXED, CALENDAR, COUNTER, LOG = 1, 2, 3, 4, 5, 6, 7
+local HORIZON = 8800000000000000
+
+local pack, read, call = struct.pack, struct.unpack, redis.call
+local plan = ARGV[1]
+local now, plain_keys, cursor = read('<I7I2', plan)
+local margin_ms = 1000
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1000000 + time[2]
+else
+  -- A manual clock, plus one. It may stand still while Redis's own runs on.
+  now, margin_ms = now - 1, 3600000
+end
+
+-- (a * b + plus) / divisor and its remainder, for a divisor below 2^45. Numbers are exact to 2^53,
+-- so a larger product is divided seven bits at a time. A larger quotient is past the horizon.
+local function mul_div(a, b, plus, divisor)
+  local wide, quotient = a * b + plus, 0
+  if wide >= 2 ^ 53 then
+    local part, rest = b % divisor, 0
+    for shift = 49, 0, -7 do
+      wide = rest * 128 + math.floor(a / 2 ^ shift) % 128 * part
+      rest = wide % divisor
+      quotient = quotient * 128 + (wide - rest) / divisor
+    end
+    wide, quotient = rest + plus, quotient + (b - part) / divisor * a
+  end
+  local rest = wide % divisor
+  return quotient + (wide - rest) / divisor, rest
+end
+
+-- Formatted here, because some versions of Redis would send a round number as 1e+08.
+local function ttl(expires)
+  return string.format('%d', (expires - now) / 1000 + margin_ms)
+end
+
+-- The plain case: a run of equal takes from greedy buckets that the same policy wrote last.
+--
+-- A policy starts like the value that it writes, so one format reads both. After the header, each
+-- limit has five fields. They are a tag, then capacity, period, tokens and a spare in a policy,
+-- and the same tag, then expires, at, used and extra in a value.
+
+local replies = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
+local deferred
+do
+  local policy_number, limits, format, last, size, state
+  for key = 1, plain_keys do
+    local number, cost, times, bans
+    number, cost, times, bans, cursor = read('<I2I7I2B', plan, cursor)
+    if number ~= policy_number then
+      local count = string.byte(ARGV[number], 4)
+      format = '<c11' .. string.rep('c25I7I7I7I7', count)
+      policy_number, limits = number, { read(format, ARGV[number]) }
+      last, size = 1 + 5 * count, 11 + 53 * count
+    end
+
+    local value, at, granted = replies[key], now, times
+    local fits = not value or #value == size
+    if fits then
+      state = value and { read(format, value) } or { unpack(limits) }
+      fits = state[1] == limits[1]
+      if value and state[4] > now then at = state[4] end
+      for i = 2, last, 5 do
+        local used, extra = 0, 0
+        if state[i] ~= limits[i] then
+          fits = false
+        elseif value and state[i + 1] > at then
+          local arrived
+          arrived, extra = mul_div(at - state[i + 2], limits[i + 3], state[i + 4], limits[i + 2])
+          used = state[i + 3] - arrived
+          if used <= 0 then used, extra = 0, 0 end
+        end
+        state[i + 3], state[i + 4] = used, extra
+        local room = limits[i + 1] - used
+        if room < granted * cost then granted = (room - room % cost) / cost end
+      end
+    end
+
+    if not fits or (granted < times and bans == 1) then
+      deferred = deferred or {}
+      deferred[#deferred + 1] = { key = key, policy = number, cost = cost, times = times }
+    elseif granted > 0 then
+      local life = 0
+      for i = 2, last, 5 do
+        local used, period, tokens = state[i + 3] + granted * cost, limits[i + 2], limits[i + 3]
+        local full_at = at + mul_div(used - 1, period, period - state[i + 4] + tokens - 1, tokens)
+        if full_at > HORIZON then full_at = HORIZON end
+        if full_at > life then life = full_at end
+        state[i + 1], state[i + 2], state[i + 3] = full_at, at, used
+      end
+      local written = pack(format, unpack(state, 1, last))
+      -- MGET takes a key of another type for a missing one, and NX finds that out.
+      if value then
+        call('SET', KEYS[key], written, 'PX', ttl(life))
+      elseif not call('SET', KEYS[key], written, 'PX', ttl(life), 'NX') then
+        replies[key] = ''
+      end
+    end
+  end
+end
+
+replies[#KEYS + 1] = now
+if plain_keys == #KEYS and not deferred then return replies end
+
+local ESTIMATE, TAKE, TAKE_UP_TO, BOOK, QUEUE = 1, 2, 3, 4, 5
+local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET = 6, 7, 8, 9, 10, 11
+local MAX_SIZE, MAX_USED, MAX_LOG, MAX_ENTRIES = 1e12, 2 ^ 51, 100000, 255
+local MAGIC_AND_VERSION = '\215g\1'
+local HEADER, ENTRY, RING, RECORD = '<c3BI7', '<BI6I5I6i7I7I7I7I7', '<I4I4I4', '<I7I7'
+local HEADER_SIZE, ENTRY_SIZE, RING_SIZE, RECORD_SIZE = 11, 53, 12, 14
+-- A value up to this size is read and written whole, even if it holds a log.
+local SMALL = 512
+local floor, min, max, sub = math.floor, math.min, math.max, string.sub
+
+-- sliding_log.rs
+--
+-- A log is a view of a stored ring. Its records are numbered from low up to high. Those from
+-- `changed` on are held here, and the others are read from the ring when they are needed.
+
+local function new_log(ring)
+  local count = ring and ring.count or 0
+  return { ring = ring, low = 0, changed = count, high = count, at = {}, total = {} }
+end
+
+local function record(log, index)
+  if index >= log.changed then return log.at[index], log.total[index] end
+  local ring = log.ring
+  local bytes = ring.seen[index]
+  if not bytes then
+    local from = ring.offset + (ring.first + index) % ring.slots * RECORD_SIZE
+    local to = from + RECORD_SIZE
+    bytes = to <= #ring.head and sub(ring.head, from + 1, to)
+      or call('GETRANGE', ring.key, string.format('%d', from), string.format('%d', to - 1))
+    ring.seen[index] = bytes
+  end
+  local at, total = read(RECORD, bytes)
+  return at, total
+end
+
+local function put_record(log, index, at, total)
+  log.at[index], log.total[index], log.changed = at, total, min(log.changed, index)
+end
+
+-- The first record whose time (field 1) or total (field 2) is at least `least`. The search widens
+-- from the oldest record, because the answer is nearly always close to it.
+local function partition_point(log, field, least)
+  local low, high, reach = log.low, log.high, 1
+  while low < high do
+    local probe = min(low + reach - 1, floor((low + high) / 2))
+    if select(field, record(log, probe)) < least then
+      low, reach = probe + 1, reach * 2
+    else
+      high = probe
+    end
+  end
+  return low
+end
+
+local function total_before(usage, index)
+  return index > usage.log.low and select(2, record(usage.log, index - 1)) or usage.extra
+end
+
+local function restart_if_unused(usage)
+  if usage.used == 0 then usage.log.low, usage.extra = usage.log.high, 0 end
+end
+
+local function log_advance(spec, usage, at)
+  local aged_out = partition_point(usage.log, 1, at - spec.period + 1)
+  local extra = total_before(usage, aged_out)
+  usage.used, usage.extra, usage.log.low = usage.extra + usage.used - extra, extra, aged_out
+  restart_if_unused(usage)
+end
+
+local function log_ready_at(spec, usage, most_used)
+  local index = partition_point(usage.log, 2, usage.extra + usage.used - most_used)
+  return (index < usage.log.high and record(usage.log, index) or usage.at) + spec.period
+end
+
+local function log_charge(usage, amount)
+  local log = usage.log
+  if amount == 0 then return end
+  usage.used = usage.used + min(amount, MAX_LOG)
+  if log.high == log.low or record(log, log.high - 1) ~= usage.at then log.high = log.high + 1 end
+  put_record(log, log.high - 1, usage.at, usage.extra + usage.used)
+end
+
+local function log_give_back(usage, amount)
+  local log = usage.log
+  usage.used = max(usage.used - amount, 0)
+  local total = usage.extra + usage.used
+  local kept = partition_point(log, 2, total)
+  if kept < log.high then
+    put_record(log, kept, (record(log, kept)), total)
+    log.high = kept + 1
+  end
+  restart_if_unused(usage)
+end
+
+local function log_refund(usage, amount, paid_at)
+  local log = usage.log
+  local index = partition_point(log, 1, paid_at)
+  if index == log.high or record(log, index) ~= paid_at then return end
+  local held = select(2, record(log, index)) - total_before(usage, index)
+  amount = min(amount, held)
+  local removed = amount == held and 1 or 0
+  for from = index + removed, log.high - 1 do
+    local at, total = record(log, from)
+    log.at[from - removed], log.total[from - removed] = at, total - amount
+  end
+  usage.used, log.changed, log.high = usage.used - amount, min(log.changed, index), log.high - removed
+  restart_if_unused(usage)
+end
+
+-- token_bucket.rs
+
+local function arrivals(spec, progress, elapsed)
+  if spec.kind ~= INTERVAL then return mul_div(elapsed, spec.tokens, progress, spec.period) end
+  local periods, rest = mul_div(elapsed, 1, progress, spec.period)
+  return periods * spec.tokens, rest
+end
+
+local function drained_at(spec, usage, most_used)
+  local missing, until_next = usage.used - most_used, spec.period - usage.extra
+  if spec.kind == INTERVAL then
+    return usage.at + floor((missing - 1) / spec.tokens) * spec.period + until_next
+  end
+  return usage.at + mul_div(missing - 1, spec.period, until_next + spec.tokens - 1, spec.tokens)
+end
+
+local function hold_until(spec, usage, turn)
+  local arrived = arrivals(spec, usage.extra, turn - usage.at)
+  if arrived < usage.used then return end
+  if spec.kind == INTERVAL then
+    usage.used = min(arrived, MAX_USED)
+  else
+    local whole, part = mul_div(turn - usage.at, spec.tokens, spec.period - 1, spec.period)
+    usage.used, usage.extra = min(whole, MAX_USED), spec.period - 1 - part
+  end
+end
+
+-- fixed_window.rs. A calendar's windows come from the caller, so this one may be unknown.
+
+local function window(spec, instant)
+  if spec.kind ~= CALENDAR then
+    local start = instant - instant % spec.period
+    return start, start + spec.period
+  end
+  for start, finish in pairs(spec.windows) do
+    if start <= instant and instant < finish then return start, finish end
+  end
+end
+
+-- algorithm/mod.rs
+
+local function give_back(spec, usage, amount)
+  if spec.kind == LOG then return log_give_back(usage, amount) end
+  if spec.kind == COUNTER then usage.extra = max(usage.extra - max(amount - usage.used, 0), 0) end
+  usage.used = max(usage.used - amount, 0)
+  if usage.used == 0 and (spec.kind == GREEDY or spec.kind == LEAKY) then usage.extra = 0 end
+end
+
+local function advance(spec, usage, at)
+  if spec.refills then
+    local arrived
+    arrived, usage.extra = arrivals(spec, usage.extra, at - usage.at)
+    give_back(spec, usage, arrived)
+  elseif spec.kind == LOG then
+    log_advance(spec, usage, at)
+  elseif spec.kind == COUNTER then
+    local windows = floor(at / spec.period) - floor(usage.at / spec.period)
+    if windows > 0 then usage.used, usage.extra = 0, windows == 1 and usage.used or 0 end
+  elseif at >= usage.extra then
+    local start, finish = window(spec, at)
+    usage.used, usage.extra = usage.at >= start and usage.used or 0, finish
+  end
+  usage.at = at
+end
+
+local function room(spec, usage)
+  if spec.kind == LEAKY then return usage.used == 0 and spec.capacity or -1 end
+  if spec.kind ~= COUNTER then return spec.capacity - usage.used end
+  local period = spec.period
+  local carried = mul_div(usage.extra, period - usage.at % period, period - 1, period)
+  return spec.capacity - usage.used - carried
+end
+
+-- A counter is asked only when it will be full.
+local function ready_at(spec, usage, amount)
+  if room(spec, usage) >= amount then return usage.at end
+  local most_used = spec.kind == LEAKY and 0 or spec.capacity - amount
+  if spec.refills then return drained_at(spec, usage, most_used) end
+  if spec.kind == LOG then return log_ready_at(spec, usage, most_used) end
+  if spec.kind ~= COUNTER then return usage.extra end
+  return select(2, window(spec, usage.at)) + (usage.used > 0 and spec.period or 0)
+end
+
+local function charge(spec, usage, amount)
+  if spec.kind == LOG then return log_charge(usage, amount) end
+  usage.used = min(usage.used + amount, MAX_USED)
+end
+
+local function refund(spec, usage, amount, paid_at)
+  if spec.kind == LOG then return log_refund(usage, amount, paid_at) end
+  if spec.refills then
+    local fill_time = drained_at(spec, { at = 0, used = spec.capacity, extra = 0 }, 0)
+    if usage.at < paid_at + fill_time then give_back(spec, usage, amount) end
+    return
+  end
+  local start, finish = window(spec, usage.at)
+  if start <= paid_at and paid_at < finish then
+    usage.used = max(usage.used - amount, 0)
+  elseif spec.kind == COUNTER and start - spec.period <= paid_at and paid_at < start then
+    usage.extra = max(usage.extra - amount, 0)
+  end
+end
+
+local function amount_of(spec, cost)
+  return spec.counts_calls and 1 or cost
+end
+
+-- changed_limits.rs
+
+local function is_same_version(entry, spec)
+  return entry.id == spec.id and entry.kind == spec.kind and entry.period == spec.period
+    and (entry.capacity == spec.capacity or not spec.refills)
+end
+
+local function carry_over(spec, same, newest)
+  local is_window = spec.kind == FIXED or spec.kind == CALENDAR
+  if same and is_window and newest.at >= same.extra then same = nil end
+  local source = same or newest
+  local usage = { at = source.at, used = source.used, extra = source.extra }
+  if spec.kind == LOG then usage.log = new_log(source.ring) end
+  if same then
+    advance(spec, usage, max(newest.at, same.at))
+  elseif is_window or (spec.refills and (newest.kind ~= spec.kind or newest.period ~= spec.period)) then
+    usage.extra = 0
+  end
+  local debt = max(usage.used - source.capacity, newest.used - newest.capacity, 0)
+  if source.unseen >= 0 then
+    charge(spec, usage, source.unseen)
+  else
+    give_back(spec, usage, -source.unseen)
+  end
+  if spec.refills then usage.used = min(usage.used, spec.capacity + debt) end
+  return usage
+end
+
+-- Gives the bucket a usage for each of its policy's limits, at the bucket's time.
+local function arrange(bucket, entries, at)
+  local usages, claimed, others = {}, {}, {}
+  bucket.at, bucket.usages, bucket.others, bucket.is_new = at, usages, others, false
+  for i, spec in ipairs(bucket.policy) do
+    local same, newest
+    for _, entry in ipairs(entries) do
+      if entry.expires > at and entry.id == spec.id then
+        newest = newest or entry
+        if is_same_version(entry, spec) then same, claimed[entry] = same or entry, true end
+      end
+    end
+    local usage = newest and carry_over(spec, same, newest)
+    if not usage then
+      usage = { at = at, used = spec.capacity - spec.initial, extra = 0 }
+      if spec.kind == LOG then usage.log = new_log() end
+      bucket.is_new = bucket.is_new or spec.remembers
+    end
+    advance(spec, usage, at)
+    usage.used_before, usages[i] = usage.used, usage
+  end
+  for _, entry in ipairs(entries) do
+    if entry.expires > at and not claimed[entry] and #usages + #others < MAX_ENTRIES then
+      others[#others + 1] = entry
+    end
+  end
+end
+
+local function tell_other_versions(spec, usage, others)
+  for _, other in ipairs(others) do
+    if other.id == spec.id then
+      other.unseen = max(min(other.unseen + usage.used - usage.used_before, MAX_USED), -MAX_USED)
+      usage.expires = max(usage.expires, other.expires)
+    end
+  end
+end
+
+-- codec.rs
+
+local function read_policy(packed)
+  local policy, count = {}, string.byte(packed, 4)
+  local call_counters, at
+  policy.ban, policy.linger, policy.grace, policy.largest_cost, call_counters, at =
+    read('<I7I7I7I7I4', packed, HEADER_SIZE + ENTRY_SIZE * count + 1)
+  for i = 1, count do
+    local kind, id, capacity, period, _, _, _, tokens, spare =
+      read(ENTRY, packed, HEADER_SIZE + ENTRY_SIZE * (i - 1) + 1)
+    local initial = kind == LEAKY and capacity or spare
+    policy[i] = {
+      kind = kind, id = id, capacity = capacity, period = period, tokens = tokens,
+      initial = initial, queue = spare, refills = kind <= LEAKY,
+      remembers = kind == INTERVAL or initial < capacity,
+      counts_calls = floor(call_counters / 2 ^ (i - 1)) % 2 == 1,
+      windows = kind == CALENDAR and {},
+    }
+    policy.has_log = policy.has_log or kind == LOG
+  end
+  while at <= #packed do
+    local i, start, finish
+    i, start, finish, at = read('<BI7I7', packed, at)
+    policy[i].windows[start] = finish
+  end
+  return policy
+end
+
+local function is_sound(entry)
+  return entry.kind >= GREEDY and entry.kind <= LOG and entry.period > 0
+    and entry.capacity > 0 and entry.capacity <= MAX_SIZE
+    and max(entry.expires, entry.at) <= HORIZON
+    and max(math.abs(entry.unseen), entry.used) <= MAX_USED + MAX_SIZE
+    and entry.extra < (entry.kind <= LEAKY and entry.period or 2 ^ 53)
+end
+
+-- The entries and the ban in a value of `size` bytes that starts with `head`, or nothing.
+local function decode(key, head, size)
+  if #head < HEADER_SIZE then return end
+  local magic, count, banned_until, at = read(HEADER, head)
+  if magic ~= MAGIC_AND_VERSION or banned_until > HORIZON then return end
+  if #head < size and #head < HEADER_SIZE + count * (ENTRY_SIZE + RING_SIZE) then
+    head = call('GET', key)
+  end
+  local entries = {}
+  for i = 1, count do
+    if at + ENTRY_SIZE - 1 > #head then return end
+    local kind, id, capacity, period, unseen, expires, written_at, used, extra = read(ENTRY, head, at)
+    at = at + ENTRY_SIZE
+    entries[i] = {
+      kind = kind, id = id, capacity = capacity, period = period,
+      unseen = unseen, expires = expires, at = written_at, used = used, extra = extra,
+    }
+    if not is_sound(entries[i]) then return end
+    if kind == LOG then
+      if at + RING_SIZE - 1 > #head then return end
+      local ring = { key = key, head = head, seen = {} }
+      ring.first, ring.count, ring.slots, at = read(RING, head, at)
+      if ring.count > ring.slots then return end
+      entries[i].ring = ring
+    end
+  end
+  for _, entry in ipairs(entries) do
+    if entry.ring then entry.ring.offset, at = at - 1, at + entry.ring.slots * RECORD_SIZE end
+  end
+  if at - 1 == size then return entries, banned_until end
+end
+
+local function encode_entry(shape, usage)
+  return pack(ENTRY, shape.kind, shape.id, shape.capacity, shape.period,
+    usage.unseen or 0, usage.expires, usage.at, usage.used, usage.extra)
+end
+
+-- The bucket as it was, with only those records of its logs that were read. They are the ones that
+-- the caller's own searches end on.
+local function abridge(bucket)
+  local parts, records = { sub(bucket.head, 1, HEADER_SIZE) }, {}
+  for _, entry in ipairs(bucket.entries) do
+    parts[#parts + 1] = encode_entry(entry, entry)
+    if entry.ring then
+      local indexes = {}
+      for index in pairs(entry.ring.seen) do indexes[#indexes + 1] = index end
+      table.sort(indexes)
+      for _, index in ipairs(indexes) do records[#records + 1] = entry.ring.seen[index] end
+      parts[#parts + 1] = pack(RING, 0, #indexes, #indexes)
+    end
+  end
+  return table.concat(parts) .. table.concat(records)
+end
+
+local function changed_records(log)
+  local records, from = {}, max(log.low, log.changed)
+  for index = from, log.high - 1 do
+    records[#records + 1] = pack(RECORD, log.at[index], log.total[index])
+  end
+  return table.concat(records), from
+end
+
+-- Whether the value keeps its layout, and each ring suits its log.
+local function can_save_in_place(bucket, shapes, usages)
+  if bucket.size <= SMALL or #shapes ~= #bucket.entries then return false end
+  for i, entry in ipairs(bucket.entries) do
+    local log = usages[i].log
+    if shapes[i].kind ~= entry.kind or (log and log.ring ~= entry.ring) then return false end
+    local count = log and log.high - log.low
+    if log and (count > log.ring.slots or count * 8 < log.ring.slots - 8) then return false end
+  end
+  return true
+end
+
+local function save_in_place(key, head, logs, life)
+  call('SETRANGE', key, '0', head)
+  for _, log in ipairs(logs) do
+    local ring, records, from = log.ring, changed_records(log)
+    while #records > 0 do
+      local slot = (ring.first + from) % ring.slots
+      local fitting = sub(records, 1, (ring.slots - slot) * RECORD_SIZE)
+      call('SETRANGE', key, string.format('%d', ring.offset + slot * RECORD_SIZE), fitting)
+      records, from = sub(records, #fitting + 1), from + ring.slots - slot
+    end
+  end
+  call('PEXPIRE', key, ttl(life))
+end
+
+-- A log's records from its first slot on, and as many empty slots again to grow into.
+local function encode_ring(log, value)
+  local ring, kept = log.ring, ''
+  if log.low < log.changed then
+    local region = sub(value, ring.offset + 1, ring.offset + ring.slots * RECORD_SIZE)
+    local start = (ring.first + log.low) % ring.slots * RECORD_SIZE
+    local count = min(log.changed, log.high) - log.low
+    kept = sub(region .. region, start + 1, start + count * RECORD_SIZE)
+  end
+  return kept .. changed_records(log) .. string.rep('\0', (log.high - log.low) * RECORD_SIZE)
+end
+
+local function encode_and_save(bucket, shapes, usages, life)
+  local in_place = can_save_in_place(bucket, shapes, usages)
+  local parts, logs = { pack(HEADER, MAGIC_AND_VERSION, #shapes, bucket.banned_until) }, {}
+  for i, usage in ipairs(usages) do
+    parts[#parts + 1] = encode_entry(shapes[i], usage)
+    local log = usage.log
+    if log then
+      local ring, count = log.ring, log.high - log.low
+      logs[#logs + 1] = log
+      parts[#parts + 1] = in_place
+        and pack(RING, (ring.first + log.low) % max(ring.slots, 1), count, ring.slots)
+        or pack(RING, 0, count, 2 * count)
+    end
+  end
+  if in_place then return save_in_place(bucket.key, table.concat(parts), logs, life) end
+  local value = #bucket.head < bucket.size and call('GET', bucket.key) or bucket.head
+  for _, log in ipairs(logs) do parts[#parts + 1] = encode_ring(log, value) end
+  call('SET', bucket.key, table.concat(parts), 'PX', ttl(life))
+end
+
+-- visit.rs
+
+-- The bucket, or nothing and the reply that says why: the start of a foreign value, or an instant
+-- whose calendar window the caller must send.
+local function open(key, policy)
+  local head = policy.has_log and redis.pcall('GETRANGE', key, '0', string.format('%d', SMALL))
+  if not head or head == '' then head = redis.pcall('GET', key) end
+  if type(head) == 'table' then
+    if not string.find(head.err, 'WRONGTYPE', 1, true) then error(head) end
+    return nil, ''
+  end
+  local bucket = { key = key, policy = policy, head = head or '', size = 0, entries = {}, banned_until = 0 }
+  if head then
+    bucket.size = policy.has_log and #head > SMALL and call('STRLEN', key) or #head
+    bucket.entries, bucket.banned_until = decode(key, head, bucket.size)
+    if not bucket.entries then return nil, sub(head, 1, #MAGIC_AND_VERSION) end
+  end
+  local at = now
+  for _, entry in ipairs(bucket.entries) do
+    at, bucket.has_ring = max(at, entry.at), bucket.has_ring or entry.ring
+  end
+  for _, spec in ipairs(policy) do
+    if spec.windows and not window(spec, now) then return nil, now end
+    if spec.windows and not window(spec, at) then return nil, at end
+  end
+  arrange(bucket, bucket.entries, at)
+  return bucket
+end
+
+local function waits(spec, operation)
+  return (operation.verb == BOOK and operation.time > 0 and spec.refills)
+    or (operation.verb == QUEUE and spec.kind == LEAKY)
+end
+
+-- Reads the records from which the caller works out a log's waits.
+local function read_waits(bucket, cost)
+  for i, spec in ipairs(bucket.policy) do
+    if spec.kind == LOG then
+      for _, amount in ipairs({ 1, amount_of(spec, cost), spec.capacity }) do
+        ready_at(spec, bucket.usages[i], min(amount, spec.capacity))
+      end
+    end
+  end
+end
+
+-- The cost to charge and the turn, or nothing and whether the call hit a limit.
+local function judge(bucket, operation)
+  local policy, verb, at = bucket.policy, operation.verb, bucket.at
+  local cost = verb == TAKE_UP_TO and min(operation.cost, 1) or operation.cost
+  if policy.has_log then read_waits(bucket, cost) end
+  if cost > policy.largest_cost or bucket.banned_until > at then return nil, false end
+  local turn, most = at, operation.cost
+  for i, spec in ipairs(policy) do
+    local usage = bucket.usages[i]
+    local space = room(spec, usage)
+    if space < amount_of(spec, cost) then
+      local is_full = spec.kind == LEAKY and usage.used > spec.queue
+      if is_full or not waits(spec, operation) then return nil, true end
+      turn = max(turn, ready_at(spec, usage, amount_of(spec, cost)))
+    end
+    if not spec.counts_calls then most = min(most, space) end
+  end
+  local latest_turn = min(verb == BOOK and at + operation.time or HORIZON, HORIZON - 1)
+  if turn > at and turn > latest_turn then return nil, true end
+  return verb == TAKE_UP_TO and most or cost, turn
+end
+
+local function write(bucket)
+  bucket.written, bucket.is_new = true, false
+end
+
+local function hold_off(bucket, duration)
+  bucket.banned_until = max(bucket.banned_until, min(bucket.at + duration, HORIZON))
+  write(bucket)
+end
+
+local function act(bucket, operation, all_pass)
+  local policy, cost = bucket.policy, operation.granted
+  if operation.verb == ESTIMATE then return end
+  if all_pass then
+    local turn = operation.verdict
+    for i, spec in ipairs(policy) do
+      local usage = bucket.usages[i]
+      if turn > bucket.at and waits(spec, operation) then hold_until(spec, usage, turn) end
+      charge(spec, usage, amount_of(spec, cost))
+    end
+    write(bucket)
+  elseif not cost and operation.verdict and policy.ban > 0 and operation.verb ~= BOOK then
+    hold_off(bucket, policy.ban)
+  elseif bucket.is_new then
+    write(bucket)
+  end
+end
+
+local function is_booked_after(bucket, turn, cost)
+  for i, spec in ipairs(bucket.policy) do
+    if spec.refills and turn > bucket.at then
+      local usage = bucket.usages[i]
+      local most_used = spec.kind == LEAKY and amount_of(spec, cost) or spec.capacity
+      if usage.used - arrivals(spec, usage.extra, turn - usage.at) > most_used then return true end
+    end
+  end
+end
+
+local function adjust(bucket, operation)
+  local verb, cost = operation.verb, operation.cost
+  if verb == HOLD_OFF then return hold_off(bucket, operation.time) end
+  if verb == RESET then
+    bucket.banned_until, bucket.written, bucket.was_reset = 0, false, true
+    return arrange(bucket, {}, now)
+  end
+  if verb >= REFUND and bucket.is_new then return end
+  if verb == CANCEL and is_booked_after(bucket, operation.turn, cost) then return end
+  for i, spec in ipairs(bucket.policy) do
+    local usage = bucket.usages[i]
+    if verb == ADD then
+      give_back(spec, usage, cost)
+    elseif verb == SURCHARGE then
+      charge(spec, usage, spec.counts_calls and 0 or min(cost, MAX_SIZE))
+    else
+      local amount = spec.counts_calls and (verb == CANCEL and 1 or 0) or cost
+      refund(spec, usage, amount, spec.refills and operation.turn or operation.time)
+    end
+  end
+  write(bucket)
+end
+
+-- One operation on each of several buckets, `times` over. If any refuses, none is charged.
+local function apply(operations, times)
+  for _ = 1, times do
+    local all_pass = true
+    for _, operation in ipairs(operations) do
+      if operation.verb <= QUEUE then
+        operation.granted, operation.verdict = judge(operation.bucket, operation)
+        all_pass = all_pass and operation.granted ~= nil
+      end
+    end
+    for _, operation in ipairs(operations) do
+      if operation.verb <= QUEUE then
+        act(operation.bucket, operation, all_pass)
+      else
+        adjust(operation.bucket, operation)
+      end
+    end
+    if not all_pass then return end
+  end
+end
+
+-- Sets when each entry expires, and gives the instant from which nothing in the bucket matters.
+local function seal(bucket)
+  local policy, usages = bucket.policy, bucket.usages
+  if bucket.banned_until <= bucket.at then bucket.banned_until = 0 end
+  local life = max(bucket.at + policy.linger, bucket.banned_until)
+  for i, spec in ipairs(policy) do
+    usages[i].expires = min(ready_at(spec, usages[i], spec.capacity), HORIZON)
+    tell_other_versions(spec, usages[i], bucket.others)
+    life = max(life, usages[i].expires)
+  end
+  life = min(life + policy.grace, HORIZON)
+  for i, spec in ipairs(policy) do
+    if spec.remembers then usages[i].expires = life end
+  end
+  for _, other in ipairs(bucket.others) do life = max(life, other.expires) end
+  return life
+end
+
+-- Saves the bucket if it has changed, and gives it as it was.
+local function close(bucket)
+  local before = bucket.has_ring and abridge(bucket) or bucket.size > 0 and bucket.head
+  local life = bucket.written and seal(bucket)
+  if life and life > now then
+    local shapes, usages = { unpack(bucket.policy) }, bucket.usages
+    for _, other in ipairs(bucket.others) do
+      other.log = other.ring and new_log(other.ring)
+      shapes[#shapes + 1], usages[#usages + 1] = other, other
+    end
+    encode_and_save(bucket, shapes, usages, life)
+  elseif (life or bucket.was_reset) and before then
+    call('DEL', bucket.key)
+  end
+  return before
+end
+
+-- The rest of the plan: a policy for each key that is not plain, then runs of operations.
+
+local policies, buckets = {}, {}
+
+local function open_key(key, number)
+  policies[number] = policies[number] or read_policy(ARGV[number])
+  local bucket, failure = open(KEYS[key], policies[number])
+  buckets[key], replies[key] = bucket, failure
+  return bucket
+end
+
+for _, run in ipairs(deferred or {}) do
+  local bucket = open_key(run.key, run.policy)
+  if bucket then apply({ { bucket = bucket, verb = TAKE, cost = run.cost } }, run.times) end
+end
+for key = plain_keys + 1, #KEYS do
+  local number
+  number, cursor = read('<I2', plan, cursor)
+  open_key(key, number)
+end
+while cursor <= #plan do
+  local operations, all_open, times, count = {}, true
+  times, count, cursor = read('<I2I2', plan, cursor)
+  for i = 1, count do
+    local key, verb, cost, time, turn
+    key, verb, cost, time, turn, cursor = read('<I2BI7I7I7', plan, cursor)
+    operations[i] = { bucket = buckets[key], verb = verb, cost = cost, time = time, turn = turn }
+    all_open = all_open and buckets[key]
+  end
+  if all_open then apply(operations, times) end
+end
+for key = 1, #KEYS do
+  if buckets[key] then replies[key] = close(buckets[key]) end
+end
+return replies

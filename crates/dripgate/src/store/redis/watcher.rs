@@ -1,0 +1,75 @@
+//! Joins Redis, and then follows its topology for as long as the store lives.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use tokio::sync::oneshot;
+
+use super::cluster::Explorer;
+use super::settings::Entry;
+use super::topology::{Layout, Topology};
+use super::{connect, sentinel};
+use crate::error::Result;
+
+const JOIN_PAUSE: Duration = Duration::from_millis(250);
+
+/// Sends the result of the first attempt to join, and goes on trying if that failed.
+pub(super) async fn run(topology: Arc<Topology>, first_attempt: oneshot::Sender<Result<()>>) {
+    let settings = &*topology.settings;
+    match &settings.entry {
+        Entry::Seeds(seeds) => {
+            let mut explorer = Explorer::new(seeds.clone());
+            let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
+            while !joining.attempt(explorer.find(settings).await).await {}
+            explorer.watch(&topology).await;
+        }
+        Entry::Sentinels { sentinels, service } => {
+            let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
+            while !joining.attempt(sentinel::find(settings, sentinels, service).await).await {}
+            sentinel::watch(&topology, sentinels, service).await;
+        }
+    }
+}
+
+struct Joining<'a> {
+    topology: &'a Topology,
+    first_attempt: Option<oneshot::Sender<Result<()>>>,
+}
+
+impl Joining<'_> {
+    /// Whether the store has joined. If not, it has paused for the next attempt.
+    async fn attempt(&mut self, found: Result<Layout>) -> bool {
+        let result = self.join(found).await;
+        if let Err(error) = &result {
+            // To calls it is an outage, whatever is wrong.
+            let is_outage = error.is_unavailable();
+            let failure = if is_outage { error.clone() } else { crate::Error::unavailable(error) };
+            self.topology.set_failure(failure);
+        }
+        let has_joined = result.is_ok();
+        if let Some(waiter) = self.first_attempt.take() {
+            let _ = waiter.send(result);
+        }
+        if !has_joined {
+            tokio::time::sleep(JOIN_PAUSE).await;
+        }
+        has_joined
+    }
+
+    async fn join(&self, found: Result<Layout>) -> Result<()> {
+        let (layout, settings) = (found?, &*self.topology.settings);
+        let (primaries, is_cluster): (std::collections::HashSet<_>, _) = match &layout {
+            Layout::Single(primary) => ([primary].into(), false),
+            Layout::Cluster(ranges) => (ranges.iter().map(|(.., primary)| primary).collect(), true),
+        };
+        // One healthy primary is enough to start on.
+        let reports = primaries
+            .into_iter()
+            .map(|node| Box::pin(connect::inspect(settings, node, is_cluster)));
+        let (warning, _) = select_ok(reports).await?;
+        warning.inspect(|warning| tracing::warn!("{warning}"));
+        self.topology.install(&layout);
+        Ok(())
+    }
+}
