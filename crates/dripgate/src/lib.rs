@@ -23,9 +23,15 @@
 //! | `redis` (default) | The Redis store, on standalone, Sentinel and Cluster |
 //! | `redis-tls` | `rediss://` URLs |
 //! | `calendar` | Windows of calendar days, weeks and months |
+//! | `rules` | Rules files, which say what gets which policy under which key |
+//! | `http` | The gate, which applies rules to requests and knows no framework |
+//! | `tower`, `axum`, `tonic` | A tower layer, and the peer's address from axum or tonic |
+//! | `actix` | Middleware for actix-web |
 //! | `conformance` | A test suite for custom stores |
 //! | `reqwest`, `tower-client` | Pacing of outbound HTTP calls |
 
+#[cfg(feature = "actix")]
+pub mod actix;
 mod algorithm;
 mod blocking;
 mod bucket;
@@ -36,6 +42,8 @@ mod clock;
 mod decision;
 mod engine;
 mod error;
+#[cfg(feature = "http")]
+pub mod http;
 mod key;
 mod limit;
 mod limiter;
@@ -44,10 +52,14 @@ pub mod outbound;
 mod policy;
 mod rate;
 mod reservation;
+#[cfg(feature = "rules")]
+pub mod rules;
 mod runtime;
 pub mod store;
 mod ticket;
 mod time;
+#[cfg(feature = "tower")]
+pub mod tower;
 
 pub use blocking::Blocking;
 pub use bucket::Bucket;

@@ -1,0 +1,211 @@
+//! Middleware for actix-web.
+//!
+//! It decides before the request's body is read or its handler runs. A handler takes the
+//! [`Decision`](crate::Decision) as `Option<ReqData<Decision>>`.
+//!
+//! ```no_run
+//! use actix_web::{App, HttpServer, web};
+//! use dripgate::actix::RateLimit;
+//! use dripgate::{Policy, RateLimiter};
+//!
+//! # async fn serve() -> Result<(), Box<dyn std::error::Error>> {
+//! let policy = Policy::new("site", ["100/min".parse()?])?;
+//! let limit = RateLimit::per_address(RateLimiter::in_memory(), policy);
+//!
+//! HttpServer::new(move || App::new().wrap(limit.clone()).route("/", web::get().to(async || "hi")))
+//!     .bind("127.0.0.1:3000")?
+//!     .run()
+//!     .await?;
+//! # Ok(())
+//! # }
+//! ```
+
+use std::future::{Ready, ready};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{fmt, thread};
+
+use actix_web::body::EitherBody;
+use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready};
+use actix_web::http::StatusCode;
+use actix_web::http::header::{HeaderMap, HeaderName, HeaderValue};
+use actix_web::{Error, HttpMessage, HttpResponse};
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+
+use crate::http::{Client, Gate, Headers, Identity, Request, Verdict};
+use crate::rules::Rules;
+use crate::{Policy, RateLimiter};
+
+type Identify = Arc<dyn Fn(&ServiceRequest) -> Option<Identity> + Send + Sync>;
+
+/// Limits the requests to an app or a scope.
+///
+/// Make it once, outside the closure of `HttpServer::new`, and clone it there. That closure runs
+/// for each worker, and each worker would otherwise count by itself.
+#[derive(Clone)]
+#[must_use]
+pub struct RateLimit {
+    gate: Gate,
+    identify: Option<Identify>,
+    is_behind_local_proxy: bool,
+}
+
+impl RateLimit {
+    /// Applies `rules`, with their buckets in `limiter`.
+    pub fn new(limiter: RateLimiter, rules: Rules) -> Self {
+        Gate::new(limiter, rules).into()
+    }
+
+    /// Applies one policy to every request, keyed by the peer's address.
+    pub fn per_address(limiter: RateLimiter, policy: Policy) -> Self {
+        Self::new(limiter, Rules::per_address(policy))
+    }
+
+    /// Says who a request's caller is. `identify` must verify whatever it takes from the request.
+    ///
+    /// Without this, the identity is the [`Identity`] that outer middleware has put in the
+    /// request's extensions.
+    pub fn identify(
+        self,
+        identify: impl Fn(&ServiceRequest) -> Option<Identity> + Send + Sync + 'static,
+    ) -> Self {
+        Self { identify: Some(Arc::new(identify)), ..self }
+    }
+
+    /// Takes a connection that has no address, as on a Unix socket, to be a trusted proxy's.
+    pub fn behind_local_proxy(self) -> Self {
+        Self { is_behind_local_proxy: true, ..self }
+    }
+
+    /// The middleware's gate, which can swap the rules while it runs.
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    fn plan(&self, request: &ServiceRequest) -> Verdict {
+        // Not `realip_remote_addr`, which believes anybody's `Forwarded` header.
+        let client = Client::of_socket(request.peer_addr(), self.is_behind_local_proxy);
+        let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+        let seen = Request::new(request.method().as_str(), target, client);
+        let seen = request.uri().host().map_or(seen, |host| seen.with_host(host));
+        self.gate.plan_identified(seen.with_headers(request.headers()), || match &self.identify {
+            Some(identify) => identify(request),
+            None => request.extensions().get().cloned(),
+        })
+    }
+}
+
+impl From<Gate> for RateLimit {
+    fn from(gate: Gate) -> Self {
+        let is_on_worker = thread::current().name().is_some_and(|name| {
+            name.starts_with("actix-server worker") || name.starts_with("actix-rt|")
+        });
+        if is_on_worker && gate.limiter().answers_at_once() {
+            tracing::warn!(
+                "RateLimit was made on a worker. If its limiter was too, each worker counts by \
+                 itself: make both outside the closure of HttpServer::new, and clone RateLimit there"
+            );
+        }
+        Self { gate, identify: None, is_behind_local_proxy: false }
+    }
+}
+
+impl fmt::Debug for RateLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimit").field("gate", &self.gate).finish_non_exhaustive()
+    }
+}
+
+impl<S, B> Transform<S, ServiceRequest> for RateLimit
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+{
+    type Response = ServiceResponse<EitherBody<B>>;
+    type Error = Error;
+    type Transform = RateLimitService<S>;
+    type InitError = ();
+    type Future = Ready<Result<RateLimitService<S>, ()>>;
+
+    fn new_transform(&self, inner: S) -> Self::Future {
+        ready(Ok(RateLimitService { inner: Rc::new(inner), settings: self.clone() }))
+    }
+}
+
+/// A service behind [`RateLimit`].
+#[derive(Debug)]
+pub struct RateLimitService<S> {
+    inner: Rc<S>,
+    settings: RateLimit,
+}
+
+impl<S, B> Service<ServiceRequest> for RateLimitService<S>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+{
+    type Response = ServiceResponse<EitherBody<B>>;
+    type Error = Error;
+    type Future = LocalBoxFuture<'static, Result<Self::Response, Error>>;
+
+    forward_ready!(inner);
+
+    fn call(&self, request: ServiceRequest) -> Self::Future {
+        let mut verdict = self.settings.plan(&request);
+        let inner = Rc::clone(&self.inner);
+        Box::pin(async move {
+            verdict.decide().await;
+            if let Some(response) = verdict.response_for(request.headers()) {
+                return Ok(request.into_response(converted(response)).map_into_right_body());
+            }
+            verdict.wait_for_turn().await;
+            if let Some(decision) = verdict.decision() {
+                request.extensions_mut().insert(decision.clone());
+            }
+            let mut response = match inner.call(request).await {
+                Ok(response) => response,
+                // Inner middleware may answer with an error, which becomes a response further out.
+                Err(error) => {
+                    let status = error.as_response_error().status_code().as_u16();
+                    verdict.finish(status, &HeaderMap::new()).await;
+                    return Err(error);
+                }
+            };
+            verdict.finish(response.status().as_u16(), response.headers()).await;
+            verdict.fields().for_each(|name, value, is_list| {
+                add_header(response.headers_mut(), &name, &value, is_list);
+            });
+            Ok(response.map_into_left_body())
+        })
+    }
+}
+
+impl Headers for HeaderMap {
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        self.get_all(name).for_each(|value| visit(value.as_bytes()));
+    }
+}
+
+/// actix-web is on an older release of the `http` crate, with the same rules for what is valid.
+fn converted(response: http::Response<Bytes>) -> HttpResponse {
+    let (parts, body) = response.into_parts();
+    let status = StatusCode::from_u16(parts.status.as_u16());
+    let mut response =
+        HttpResponse::with_body(status.unwrap_or(StatusCode::TOO_MANY_REQUESTS), body);
+    for (name, value) in &parts.headers {
+        add_header(response.headers_mut(), name, value, true);
+    }
+    response.map_into_boxed_body()
+}
+
+fn add_header(
+    headers: &mut HeaderMap,
+    name: &http::HeaderName,
+    value: &http::HeaderValue,
+    keeps_others: bool,
+) {
+    match (HeaderName::from_bytes(name.as_ref()), HeaderValue::from_bytes(value.as_bytes())) {
+        (Ok(name), Ok(value)) if keeps_others => headers.append(name, value),
+        (Ok(name), Ok(value)) => drop(headers.insert(name, value)),
+        _ => {}
+    }
+}

@@ -1,0 +1,195 @@
+//! The gate, and all that it prepares for one set of rules.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::Response;
+
+use super::charge::{Charge, Charges};
+use super::fields::Advert;
+use super::index::Index;
+use super::matching::Matcher;
+use super::telemetry::Instruments;
+use super::{Explanation, Reason, Rejection, Request, Verdict, address, explain};
+use crate::rules::network::ClientIp;
+use crate::rules::{Rule, Rules};
+use crate::{Decision, Key, RateLimiter};
+
+type RejectionHook = Arc<dyn Fn(&Rejection, &mut Response<Bytes>) + Send + Sync>;
+
+/// Applies rules to requests. It is cheap to clone, and clones share their rules.
+#[derive(Clone)]
+pub struct Gate {
+    limiter: RateLimiter,
+    active: Arc<ArcSwap<Active>>,
+}
+
+/// The rules in force. A request keeps those that it began under.
+pub(super) struct Active {
+    pub(super) limiter: RateLimiter,
+    pub(super) rules: Rules,
+    pub(super) index: Index,
+    /// One for each rule.
+    pub(super) states: Vec<RuleState>,
+    pub(super) on_rejection: Option<RejectionHook>,
+}
+
+pub(super) struct RuleState {
+    /// The rule that this one brings along.
+    pub(super) guard: Option<usize>,
+    /// One for each of the rule's policies.
+    pub(super) adverts: Vec<Advert>,
+    /// Whether there is more to do after the decision: a wait in a queue, or a refund.
+    pub(super) needs_reservation: bool,
+    pub(super) instruments: Instruments,
+}
+
+impl Active {
+    fn new(limiter: &RateLimiter, rules: &Rules, on_rejection: Option<RejectionHook>) -> Self {
+        let state = |rule: &Rule| {
+            let policies = &rule.0.variants.policies;
+            let guard = rule.guard().and_then(|name| rules.position(name));
+            RuleState {
+                // A shadow rule must not get a request refused, even by way of its guard.
+                guard: guard.filter(|guard| !rule.is_shadow() || rules.0.rules[*guard].is_shadow()),
+                adverts: policies.iter().map(Advert::of).collect(),
+                needs_reservation: rule.needs_response() || policies.iter().any(|p| p.has_queue()),
+                instruments: Instruments::default(),
+            }
+        };
+        Self {
+            limiter: limiter.clone(),
+            rules: rules.clone(),
+            index: Index::of(rules),
+            states: rules.iter().map(state).collect(),
+            on_rejection,
+        }
+    }
+
+    pub(super) fn rule(&self, position: usize) -> &Rule {
+        &self.rules.0.rules[position]
+    }
+
+    pub(super) fn client_ip(&self) -> &ClientIp {
+        &self.rules.0.client_ip
+    }
+
+    /// Lists the buckets that a request is to be charged to.
+    pub(super) fn plan(&self, request: &Request<'_>, charges: &mut Charges) -> Result<(), Reason> {
+        let matcher = match Matcher::new(self, request) {
+            Err(_)
+                if self.rules.iter().all(|rule| rule.is_shadow() || rule.patterns().is_empty()) =>
+            {
+                return Ok(());
+            }
+            matcher => matcher?,
+        };
+        for position in matcher.rules() {
+            let rule = self.rule(position);
+            match matcher.key(rule) {
+                Ok(key) => charges.extend(Charge::new(position, rule, matcher.tier(), key)),
+                Err(_) if rule.is_shadow() => {}
+                Err(reason) => return Err(reason),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Gate {
+    /// A gate that keeps the buckets of `rules` in `limiter`.
+    pub fn new(limiter: RateLimiter, rules: Rules) -> Self {
+        let active = Arc::new(ArcSwap::from_pointee(Active::new(&limiter, &rules, None)));
+        Self { limiter, active }
+    }
+
+    /// Lets `hook` change the response to each rejected request. gRPC responses do not pass it.
+    #[must_use]
+    pub fn on_rejection(
+        self,
+        hook: impl Fn(&Rejection, &mut Response<Bytes>) + Send + Sync + 'static,
+    ) -> Self {
+        let hook: RejectionHook = Arc::new(hook);
+        self.active.rcu(|active| Active::new(&self.limiter, &active.rules, Some(hook.clone())));
+        self
+    }
+
+    /// Puts other rules in force at once. Usage is kept, by the names of rules and limits.
+    pub fn set_rules(&self, rules: Rules) {
+        self.active.rcu(|active| Active::new(&self.limiter, &rules, active.on_rejection.clone()));
+    }
+
+    /// The rules in force.
+    pub fn rules(&self) -> Rules {
+        self.active.load().rules.clone()
+    }
+
+    /// The limiter that keeps the buckets.
+    pub fn limiter(&self) -> &RateLimiter {
+        &self.limiter
+    }
+
+    /// Charges a request to every rule that applies to it, or to none.
+    ///
+    /// This never sleeps. An allowed request may still have to [wait for its
+    /// turn](Verdict::wait_for_turn).
+    pub fn check(&self, request: &Request<'_>) -> impl Future<Output = Verdict> + Send + use<> {
+        let mut verdict = Verdict::planned(self.active.load_full(), request);
+        async move {
+            verdict.decide().await;
+            verdict
+        }
+    }
+
+    /// The first half of [`check`](Self::check), which needs the request but not the store.
+    /// `identify` is called only if the rules look at identities.
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    #[inline]
+    pub(crate) fn plan_identified(
+        &self,
+        request: Request<'_>,
+        identify: impl FnOnce() -> Option<super::Identity>,
+    ) -> Verdict {
+        let active = self.active.load_full();
+        let identity = if active.rules.needs_identity() { identify() } else { None };
+        Verdict::planned(active, &request.with_identity(identity.as_ref()))
+    }
+
+    /// Counts and logs a decision that was made by a rule's name rather than by [`check`](Self::check).
+    ///
+    /// The verdict gives the headers for it, and under a shadow rule has no rejection. `None` if
+    /// there is no such rule, or the caller is unlimited.
+    pub fn record(
+        &self,
+        rule: &str,
+        tier: Option<&str>,
+        key: Key,
+        decision: Decision,
+    ) -> Option<Verdict> {
+        let active = self.active.load_full();
+        let position = active.rules.position(rule)?;
+        let charge = Charge::new(position, active.rule(position), tier, key)?;
+        Some(Verdict::recorded(active, charge, decision))
+    }
+
+    /// What each rule makes of a request, in the rules' order. No bucket is touched.
+    pub fn explain(&self, request: &Request<'_>) -> Vec<Explanation> {
+        explain::explain(&self.active.load(), request)
+    }
+
+    /// The client's address, after trusted proxies.
+    pub fn client_address(&self, request: &Request<'_>) -> Option<IpAddr> {
+        address::of_client(request, self.active.load().client_ip()).map(|address| address.ip)
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules = self.rules();
+        let names: Vec<_> = rules.iter().map(Rule::name).collect();
+        f.debug_struct("Gate").field("limiter", &self.limiter).field("rules", &names).finish()
+    }
+}

@@ -1,0 +1,176 @@
+//! Which rules apply to one request, and under which keys.
+//!
+//! One principle runs through this file. Where backends could understand a request in several ways,
+//! a limit applies if it does under any of them, and an exemption only if it does under all.
+
+use std::cell::OnceCell;
+
+use smallvec::SmallVec;
+
+use super::address::{self, Address};
+use super::gate::Active;
+use super::index::Candidates;
+use super::path::Path;
+use super::{Reason, Request, Skip};
+use crate::Key;
+use crate::rules::pattern::{Methods, host_fits};
+use crate::rules::spelling::Segments;
+use crate::rules::{KeyPart, Pattern, Rule};
+
+/// Frameworks such as Rails and Symfony let a POST name another method in these.
+const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method-override", "x-http-method", "x-method-override"];
+
+/// A request beside the rules. What no rule asks about is never parsed.
+pub(super) struct Matcher<'a> {
+    active: &'a Active,
+    request: &'a Request<'a>,
+    path: Path<'a>,
+    methods: OnceCell<Methods>,
+    address: OnceCell<Option<Address>>,
+}
+
+impl<'a> Matcher<'a> {
+    pub(super) fn new(active: &'a Active, request: &'a Request<'a>) -> Result<Self, Reason> {
+        let path = Path::read(request.path).ok_or(Reason::PathTooLong)?;
+        Ok(Self { active, request, path, methods: OnceCell::new(), address: OnceCell::new() })
+    }
+
+    /// The rules that the request matches and their guards, less those that allow-list the caller.
+    pub(super) fn rules(&self) -> Candidates {
+        let mut found = Candidates::new();
+        for reading in self.path.readings() {
+            self.active.index.collect(Segments::of(reading), &mut found);
+        }
+        found.retain(|position| self.skip(self.active.rule(*position)).is_none());
+        for at in 0..found.len() {
+            if let Some(guard) = self.active.states[found[at]].guard
+                && !found.contains(&guard)
+                && !self.is_allow_listed(self.active.rule(guard))
+            {
+                found.push(guard);
+            }
+        }
+        found
+    }
+
+    /// Why a rule does not apply in its own right, if it does not.
+    pub(super) fn skip(&self, rule: &Rule) -> Option<Skip> {
+        if !rule.hosts().is_empty() && !self.has_host_among(rule.hosts()) {
+            return Some(Skip::Host);
+        }
+        let fits = |pattern: &Pattern| self.path.readings().any(|reading| pattern.fits(reading));
+        if !rule.patterns().iter().any(|pattern| self.has_method_of(pattern) && fits(pattern)) {
+            return Some(match rule.patterns() {
+                [] => Skip::ByNameOnly,
+                patterns if patterns.iter().any(fits) => Skip::Method,
+                _ => Skip::Path,
+            });
+        }
+        if let Some(exception) = rule.exceptions().iter().find(|pattern| self.is_exactly(pattern)) {
+            return Some(Skip::Excepted(exception.clone()));
+        }
+        self.is_allow_listed(rule).then_some(Skip::AllowListed)
+    }
+
+    pub(super) fn tier(&self) -> Option<&'a str> {
+        self.request.identity?.tier()
+    }
+
+    pub(super) fn key(&self, rule: &Rule) -> Result<Key, Reason> {
+        let address = || self.address().map(|address| address.ip).ok_or(Reason::NoAddress);
+        rule.0.recipe.assemble(address, |position, part| {
+            let spelt = |value: &str| rule.0.recipe.part(position, value);
+            match part {
+                KeyPart::Identity(field) => {
+                    Ok(self.request.identity.and_then(|identity| spelt(identity.get(field)?)))
+                }
+                KeyPart::Path(name) => {
+                    only(self.path.readings().filter_map(|r| spelt(self.capture(rule, r, name)?)))
+                }
+                KeyPart::Header(name) => {
+                    let lines = self.key_header(rule, name);
+                    only(lines.iter().filter_map(|line| spelt(&String::from_utf8_lossy(line))))
+                }
+                KeyPart::Query(name) => only(self.query(name).filter_map(|value| spelt(&value))),
+                KeyPart::Ip => Ok(None),
+            }
+        })
+    }
+
+    fn capture<'r>(&self, rule: &Rule, reading: &'r str, name: &str) -> Option<&'r str> {
+        let mut patterns = rule.patterns().iter();
+        let pattern = patterns.find(|p| self.has_method_of(p) && p.fits(reading))?;
+        Segments::of(reading).nth(pattern.position_of(name)?)
+    }
+
+    fn key_header(&self, rule: &Rule, name: &str) -> SmallVec<[&'a [u8]; 2]> {
+        let is_forged = rule.0.trusted_headers.iter().any(|trusted| trusted == name)
+            && !address::is_from_trusted_proxy(self.request.client, self.active.client_ip());
+        if is_forged { SmallVec::new() } else { self.request.headers.lines(name) }
+    }
+
+    fn query(&self, name: &str) -> impl Iterator<Item = std::borrow::Cow<'a, str>> {
+        let query = self.request.query.split('#').next().unwrap_or_default();
+        form_urlencoded::parse(query.as_bytes())
+            .filter_map(move |(field, value)| field.eq_ignore_ascii_case(name).then_some(value))
+    }
+
+    fn address(&self) -> Option<Address> {
+        *self.address.get_or_init(|| address::of_client(self.request, self.active.client_ip()))
+    }
+
+    fn has_method_of(&self, pattern: &Pattern) -> bool {
+        pattern.methods == Methods::ANY || pattern.methods.has_any_of(self.methods())
+    }
+
+    /// Every method that a backend could take the request for.
+    fn methods(&self) -> Methods {
+        *self.methods.get_or_init(|| {
+            let mut methods = Methods::named(self.request.method.as_bytes());
+            if self.request.method.eq_ignore_ascii_case("POST") {
+                let mut add = |name: &[u8]| methods = methods.with(Methods::named(name));
+                for header in METHOD_OVERRIDES {
+                    self.request.headers.visit(header, &mut |line| {
+                        line.split(|byte| *byte == b',').for_each(|name| add(name.trim_ascii()));
+                    });
+                }
+                self.query("_method").for_each(|name| add(name.as_bytes()));
+            }
+            methods
+        })
+    }
+
+    fn has_host_among(&self, patterns: &[String]) -> bool {
+        let mut lines = self.request.headers.lines("host");
+        lines.extend(self.request.headers.lines("x-forwarded-host"));
+        lines.extend(self.request.host.map(str::as_bytes));
+        let mut hosts = lines.iter().flat_map(|line| line.split(|byte| *byte == b','));
+        hosts.any(|host| patterns.iter().any(|pattern| host_fits(pattern, host)))
+    }
+
+    fn is_exactly(&self, exception: &Pattern) -> bool {
+        self.path.unambiguous().is_some_and(|raw| exception.fits_exactly(raw))
+            && (exception.methods == Methods::ANY || exception.methods.has_all_of(self.methods()))
+    }
+
+    fn is_allow_listed(&self, rule: &Rule) -> bool {
+        let allow = &rule.0.allow;
+        let has_listed_address = !allow.networks.is_empty()
+            && self.address().is_some_and(|a| a.is_clients_own && allow.networks.contains(a.ip));
+        has_listed_address
+            || self.request.identity.is_some_and(|identity| {
+                let is_own =
+                    |tier: &String| identity.tier().is_some_and(|t| t.eq_ignore_ascii_case(tier));
+                allow.identities.iter().any(|(field, value)| identity.get(field) == Some(value))
+                    || allow.tiers.iter().any(is_own)
+            })
+    }
+}
+
+/// The one value that a request gives. With two, the gate could charge one and the backend serve
+/// the other.
+fn only(mut values: impl Iterator<Item = Key>) -> Result<Option<Key>, Reason> {
+    let Some(first) = values.next() else { return Ok(None) };
+    if values.all(|value| value == first) { Ok(Some(first)) } else { Err(Reason::AmbiguousKey) }
+}

@@ -1,0 +1,47 @@
+//! The gate: it applies [rules](crate::rules) to HTTP requests, and knows no framework.
+//!
+//! The tower layer, the actix-web middleware and the server are all thin over it. Use it directly
+//! for any other framework:
+//!
+//! ```
+//! use dripgate::http::{Client, Gate, Request};
+//! use dripgate::rules::Rules;
+//! use dripgate::{Policy, RateLimiter};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let policy = Policy::new("site", ["1/min".parse()?])?;
+//! let gate = Gate::new(RateLimiter::in_memory(), Rules::per_address(policy));
+//! let request = Request::new("GET", "/search?q=tea", Client::Peer("192.0.2.7".parse()?));
+//!
+//! assert!(gate.check(&request).await.response().is_none());
+//! let refusal = gate.check(&request).await.response().expect("one a minute");
+//! assert_eq!(refusal.status(), 429);
+//! # Ok(())
+//! # }
+//! ```
+
+mod address;
+mod charge;
+mod explain;
+pub(crate) mod fields;
+mod gate;
+mod grpc;
+mod identity;
+mod index;
+mod matching;
+mod path;
+mod rejection;
+mod request;
+mod telemetry;
+mod verdict;
+
+pub use self::explain::{Explanation, Finding, Skip};
+pub use self::gate::Gate;
+pub use self::grpc::is_grpc;
+pub use self::identity::Identity;
+pub use self::path::canonical_path;
+pub use self::rejection::{Reason, Rejection};
+pub use self::request::{Client, Headers, Request};
+pub use self::telemetry::Outcome;
+pub use self::verdict::{RuleOutcome, Verdict};

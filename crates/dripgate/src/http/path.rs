@@ -1,0 +1,155 @@
+//! The ways in which backends read a path.
+//!
+//! Backends disagree: nginx sends `/x/../login` to `/login`, while axum sends `/files/../x` to
+//! `/files/{*rest}`. No single canonical form is safe for both, so a path has a *reading* for each
+//! mix of the habits that it could meet, and a rule applies if any reading fits.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+use crate::rules::spelling::{decode_segment, fold};
+
+/// The most that a path's length times the number of its readings may be.
+pub(super) const MAX_READING_BYTES: usize = 128 << 10;
+
+/// A set of things that some backends do to a path and others do not.
+type Habits = u16;
+
+const ENDS_AT_HASH_OR_NUL: Habits = 1;
+const SPLITS_AT_BACKSLASH: Habits = 1 << 1;
+const SPLITS_AT_ENCODED_SLASH: Habits = 1 << 2;
+/// `new URL("//x/login", base)` has the host `x` and the path `/login`.
+const READS_A_HOST: Habits = 1 << 3;
+const DROPS_PARAMETERS: Habits = 1 << 4;
+const MERGES_SLASHES_BEFORE_DOTS: Habits = 1 << 5;
+const RESOLVES_DOTS: Habits = 1 << 6;
+const RESOLVES_ENCODED_DOTS: Habits = 1 << 7;
+const MERGES_SLASHES: Habits = 1 << 8;
+
+/// A request's path under every reading.
+pub(super) struct Path<'a> {
+    raw: &'a str,
+    /// Empty when the raw path is its own only reading, as nearly all are.
+    readings: Vec<String>,
+    is_unambiguous: bool,
+}
+
+impl<'a> Path<'a> {
+    /// `None` if reading the path would take more than [`MAX_READING_BYTES`].
+    pub(super) fn read(raw: &'a str) -> Option<Self> {
+        if is_plain(raw) {
+            return Some(Self { raw, readings: Vec::new(), is_unambiguous: true });
+        }
+        let decoded = percent_decode_str(raw).decode_utf8_lossy();
+        let habits = habits_that_matter(raw, &decoded);
+        if raw.len() > MAX_READING_BYTES >> habits.count_ones() {
+            return None;
+        }
+        let mut readings: Vec<_> = (0..=habits)
+            .filter(|mix| mix & !habits == 0)
+            .map(|mix| fold(&reading(raw, mix)).into_owned())
+            .collect();
+        readings.sort_unstable();
+        readings.dedup();
+        // A backend that decodes twice, or decodes leniently, could make anything of these.
+        let is_opaque = |c: char| c == '%' || c == char::REPLACEMENT_CHARACTER || c.is_control();
+        Some(Self { raw, readings, is_unambiguous: habits == 0 && !decoded.contains(is_opaque) })
+    }
+
+    pub(super) fn readings(&self) -> impl Iterator<Item = &str> {
+        let plain = self.readings.is_empty().then_some(self.raw);
+        plain.into_iter().chain(self.readings.iter().map(String::as_str))
+    }
+
+    /// The raw path, if every backend finds the same segments in it.
+    pub(super) fn unambiguous(&self) -> Option<&'a str> {
+        self.is_unambiguous.then_some(self.raw)
+    }
+}
+
+/// A path decoded once, without `;` parameters, empty segments or dot segments.
+///
+/// This is the most thorough of the readings that rules are matched against. Letter case is kept.
+pub fn canonical_path(path: &str) -> Cow<'_, str> {
+    match is_plain(path) {
+        true => Cow::Borrowed(path),
+        false => Cow::Owned(reading(path, !READS_A_HOST)),
+    }
+}
+
+fn is_plain(path: &str) -> bool {
+    let mut previous = 0;
+    path.bytes().all(|byte| {
+        let follows_slash = std::mem::replace(&mut previous, byte) == b'/';
+        match byte {
+            b'/' | b'.' => !follows_slash,
+            b'%' | b';' | b'\\' | b'#' => false,
+            _ => byte.is_ascii_graphic(),
+        }
+    })
+}
+
+fn habits_that_matter(raw: &str, decoded: &str) -> Habits {
+    let slashed = decoded.replace('\\', "/");
+    let has_empty = slashed.contains("//") || slashed.contains("/;");
+    let has_dots = slashed
+        .split(['/', ';', '#', '\0'])
+        .any(|segment| matches!(&*decode_segment(segment), "." | ".."));
+    [
+        (ENDS_AT_HASH_OR_NUL, raw.contains('#') || decoded.contains('\0')),
+        (SPLITS_AT_BACKSLASH, decoded.contains('\\')),
+        (SPLITS_AT_ENCODED_SLASH, slashed.matches('/').count() > raw.matches(['/', '\\']).count()),
+        (READS_A_HOST, slashed.starts_with("//")),
+        (DROPS_PARAMETERS, decoded.contains(';')),
+        (MERGES_SLASHES_BEFORE_DOTS, has_empty && has_dots),
+        (RESOLVES_DOTS, has_dots),
+        (RESOLVES_ENCODED_DOTS, has_dots && raw != decoded),
+        (MERGES_SLASHES, has_empty),
+    ]
+    .into_iter()
+    .filter_map(|(habit, matters)| matters.then_some(habit))
+    .sum()
+}
+
+fn reading(raw: &str, habits: Habits) -> String {
+    let has = |habit| habits & habit != 0;
+    let mut path = Cow::Borrowed(raw);
+    let mut rewrite = |habit_is_held: bool, spellings: &[&str], meaning: &str| {
+        for spelling in spellings {
+            if habit_is_held && path.contains(spelling) {
+                path = Cow::Owned(path.replace(spelling, meaning));
+            }
+        }
+    };
+    rewrite(has(ENDS_AT_HASH_OR_NUL), &["%00"], "#");
+    rewrite(has(SPLITS_AT_ENCODED_SLASH), &["%2f", "%2F"], "/");
+    rewrite(has(SPLITS_AT_ENCODED_SLASH), &["%5c", "%5C"], "\\");
+    rewrite(has(SPLITS_AT_BACKSLASH), &["\\"], "/");
+    rewrite(has(DROPS_PARAMETERS), &["%3b", "%3B"], ";");
+
+    let cut = |text, habit, at| if has(habit) { before(text, at) } else { text };
+    let mut path = cut(&path, ENDS_AT_HASH_OR_NUL, '#');
+    if has(READS_A_HOST) && path.starts_with("//") {
+        path = path.trim_start_matches('/').split_once('/').map_or("", |(_, path)| path);
+    }
+
+    let mut segments = Vec::new();
+    for written in path.strip_prefix('/').unwrap_or(path).split('/') {
+        let written = cut(written, DROPS_PARAMETERS, ';');
+        let segment = decode_segment(written);
+        let resolves = has(RESOLVES_ENCODED_DOTS) || (has(RESOLVES_DOTS) && !written.contains('%'));
+        match &*segment {
+            "" if has(MERGES_SLASHES_BEFORE_DOTS) => {}
+            "." if resolves => {}
+            ".." if resolves => drop(segments.pop()),
+            _ => segments.push(segment),
+        }
+    }
+    segments.retain(|segment| !(segment.is_empty() && has(MERGES_SLASHES)));
+    format!("/{}", segments.join("/"))
+}
+
+fn before(text: &str, end: char) -> &str {
+    text.split_once(end).map_or(text, |(head, _)| head)
+}

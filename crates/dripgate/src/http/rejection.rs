@@ -1,0 +1,118 @@
+//! Why a request is turned away, and the words for it.
+
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::{Decision, Refusal};
+
+/// Why the gate turns a request away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// 429: a limit is used up, or its queue is full.
+    Exhausted,
+    /// 429: the caller is banned for now.
+    Banned,
+    /// 429: the request costs more than a limit holds.
+    TooCostly,
+    /// 503: the store cannot answer, and a rule denies requests meanwhile.
+    StoreUnavailable,
+    /// 400: the request gives two values for one part of a key.
+    AmbiguousKey,
+    /// 414: the path has too many readings for its length.
+    PathTooLong,
+    /// 500: a rule needs the client's address, and the server was not set up to give it.
+    NoAddress,
+}
+
+/// A request that is turned away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    reason: Reason,
+    retry_after: Option<Duration>,
+}
+
+impl Rejection {
+    pub(super) fn new(reason: Reason) -> Self {
+        let retry_after = (reason == Reason::StoreUnavailable).then_some(crate::SECOND);
+        Self { reason, retry_after }
+    }
+
+    pub(super) fn of(decision: &Decision) -> Option<Self> {
+        let reason = match decision.refusal()? {
+            Refusal::Exhausted | Refusal::QueueFull => Reason::Exhausted,
+            Refusal::Banned => Reason::Banned,
+            Refusal::TooCostly => Reason::TooCostly,
+            Refusal::StoreUnavailable => Reason::StoreUnavailable,
+        };
+        Some(Self { reason, retry_after: decision.retry_after() })
+    }
+
+    /// Why it is turned away.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The wait after which it could pass, if any wait can help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// The status to answer with.
+    pub fn status(&self) -> StatusCode {
+        match self.reason {
+            Reason::Exhausted | Reason::Banned | Reason::TooCostly => StatusCode::TOO_MANY_REQUESTS,
+            Reason::StoreUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Reason::AmbiguousKey => StatusCode::BAD_REQUEST,
+            Reason::PathTooLong => StatusCode::URI_TOO_LONG,
+            Reason::NoAddress => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    /// A sentence for the caller. It holds nothing from the request.
+    pub fn detail(&self) -> &'static str {
+        // These go into JSON as they are, so they have no quotes or backslashes.
+        match self.reason {
+            Reason::Exhausted => "The rate limit is used up for now.",
+            Reason::Banned => "Requests are refused for a while, after too many.",
+            Reason::TooCostly => "The request costs more than the rate limit ever allows.",
+            Reason::StoreUnavailable => "The rate limit cannot be checked at the moment.",
+            Reason::AmbiguousKey => {
+                "The request gives two values for a header, query parameter or path segment \
+                 that its rate limit depends on."
+            }
+            Reason::PathTooLong => "The path is too long for one that is not in canonical form.",
+            Reason::NoAddress => {
+                "The rate limiter was given no client address. With axum, turn on the axum feature \
+                 of dripgate and serve app.into_make_service_with_connect_info::<SocketAddr>(). \
+                 With tonic, turn on its tonic feature. With hyper, put the peer's SocketAddr in \
+                 the request's extensions. On a Unix socket, call behind_local_proxy(). \
+                 A proxy in front must send the client's address in the configured header, \
+                 which is X-Forwarded-For by default."
+            }
+        }
+    }
+
+    /// An RFC 9457 problem. `violated` holds limits' names, already in quotes.
+    pub(super) fn problem<'a>(&self, violated: impl Iterator<Item = &'a str>) -> String {
+        const TYPES: &str = "https://iana.org/assignments/http-problem-types#";
+        let status = self.status();
+        let kind = match self.reason {
+            Reason::Exhausted | Reason::TooCostly => [TYPES, "quota-exceeded"],
+            Reason::Banned => [TYPES, "abnormal-usage-detected"],
+            Reason::StoreUnavailable => [TYPES, "temporary-reduced-capacity"],
+            _ => ["about:blank", ""],
+        };
+        let title = status.canonical_reason().unwrap_or_default();
+        let mut body = String::with_capacity(256);
+        body.extend([r#"{"type":""#, kind[0], kind[1], r#"","title":""#, title]);
+        body.extend([r#"","status":"#, status.as_str(), r#","detail":""#, self.detail(), "\""]);
+        let mut before = r#","violated-policies":["#;
+        for name in violated {
+            body.extend([std::mem::replace(&mut before, ","), name]);
+        }
+        body.push_str(if before == "," { "]}" } else { "}" });
+        body
+    }
+}

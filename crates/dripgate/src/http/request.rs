@@ -1,0 +1,151 @@
+//! A request as the gate sees it, borrowed from whatever framework received it.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use http::{HeaderMap, Method, Uri};
+use smallvec::SmallVec;
+
+use super::Identity;
+
+/// Where a request came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Client {
+    /// The other end of the socket. It is the client, unless the rules list it as a trusted proxy.
+    Peer(IpAddr),
+    /// A proxy that is trusted whatever its address, such as one on a Unix socket. The client's
+    /// address must be in the configured header.
+    Proxy,
+    /// The client's own address, as a trusted proxy or its log reported it.
+    Known(IpAddr),
+    /// Nothing is known. A rule that needs the address rejects the request.
+    Unknown,
+}
+
+#[cfg(any(feature = "tower", feature = "actix"))]
+impl Client {
+    pub(crate) fn of_socket(
+        peer: Option<std::net::SocketAddr>,
+        is_behind_local_proxy: bool,
+    ) -> Self {
+        match peer {
+            Some(peer) => Self::Peer(peer.ip()),
+            None if is_behind_local_proxy => Self::Proxy,
+            None => Self::Unknown,
+        }
+    }
+}
+
+/// The header lines of a request or a response.
+pub trait Headers: Sync {
+    /// Calls `visit` with the value of each line called `name`, in order. `name` is in lower case.
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8]));
+}
+
+impl dyn Headers + '_ {
+    pub(super) fn lines(&self, name: &str) -> SmallVec<[&[u8]; 2]> {
+        let mut lines = SmallVec::new();
+        self.visit(name, &mut |line| lines.push(line));
+        lines
+    }
+
+    pub(super) fn last(&self, name: &str) -> Option<&str> {
+        str::from_utf8(self.lines(name).last()?).ok().map(str::trim)
+    }
+}
+
+impl Headers for HeaderMap {
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        self.get_all(name).iter().for_each(|value| visit(value.as_bytes()));
+    }
+}
+
+impl<K: AsRef<str> + Sync, V: AsRef<[u8]> + Sync> Headers for Vec<(K, V)> {
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        visit_pairs(self, name, visit);
+    }
+}
+
+impl<K: AsRef<str> + Sync, V: AsRef<[u8]> + Sync, const N: usize> Headers for [(K, V); N] {
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        visit_pairs(self, name, visit);
+    }
+}
+
+fn visit_pairs<'a>(
+    pairs: &'a [(impl AsRef<str>, impl AsRef<[u8]>)],
+    name: &str,
+    visit: &mut dyn FnMut(&'a [u8]),
+) {
+    let named = pairs.iter().filter(|(field, _)| field.as_ref().eq_ignore_ascii_case(name));
+    named.for_each(|(_, value)| visit(value.as_ref()));
+}
+
+/// The parts of a request that rules can look at. The body is not one of them.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub(super) method: &'a str,
+    pub(super) host: Option<&'a str>,
+    pub(super) path: &'a str,
+    pub(super) query: &'a str,
+    pub(super) headers: &'a dyn Headers,
+    pub(super) client: Client,
+    pub(super) identity: Option<&'a Identity>,
+}
+
+impl<'a> Request<'a> {
+    /// A request for `target`, just as it was sent: a path and query, or a whole URL.
+    pub fn new(method: &'a str, target: &'a str, client: Client) -> Self {
+        let (target, query) = target.split_once('?').unwrap_or((target, ""));
+        let url = if target.starts_with('/') { None } else { target.split_once("://") };
+        let (host, path) = match url {
+            Some((_, rest)) => {
+                let (host, path) = rest.split_at(rest.find(['/', '\\']).unwrap_or(rest.len()));
+                (Some(host), path)
+            }
+            None => (None, target),
+        };
+        const NO_HEADERS: &[(&str, &str); 0] = &[];
+        Self { method, host, path, query, headers: NO_HEADERS, client, identity: None }
+    }
+
+    /// A request from the types of the `http` crate.
+    pub fn from_http(
+        method: &'a Method,
+        uri: &'a Uri,
+        headers: &'a HeaderMap,
+        client: Client,
+    ) -> Self {
+        let host = uri.authority().map(|authority| authority.as_str());
+        let (path, query) = (uri.path(), uri.query().unwrap_or_default());
+        Self { method: method.as_str(), host, path, query, headers, client, identity: None }
+    }
+
+    /// Gives the request its headers.
+    #[must_use]
+    pub fn with_headers(self, headers: &'a impl Headers) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// Names the host that was asked for, where the headers do not.
+    #[must_use]
+    pub fn with_host(self, host: &'a str) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    /// Says who the caller is. A caller with no identity is keyed by address.
+    #[must_use]
+    pub fn with_identity(self, identity: Option<&'a Identity>) -> Self {
+        Self { identity, ..self }
+    }
+}
+
+// The target and the headers are left out: they may hold credentials.
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("method", &self.method)
+            .field("client", &self.client)
+            .finish_non_exhaustive()
+    }
+}

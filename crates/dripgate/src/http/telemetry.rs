@@ -1,0 +1,180 @@
+//! Metrics and log events. Neither grows with the number of callers or the size of an attack.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use metrics::{Counter, Histogram, counter, histogram};
+
+use super::{Reason, Rejection};
+use crate::{Decision, Key, Refusal};
+
+const EVENTS_PER_WINDOW: u64 = 10;
+const WINDOW_SECONDS: u64 = 10;
+
+/// Reading the clock twice takes as long as a decision in memory, so only one in this many is timed.
+const TIMED_IN_MEMORY: u8 = 64;
+
+/// What became of a request under one rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It was charged and passed.
+    Allowed,
+    /// It was charged, and passes after a wait in a leaky bucket's queue.
+    Delayed,
+    /// The rule's limit refused it.
+    Refused,
+    /// The rule's ban refused it.
+    Banned,
+    /// A shadow rule would have refused it.
+    WouldRefuse,
+    /// It was not charged, because another rule refused it.
+    Spared,
+    /// The store could not decide, and the rule does not let requests pass meanwhile.
+    Unavailable,
+}
+
+impl Outcome {
+    /// Its name as the `outcome` label of a metric.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allowed => "allowed",
+            Self::Delayed => "delayed",
+            Self::Refused => "refused",
+            Self::Banned => "banned",
+            Self::WouldRefuse => "would_refuse",
+            Self::Spared => "spared",
+            Self::Unavailable => "unavailable",
+        }
+    }
+
+    /// Whether the caller went over the rule's limit.
+    pub fn is_violation(self) -> bool {
+        matches!(self, Self::Refused | Self::Banned | Self::WouldRefuse)
+    }
+
+    pub(super) fn of(decision: &Decision, is_shadow: bool) -> Self {
+        match decision.refusal() {
+            None if is_shadow || decision.delay().is_zero() => Self::Allowed,
+            None => Self::Delayed,
+            Some(Refusal::StoreUnavailable) => Self::Unavailable,
+            Some(_) if is_shadow => Self::WouldRefuse,
+            Some(Refusal::Banned) => Self::Banned,
+            Some(_) => Self::Refused,
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// One rule's instruments. They are registered at first use, so a recorder may be installed late.
+#[derive(Default)]
+pub(super) struct Instruments {
+    requests: [OnceLock<Counter>; Outcome::Unavailable as usize + 1],
+    degraded: OnceLock<Counter>,
+    latency: OnceLock<Histogram>,
+    violations: Thinner,
+}
+
+impl Instruments {
+    pub(super) fn count(
+        &self,
+        rule: &str,
+        key: &Key,
+        outcome: Outcome,
+        decision: Option<&Decision>,
+    ) {
+        let label = || rule.to_owned();
+        let register = || counter!("dripgate_requests_total", "rule" => label(), "outcome" => outcome.as_str());
+        self.requests[outcome as usize].get_or_init(register).increment(1);
+        let Some(decision) = decision else { return };
+        if decision.degraded() {
+            let register = || counter!("dripgate_degraded_total", "rule" => label());
+            self.degraded.get_or_init(register).increment(1);
+        }
+        if outcome.is_violation()
+            && let Some(suppressed) = self.violations.admit(decision.decided_at())
+        {
+            tracing::warn!(
+                target: "dripgate::violation",
+                rule,
+                limit = decision.tightest().map(|limit| limit.name()),
+                %key,
+                outcome = outcome.as_str(),
+                retry_after_ms = decision.retry_after().map(|wait| wait.as_millis() as u64),
+                suppressed,
+                "rate limit exceeded",
+            );
+        }
+    }
+
+    pub(super) fn time(&self, rule: &str, elapsed: Duration) {
+        let register = || histogram!("dripgate_decision_seconds", "rule" => rule.to_owned());
+        self.latency.get_or_init(register).record(elapsed);
+    }
+}
+
+/// The start of a decision, if this one is to be timed.
+pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
+    thread_local!(static DECISIONS: Cell<u8> = const { Cell::new(0) });
+    let is_due = || DECISIONS.replace((DECISIONS.get() + 1) % TIMED_IN_MEMORY) == 0;
+    (!is_in_memory || is_due()).then(Instant::now)
+}
+
+/// Reports a request that no rule could decide.
+pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error>) {
+    // A caller's bad requests must not crowd out the operator's own faults.
+    static THINNERS: [Thinner; 2] = [const { Thinner::new() }; 2];
+    let (reason, is_callers_fault) = match rejection.reason() {
+        Reason::AmbiguousKey => ("ambiguous_key", true),
+        Reason::PathTooLong => ("path_too_long", true),
+        Reason::NoAddress => ("no_address", false),
+        _ => ("store_error", false),
+    };
+    counter!("dripgate_rejected_total", "reason" => reason).increment(1);
+    let thinner = &THINNERS[usize::from(is_callers_fault)];
+    let Some(suppressed) = thinner.admit(SystemTime::now()) else { return };
+    let (detail, cause) = (rejection.detail(), cause.map(tracing::field::display));
+    match is_callers_fault {
+        true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
+        false => tracing::error!(reason, cause, suppressed, "{detail}"),
+    }
+}
+
+/// Reports a failure of the store that cost no request its answer.
+pub(super) fn report_store_error(error: &crate::Error) {
+    static THINNER: Thinner = Thinner::new();
+    if let Some(suppressed) = THINNER.admit(SystemTime::now()) {
+        tracing::warn!(%error, suppressed, "a refund, a settlement or a shadow charge was lost");
+    }
+}
+
+/// Lets a few events through in each window of time, and counts the rest.
+#[derive(Default)]
+struct Thinner {
+    window: AtomicU64,
+    seen: AtomicU64,
+}
+
+impl Thinner {
+    const fn new() -> Self {
+        Self { window: AtomicU64::new(0), seen: AtomicU64::new(0) }
+    }
+
+    /// If this event is to be logged, how many were not since the last one that was.
+    fn admit(&self, now: SystemTime) -> Option<u64> {
+        let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let window = since_epoch.as_secs() / WINDOW_SECONDS;
+        if self.window.load(Relaxed) < window && self.window.fetch_max(window, Relaxed) < window {
+            return Some(self.seen.swap(1, Relaxed).saturating_sub(EVENTS_PER_WINDOW));
+        }
+        (self.seen.fetch_add(1, Relaxed) < EVENTS_PER_WINDOW).then_some(0)
+    }
+}

@@ -1,0 +1,140 @@
+//! The settings of a whole set of rules, and the checks that span rules.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use toml::Spanned;
+
+use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
+use super::network::{ClientIp, Networks};
+use super::set::Set;
+use super::{
+    HeaderStyle, KeyPart, Result, Rule, RuleBuilder, Rules, RulesError, parse_header_name,
+};
+
+pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
+
+/// The settings of [`Rules`], before they are checked.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RulesBuilder {
+    pub(super) rules: Vec<RuleBuilder>,
+    pub(super) trusted_proxies: Vec<Text>,
+    pub(super) client_ip_header: Text,
+    pub(super) ipv6_prefix: Spanned<u8>,
+    pub(super) header_style: HeaderStyle,
+}
+
+impl RulesBuilder {
+    pub(super) fn new() -> Self {
+        Self {
+            rules: Vec::new(),
+            trusted_proxies: Vec::new(),
+            client_ip_header: unplaced(ClientIp::default().header),
+            ipv6_prefix: unplaced(DEFAULT_IPV6_PREFIX),
+            header_style: HeaderStyle::default(),
+        }
+    }
+
+    /// Adds a rule.
+    pub fn rule(mut self, rule: RuleBuilder) -> Self {
+        self.rules.push(rule);
+        self
+    }
+
+    /// The addresses or ranges, such as `10.0.0.0/8`, whose word is taken for a client's address.
+    pub fn trusted_proxies(self, ranges: impl IntoIterator<Item: ToString>) -> Self {
+        Self { trusted_proxies: unplaced_texts(ranges), ..self }
+    }
+
+    /// The one header in which they give it. The default is `X-Forwarded-For`.
+    pub fn client_ip_header(self, name: impl Into<String>) -> Self {
+        Self { client_ip_header: unplaced(name.into()), ..self }
+    }
+
+    /// How many leading bits of an IPv6 address make one client. The default is 64.
+    pub fn ipv6_prefix(self, bits: u8) -> Self {
+        Self { ipv6_prefix: unplaced(bits), ..self }
+    }
+
+    /// Which headers tell callers how their limits stand.
+    pub fn headers(self, header_style: HeaderStyle) -> Self {
+        Self { header_style, ..self }
+    }
+
+    /// Checks the settings and makes the rules.
+    ///
+    /// # Errors
+    ///
+    /// If there is no rule, or a setting is wrong or unsafe. The error says how to mend it.
+    pub fn build(self) -> Result<Rules> {
+        if self.rules.is_empty() {
+            return Err(RulesError::new("there are no rules, so nothing would be limited")
+                .with_help("add a [[rule]]; a file that is only half saved also looks like this"));
+        }
+        let ipv6_prefix = *self.ipv6_prefix.get_ref();
+        if !(16..=128).contains(&ipv6_prefix) {
+            let message = format!("ipv6_prefix is {ipv6_prefix}, but must be from 16 to 128");
+            return Err(RulesError::at(self.ipv6_prefix.span(), message));
+        }
+        let mut set = Set {
+            rules: Vec::new(),
+            positions: HashMap::default(),
+            client_ip: self.client_ip()?,
+            header_style: self.header_style,
+            needs_identity: false,
+        };
+        for settings in &self.rules {
+            let name = settings.name.get_ref();
+            let rule = settings.check(ipv6_prefix).map_err(|error| error.in_rule(name))?;
+            // The RateLimit header compares names without case.
+            if set.positions.insert(name.to_ascii_lowercase(), set.rules.len()).is_some() {
+                let message = format!("two rules are named {name:?}");
+                return Err(RulesError::at(settings.name.span(), message));
+            }
+            set.needs_identity |= rule.needs_identity();
+            set.rules.push(rule);
+        }
+        let rules = Rules(Arc::new(set));
+        for (rule, settings) in rules.iter().zip(&self.rules) {
+            if let Some(guard) = &settings.guard {
+                parse(guard, |guard| check_guard(rule, guard, &rules))
+                    .map_err(|error| error.in_rule(rule.name()))?;
+            }
+        }
+        Ok(rules)
+    }
+
+    fn client_ip(&self) -> Result<ClientIp> {
+        let mut trusted_proxies = Networks::default();
+        parse_each(&self.trusted_proxies, |range| {
+            match trusted_proxies.add(range)?.prefix_len() {
+                0 => Err(RulesError::new("trusting every address lets any caller choose its own")
+                    .with_help("list only the ranges of your proxies")),
+                _ => Ok(()),
+            }
+        })?;
+        Ok(ClientIp { trusted_proxies, header: parse(&self.client_ip_header, parse_header_name)? })
+    }
+}
+
+/// A guard must charge every request that `rule` charges, under a key that no caller can change.
+fn check_guard(rule: &Rule, name: &str, rules: &Rules) -> Result<()> {
+    let guard = rules.get(name).ok_or_else(|| {
+        let others = rules.iter().map(Rule::name).filter(|other| *other != rule.name());
+        RulesError::unknown("rule", name, &others.collect::<Vec<_>>())
+    })?;
+    let parts = guard.key_parts();
+    let flaw = if parts.is_empty() || parts.iter().any(KeyPart::is_chosen_by_caller) {
+        "it is not keyed by ip or identity alone"
+    } else if guard.guard().is_some() {
+        "it has a guard of its own"
+    } else if guard.is_shadow() && !rule.is_shadow() {
+        "it is in shadow mode, and refuses no one"
+    } else if (100..600).any(|status| guard.refunds(status) && !rule.refunds(status)) {
+        "it refunds responses that this rule counts"
+    } else {
+        return Ok(());
+    };
+    Err(RulesError::new(format!("{name:?} cannot be the guard: {flaw}")))
+}

@@ -1,0 +1,201 @@
+//! What is wrong with a set of rules, where, and the way out.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::error::quoted;
+use crate::rate::Misread;
+
+/// The most of a line that a report shows on either side of the fault.
+const EXCERPT_CHARS: usize = 100;
+
+/// Why rules could not be read or built.
+///
+/// It displays as a report with the file, line, column and a suggestion, where those are known.
+#[derive(Clone)]
+pub struct RulesError(Box<Report>);
+
+#[derive(Clone)]
+struct Report {
+    message: String,
+    help: Option<String>,
+    span: Option<Range<usize>>,
+    /// The part of a longer text that is at fault.
+    word: Option<String>,
+    file: Option<String>,
+    excerpt: Option<Excerpt>,
+}
+
+#[derive(Clone)]
+struct Excerpt {
+    line: usize,
+    column: usize,
+    before: String,
+    fault: String,
+    after: String,
+}
+
+impl RulesError {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Report {
+            message,
+            help: None,
+            span: None,
+            word: None,
+            file: None,
+            excerpt: None,
+        }))
+    }
+
+    pub(crate) fn at(span: Range<usize>, message: impl Into<String>) -> Self {
+        Self::new(message).spanning(span)
+    }
+
+    fn about(problem: &str, word: &str) -> Self {
+        let mut error = Self::new(format!("{problem} {}", quoted(word)));
+        error.0.word = Some(word.to_owned());
+        error
+    }
+
+    pub(crate) fn misread(Misread { word, problem, advice }: Misread) -> Self {
+        Self::about(problem, &word).with_help(advice)
+    }
+
+    /// Points at the faulty word of `text`, which stands at `span`, or else at all of it.
+    pub(crate) fn within(self, text: &str, span: Range<usize>) -> Self {
+        let word = self.0.word.as_ref().filter(|word| !word.is_empty() && span.len() == text.len());
+        let narrowed = word.and_then(|word| {
+            let start = span.start + text.rfind(word)?;
+            Some(start..start + word.len())
+        });
+        self.spanning(narrowed.unwrap_or(span))
+    }
+
+    /// An error for a word that is none of `known`, with the likeliest one as its suggestion.
+    pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> Self {
+        let error = Self::about(&format!("unknown {what}"), word);
+        match closest(word, known.iter().copied()) {
+            Some(meant) => error.with_help(format!("did you mean {meant:?}?")),
+            None if known.is_empty() => error,
+            None => error.with_help(format!("expected one of: {}", known.join(", "))),
+        }
+    }
+
+    /// An error of the engine, whose message has its advice after a semicolon.
+    pub(crate) fn of_engine(error: crate::Error) -> Self {
+        let text = error.to_string();
+        match text.rsplit_once("; ") {
+            Some((message, help)) => Self::new(message).with_help(help),
+            None => Self::new(text),
+        }
+    }
+
+    /// Says which rule is at fault, for rules that have no file to point into.
+    pub(crate) fn in_rule(mut self, name: &str) -> Self {
+        if self.0.span.as_ref().is_none_or(|span| span.end == 0) {
+            self.0.message = format!("rule {name:?}: {}", self.0.message);
+        }
+        self
+    }
+
+    pub(crate) fn spanning(mut self, span: Range<usize>) -> Self {
+        self.0.span = Some(span);
+        self
+    }
+
+    /// Adds the way out, which the report shows beside the fault.
+    #[must_use]
+    pub fn with_help(mut self, help: impl Into<String>) -> Self {
+        self.0.help = Some(help.into());
+        self
+    }
+
+    /// Places the error in the file that its span refers to.
+    pub(crate) fn in_file(mut self, name: &str, text: &str) -> Self {
+        self.0.file = Some(name.to_owned());
+        self.0.excerpt = self.0.span.clone().map(|span| Excerpt::new(text, span));
+        self
+    }
+
+    /// What is wrong, without the place or the suggestion.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The suggested way out.
+    pub fn help(&self) -> Option<&str> {
+        self.0.help.as_deref()
+    }
+
+    /// The line of the fault, from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.0.excerpt.as_ref().map(|excerpt| excerpt.line)
+    }
+
+    /// The column of the fault, in characters from 1.
+    pub fn column(&self) -> Option<usize> {
+        self.0.excerpt.as_ref().map(|excerpt| excerpt.column)
+    }
+}
+
+impl Excerpt {
+    fn new(text: &str, span: Range<usize>) -> Self {
+        let start = text.floor_char_boundary(span.start);
+        let (head, tail) = text.split_at(start);
+        let before = head.rsplit('\n').next().unwrap_or_default().trim_start_matches('\u{feff}');
+        let rest = tail.lines().next().unwrap_or_default();
+        let (fault, after) = rest.split_at(rest.floor_char_boundary(span.len()));
+        let column = before.chars().count() + 1;
+        Self {
+            line: head.matches('\n').count() + 1,
+            column,
+            before: printable(before.chars().skip(column.saturating_sub(EXCERPT_CHARS))),
+            fault: printable(fault.chars().take(EXCERPT_CHARS)),
+            after: printable(after.chars().take(EXCERPT_CHARS)),
+        }
+    }
+}
+
+/// One character for each, so that the marks line up and no terminal obeys the file.
+fn printable(text: impl Iterator<Item = char>) -> String {
+    text.map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+impl fmt::Display for RulesError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Report { message, help, file, excerpt, .. } = &*self.0;
+        f.write_str(&printable(message.chars()))?;
+        if let Some(file) = file {
+            write!(f, "\n  --> {file}")?;
+        }
+        let help = help.as_ref().map(|help| printable(help.chars()));
+        let Some(Excerpt { line, column, before, fault, after }) = excerpt else {
+            return help.map_or(Ok(()), |help| write!(f, "\n  help: {help}"));
+        };
+        let gutter = " ".repeat(line.to_string().len());
+        let indent = " ".repeat(before.chars().count());
+        let marks = "^".repeat(fault.chars().count().max(1));
+        write!(f, ":{line}:{column}\n{line} | {before}{fault}{after}\n{gutter} | {indent}{marks}")?;
+        help.map_or(Ok(()), |help| write!(f, " {help}"))
+    }
+}
+
+// `main` and `unwrap` print errors with `Debug`, and their readers want the report too.
+impl fmt::Debug for RulesError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for RulesError {}
+
+/// The known word that `word` is likeliest to be a slip for.
+pub(crate) fn closest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(EXCERPT_CHARS).flat_map(char::to_lowercase).collect();
+    known
+        .map(|candidate| (strsim::osa_distance(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(slips, candidate)| *slips <= candidate.len().div_ceil(3))
+        .min_by_key(|(slips, _)| *slips)
+        .map(|(_, candidate)| candidate)
+}

@@ -1,0 +1,110 @@
+//! A rules file's text, and the places in it.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use serde_core::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, Deserializer};
+
+use super::{Result, Rules, RulesError, read};
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// The text of a rules file, for programs that keep sections of their own in it.
+///
+/// Others need only [`Rules::load`].
+#[derive(Clone)]
+pub struct RulesFile {
+    name: String,
+    text: String,
+}
+
+impl RulesFile {
+    /// Wraps text that is already in memory. Errors call it `name`.
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { name: name.into(), text: text.into() }
+    }
+
+    /// Reads a UTF-8 file of at most 16 MiB.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let name = path.as_ref().display().to_string();
+        let text = fs::File::open(path)
+            .and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)))
+            .map_err(|error| RulesError::new(format!("cannot read {name}: {error}")))?;
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(RulesError::new(format!("{name} is over 16 MiB, the most for rules")));
+        }
+        Ok(Self { name, text })
+    }
+
+    /// The file's text, which spans index.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Reads the rules. Any other section is an error.
+    pub fn parse(&self) -> Result<Rules> {
+        self.document().and_then(|document| self.rules(document.get_ref(), &[]))
+    }
+
+    /// Reads the rules, and the top-level `sections` as an `S`.
+    ///
+    /// `S` is given a table of just those sections. Its errors are reported like the rules' own.
+    pub fn parse_with<S: DeserializeOwned>(&self, sections: &[&str]) -> Result<(Rules, S)> {
+        let mut document = self.document()?;
+        let rules = self.rules(document.get_ref(), sections)?;
+        for section in read::SECTIONS {
+            document.get_mut().remove(section);
+        }
+        let own = S::deserialize(Deserializer::from(document));
+        Ok((rules, own.map_err(|error| self.toml_error(&error))?))
+    }
+
+    /// An error about the bytes `span` of the text.
+    pub fn error(&self, span: Range<usize>, message: impl Into<String>) -> RulesError {
+        self.place(RulesError::at(span, message))
+    }
+
+    fn document(&self) -> Result<Spanned<DeTable<'_>>> {
+        DeTable::parse(&self.text).map_err(|error| self.toml_error(&error))
+    }
+
+    fn rules(&self, document: &DeTable<'_>, sections: &[&str]) -> Result<Rules> {
+        read::document(document, sections)
+            .and_then(|rules| rules.build())
+            .map_err(|error| self.place(error))
+    }
+
+    fn toml_error(&self, error: &toml::de::Error) -> RulesError {
+        let message = error.message();
+        // Serde has only a sentence for this: "unknown field `x`, expected one of `a`, `b`".
+        let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+        let report = match quoted.split_first() {
+            Some((field, known)) if message.starts_with("unknown field") => {
+                RulesError::unknown("field", field, known)
+            }
+            _ => RulesError::new(message),
+        };
+        let Some(span) = error.span() else { return self.place(report) };
+        let fault = self.text.get(span.start..).and_then(|rest| rest.lines().next());
+        let report = match fault.is_some_and(|fault| fault.contains(['“', '”', '‘', '’'])) {
+            true => report.with_help("use straight quotes (\"), not curly ones"),
+            false => report,
+        };
+        self.place(report.spanning(span))
+    }
+
+    fn place(&self, error: RulesError) -> RulesError {
+        error.in_file(&self.name, &self.text)
+    }
+}
+
+// The text is left out: other programs' sections may hold secrets.
+impl fmt::Debug for RulesFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RulesFile").field("name", &self.name).finish_non_exhaustive()
+    }
+}

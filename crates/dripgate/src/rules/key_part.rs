@@ -1,0 +1,155 @@
+//! The parts that a rule's key is made of.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use super::spelling::{INNER_SLASH, fold};
+use super::{Result, RulesError, network, parse_header_name};
+use crate::Key;
+
+/// A field or a capture with one of these in its name is taken to be a credential.
+const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
+
+/// Where one part of a rule's key comes from. It displays as a rules file writes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyPart {
+    /// `ip`: the client's address.
+    Ip,
+    /// `identity.NAME`: a field that the application has verified.
+    Identity(String),
+    /// `path.NAME`: the segment that `{NAME}` stands for.
+    Path(String),
+    /// `header.NAME`: a request header.
+    Header(String),
+    /// `query.NAME`: a query parameter.
+    Query(String),
+}
+
+impl KeyPart {
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let (source, name) = text.split_once('.').unwrap_or((text, ""));
+        match (source.to_ascii_lowercase().as_str(), name) {
+            ("ip", "") => Ok(Self::Ip),
+            ("global", "") => Err(RulesError::new("\"global\" is not a part of a key")
+                .with_help("write key = [] for one bucket that everybody shares")),
+            ("identity" | "path" | "header" | "query", "") => {
+                Err(RulesError::new(format!("{text:?} needs a name"))
+                    .with_help(format!("write \"{source}.NAME\"")))
+            }
+            ("identity", _) => Ok(Self::Identity(name.to_owned())),
+            ("path", _) => Ok(Self::Path(name.to_owned())),
+            ("header", _) => parse_header_name(name).map(Self::Header),
+            ("query", _) => Ok(Self::Query(name.to_owned())),
+            _ => {
+                let name = if name.is_empty() { "NAME" } else { name };
+                let named = ["identity", "path", "header", "query"].map(|s| format!("{s}.{name}"));
+                let known: Vec<_> = ["ip"].into_iter().chain(named.iter().map(|s| &**s)).collect();
+                Err(RulesError::unknown("key", text, &known))
+            }
+        }
+    }
+
+    /// Whether the caller can set it to anything.
+    pub(super) fn is_chosen_by_caller(&self) -> bool {
+        !matches!(self, Self::Ip | Self::Identity(_))
+    }
+
+    fn is_secret(&self) -> bool {
+        match self {
+            Self::Ip => false,
+            Self::Header(_) | Self::Query(_) => true,
+            Self::Identity(name) | Self::Path(name) => {
+                SECRET_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))
+            }
+        }
+    }
+}
+
+impl fmt::Display for KeyPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip => f.write_str("ip"),
+            Self::Identity(name) => write!(f, "identity.{name}"),
+            Self::Path(name) => write!(f, "path.{name}"),
+            Self::Header(name) => write!(f, "header.{name}"),
+            Self::Query(name) => write!(f, "query.{name}"),
+        }
+    }
+}
+
+/// How a rule turns values into a key.
+#[derive(Clone, Debug)]
+pub(crate) struct KeyRecipe {
+    pub(crate) parts: Vec<KeyPart>,
+    is_secret: Vec<bool>,
+    ipv6_prefix: u8,
+}
+
+impl KeyRecipe {
+    pub(super) fn new(parts: Vec<KeyPart>, ipv6_prefix: u8) -> Self {
+        Self { is_secret: parts.iter().map(KeyPart::is_secret).collect(), parts, ipv6_prefix }
+    }
+
+    /// The part of a key that `value` makes at `position`. `None` if nothing is left of it.
+    pub(crate) fn part(&self, position: usize, value: &str) -> Option<Key> {
+        let value = match self.parts.get(position) {
+            None => return Some(value.into()),
+            Some(KeyPart::Ip) => {
+                return Some(value.parse().map_or_else(|_| value.into(), |ip| self.address(ip)));
+            }
+            Some(KeyPart::Identity(_)) => value.into(),
+            // Backends disagree on whether a segment goes on past these, but agree up to them.
+            Some(KeyPart::Path(_)) => {
+                let head = value.split([';', '\\', '#', '\0']).next().unwrap_or(value);
+                fold(head.split(INNER_SLASH).next().unwrap_or(head).trim())
+            }
+            Some(KeyPart::Header(_) | KeyPart::Query(_)) => fold(value.trim()),
+        };
+        let mut part = Key::global();
+        match self.is_secret[position] {
+            _ if value.is_empty() => return None,
+            true => part.push_secret(&*value),
+            false => part = Key::from(&*value),
+        }
+        Some(part)
+    }
+
+    fn address(&self, ip: IpAddr) -> Key {
+        network::group(ip, self.ipv6_prefix).into()
+    }
+
+    /// Joins the parts that `find` gives. The client's address stands in for any that is missing.
+    pub(crate) fn assemble<E>(
+        &self,
+        address: impl Fn() -> std::result::Result<IpAddr, E>,
+        find: impl Fn(usize, &KeyPart) -> std::result::Result<Option<Key>, E>,
+    ) -> std::result::Result<Key, E> {
+        if let [KeyPart::Ip] = *self.parts {
+            return Ok(self.address(address()?));
+        }
+        let mut key = Key::global();
+        let mut missing = 0u32;
+        for (position, part) in self.parts.iter().enumerate() {
+            let found = if *part == KeyPart::Ip { None } else { find(position, part)? };
+            missing |= u32::from(found.is_none() && *part != KeyPart::Ip) << position;
+            key.push(found.map_or_else(|| address().map(|ip| self.address(ip)), Ok)?);
+        }
+        // Extra parts keep an address apart from a user who has taken it as a name.
+        if missing != 0 {
+            key.push("anonymous");
+            if self.parts.len() > 1 {
+                key.push(missing);
+            }
+        }
+        Ok(key)
+    }
+
+    pub(super) fn of_values(&self, values: &[impl AsRef<str>]) -> Key {
+        if self.parts.is_empty() {
+            return Key::global();
+        }
+        let part = |(position, value)| self.part(position, value).unwrap_or_else(|| "".into());
+        values.iter().map(AsRef::as_ref).enumerate().map(part).collect()
+    }
+}

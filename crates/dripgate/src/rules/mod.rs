@@ -1,0 +1,63 @@
+//! Which requests get which policy under which key, from a TOML file or from code.
+//!
+//! ```
+//! use dripgate::rules::Rules;
+//!
+//! let rules: Rules = r#"
+//!     [[rule]]
+//!     name = "api"
+//!     match = ["/api/**"]
+//!     key = ["identity.user"]
+//!     limits.minute = "100/min"
+//!     tiers.premium.minute = "1000/min"
+//! "#
+//! .parse()?;
+//! assert_eq!(rules.get("api").map(|rule| rule.cost()), Some(1));
+//! # Ok::<(), dripgate::rules::RulesError>(())
+//! ```
+
+// Only the gate matches requests.
+#![cfg_attr(not(feature = "http"), allow(dead_code))]
+
+mod allow;
+mod builder;
+mod error;
+mod field;
+mod file;
+mod key_part;
+pub(crate) mod network;
+pub(crate) mod pattern;
+mod read;
+mod read_limit;
+mod rule;
+mod rule_builder;
+mod set;
+pub(crate) mod spelling;
+mod variants;
+
+pub use toml::Spanned;
+
+pub use self::builder::RulesBuilder;
+pub use self::error::RulesError;
+pub use self::file::RulesFile;
+pub use self::key_part::KeyPart;
+pub use self::pattern::Pattern;
+pub use self::rule::Rule;
+pub use self::rule_builder::RuleBuilder;
+pub use self::set::{HeaderStyle, Rules};
+
+type Result<T> = std::result::Result<T, RulesError>;
+
+/// Whether the text can name a rule, a capture or a part of a host.
+fn is_name(text: &str) -> bool {
+    (1..=64).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}
+
+/// Checks the name of a header, and gives it in lower case.
+fn parse_header_name(text: &str) -> Result<String> {
+    match text.split('.').all(is_name) {
+        true => Ok(text.to_ascii_lowercase()),
+        false => Err(RulesError::new(format!("{text:?} is not the name of a header"))),
+    }
+}

@@ -1,0 +1,67 @@
+//! Address ranges, and whose word is taken for a client's address.
+
+use std::net::IpAddr;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::{Result, RulesError};
+
+/// The `[client_ip]` section.
+#[derive(Clone, Debug)]
+pub(crate) struct ClientIp {
+    pub(crate) trusted_proxies: Networks,
+    /// In lower case.
+    pub(crate) header: String,
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self { trusted_proxies: Networks::default(), header: "x-forwarded-for".to_owned() }
+    }
+}
+
+/// A set of address ranges.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Networks(Vec<IpNet>);
+
+impl Networks {
+    /// Adds a range in CIDR form, or one address.
+    pub(super) fn add(&mut self, text: &str) -> Result<IpNet> {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        let network = network.map(canonical).map_err(|_| {
+            RulesError::new(format!("{text:?} is not an address or a range"))
+                .with_help("write \"10.0.0.0/8\", \"192.0.2.7\" or \"2001:db8::/32\"")
+        })?;
+        self.0.push(network);
+        Ok(network)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+        self.0.iter().any(|network| network.contains(&address.to_canonical()))
+    }
+}
+
+/// Turns a range of IPv4-mapped addresses into the IPv4 range that it means.
+fn canonical(network: IpNet) -> IpNet {
+    match (network, network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
+        (IpNet::V6(_), IpAddr::V4(address), Some(bits)) => {
+            Ipv4Net::new_assert(address, bits).into()
+        }
+        _ => network,
+    }
+}
+
+/// The address that stands for a client: an IPv6 subscriber owns a whole prefix.
+pub(super) fn group(address: IpAddr, ipv6_prefix: u8) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => {
+            let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
+            IpAddr::V6((address.to_bits() & !host_bits).into())
+        }
+        address => address,
+    }
+}

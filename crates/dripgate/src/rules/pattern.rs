@@ -1,0 +1,240 @@
+//! Patterns over a request's method, path and host.
+
+use std::fmt;
+
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
+use super::spelling::{Segments, decode_segment, fold};
+use super::{Result, RulesError, is_name};
+
+const MAX_SEGMENTS: usize = 64;
+
+/// A list rather than any token, because a misspelt method would leave its route unlimited.
+const METHODS: [&str; 20] = [
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "CONNECT",
+    "TRACE",
+    "QUERY",
+    "PURGE",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+    "SEARCH",
+];
+
+/// A set of methods: a bit for each of [`METHODS`], and one for all others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Methods(u32);
+
+impl Methods {
+    pub(crate) const ANY: Self = Self(u32::MAX);
+    const OTHER: Self = Self(1 << METHODS.len());
+
+    pub(crate) fn named(method: &[u8]) -> Self {
+        let known = METHODS.iter().position(|name| name.as_bytes().eq_ignore_ascii_case(method));
+        known.map_or(Self::OTHER, |bit| Self(1 << bit))
+    }
+
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(crate) fn has_any_of(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub(crate) fn has_all_of(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    fn parse(list: &str) -> Result<Self> {
+        let mut methods = Self(0);
+        for word in list.split([',', '|', ' ', '\t']).filter(|word| !word.is_empty()) {
+            methods = match Self::named(word.as_bytes()) {
+                _ if word == "*" => Self::ANY,
+                Self::OTHER if word.contains('.') || word.ends_with(':') => {
+                    return Err(RulesError::new("a pattern holds a path, not a host or a URL")
+                        .with_help("name the host in `hosts`"));
+                }
+                Self::OTHER => {
+                    let error = RulesError::unknown("method", word, &METHODS);
+                    return Err(match list.ends_with(word) {
+                        true => error.with_help("a path starts with \"/\""),
+                        false => error,
+                    });
+                }
+                method => methods.with(method),
+            };
+        }
+        // Routers hand HEAD to the GET handler.
+        if methods.has_any_of(Self::named(b"GET")) {
+            methods = methods.with(Self::named(b"HEAD"));
+        }
+        Ok(if methods.0 == 0 { Self::ANY } else { methods })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Segment {
+    /// `folded` meets any spelling of the segment, and `exact` only the one that was written.
+    Literal { folded: String, exact: String },
+    /// `*`, or `{name}` with its name.
+    Any(Option<String>),
+}
+
+impl Segment {
+    fn parse(text: &str) -> Result<Self> {
+        let refuse = |help: &str| {
+            Err(RulesError::new(format!("{text:?} cannot be a segment of a path")).with_help(help))
+        };
+        let capture = text.strip_prefix('{').and_then(|text| text.strip_suffix('}'));
+        let decoded = decode_segment(text);
+        match capture {
+            Some(name) if is_name(name) => Ok(Self::Any(Some(name.to_owned()))),
+            _ if text == "*" => Ok(Self::Any(None)),
+            _ if text == "**" => refuse("\"**\" can only end a pattern"),
+            _ if text.starts_with([':', '<']) => refuse("write a capture as {name}"),
+            _ if text.contains(['*', '{', '}']) => {
+                refuse("\"*\" and {name} stand for one whole segment, and \"**\" for all the rest")
+            }
+            _ if text.contains(['?', '#', ';']) => {
+                refuse("leave out the query, the fragment and \";\" parameters")
+            }
+            _ if text.contains([',', '\\']) || text.contains(char::is_whitespace) => {
+                refuse("give each path its own quotes, and percent-encode a space or a comma")
+            }
+            _ if matches!(&*decoded, "" | "." | "..") => refuse("leave out empty and dot segments"),
+            _ => Ok(Self::Literal {
+                folded: fold(&decoded).into_owned(),
+                exact: utf8_percent_encode(text, CONTROLS).to_string(),
+            }),
+        }
+    }
+}
+
+/// Methods and a path, such as `POST /login` or `/users/{id}/**`. It displays as it was written.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    text: String,
+    pub(crate) methods: Methods,
+    pub(crate) segments: Vec<Segment>,
+    /// Whether it ends in `**`.
+    pub(crate) is_open: bool,
+}
+
+impl Pattern {
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let Some(slash) = text.find('/') else {
+            return Err(RulesError::new(format!("the pattern {text:?} has no path"))
+                .with_help("a path starts with \"/\", and \"/**\" is every path"));
+        };
+        let (methods, path) = text.split_at(slash);
+        let methods = Methods::parse(methods)?;
+        let mut segments: Vec<_> = Segments::of(path).collect();
+        let is_open = segments.pop_if(|last| *last == "**").is_some();
+        if segments.len() > MAX_SEGMENTS {
+            return Err(RulesError::new(format!("a pattern has at most {MAX_SEGMENTS} segments")));
+        }
+        let segments = segments.into_iter().map(Segment::parse).collect::<Result<_>>()?;
+        Ok(Self { text: text.to_owned(), methods, segments, is_open })
+    }
+
+    pub(super) fn everything() -> Self {
+        Self { text: "/**".to_owned(), methods: Methods::ANY, segments: Vec::new(), is_open: true }
+    }
+
+    /// Whether a decoded path fits, in any letter case and with or without a trailing slash.
+    pub(crate) fn fits(&self, reading: &str) -> bool {
+        self.fits_by(reading, |segment, folded, _| segment.eq_ignore_ascii_case(folded))
+    }
+
+    /// Whether a raw path fits just as the pattern was written, which an exemption demands.
+    pub(crate) fn fits_exactly(&self, raw: &str) -> bool {
+        (self.is_open || raw.ends_with('/') == self.text.ends_with('/'))
+            && self.fits_by(raw, |segment, _, exact| segment == exact)
+    }
+
+    fn fits_by(&self, path: &str, is_same: impl Fn(&str, &str, &str) -> bool) -> bool {
+        let mut segments = Segments::of(path);
+        self.segments.iter().all(|expected| match (segments.next(), expected) {
+            (None, _) => false,
+            (Some(segment), Segment::Literal { folded, exact }) => is_same(segment, folded, exact),
+            (Some(_), Segment::Any(_)) => true,
+        }) && (self.is_open || segments.next().is_none())
+    }
+
+    /// Which segment `{name}` stands for.
+    pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
+        self.segments
+            .iter()
+            .position(|segment| matches!(segment, Segment::Any(Some(n)) if n == name))
+    }
+
+    /// Whether every request that fits `other` as written also fits this pattern.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        let (own, others) = (self.segments.len(), other.segments.len());
+        self.methods.has_all_of(other.methods)
+            && if self.is_open { own <= others } else { own == others && !other.is_open }
+            && self.segments.iter().zip(&other.segments).all(|pair| match pair {
+                (Segment::Any(_), _) => true,
+                (Segment::Literal { exact: a, .. }, Segment::Literal { exact: b, .. }) => a == b,
+                (Segment::Literal { .. }, Segment::Any(_)) => false,
+            })
+    }
+
+    /// Whether some request fits both patterns.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (own, others) = (self.segments.len(), other.segments.len());
+        self.methods.has_any_of(other.methods)
+            && (own == others || if own < others { self.is_open } else { other.is_open })
+            && self.segments.iter().zip(&other.segments).all(|pair| match pair {
+                (Segment::Literal { folded: a, .. }, Segment::Literal { folded: b, .. }) => a == b,
+                _ => true,
+            })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+/// Checks a host pattern, and gives it in lower case.
+pub(super) fn parse_host(text: &str) -> Result<String> {
+    let host = text.trim_end_matches('.').to_ascii_lowercase();
+    let is_ipv6 = host.starts_with('[') && host.ends_with(']');
+    if is_ipv6 || host.strip_prefix("*.").unwrap_or(&host).split('.').all(is_name) {
+        return Ok(host);
+    }
+    Err(RulesError::new(format!("{text:?} is not a host name")).with_help(
+        "write \"api.example.com\" or \"*.example.com\": ASCII, no scheme, port or path",
+    ))
+}
+
+/// Whether a `Host` value fits a host pattern, whatever its port, letter case or trailing dot.
+pub(crate) fn host_fits(pattern: &str, host: &[u8]) -> bool {
+    let host = host.rsplit(|byte| *byte == b'@').next().unwrap_or(host).trim_ascii();
+    let end = match host.iter().position(|byte| *byte == b']') {
+        Some(bracket) => bracket + 1,
+        None => host.iter().position(|byte| *byte == b':').unwrap_or(host.len()),
+    };
+    let name = host[..end].strip_suffix(b".").unwrap_or(&host[..end]);
+    match pattern.strip_prefix('*') {
+        Some(suffix) => {
+            name[name.len().saturating_sub(suffix.len())..].eq_ignore_ascii_case(suffix.as_bytes())
+        }
+        None => name.eq_ignore_ascii_case(pattern.as_bytes()),
+    }
+}

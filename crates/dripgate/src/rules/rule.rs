@@ -1,0 +1,162 @@
+//! One checked rule.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::allow::AllowList;
+use super::key_part::KeyRecipe;
+use super::variants::Variants;
+use super::{KeyPart, Pattern, RuleBuilder};
+use crate::{Key, Policy};
+
+/// Which requests get which policy under which key. It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Rule(pub(crate) Arc<Checked>);
+
+#[derive(Debug)]
+pub(crate) struct Checked {
+    pub(crate) patterns: Vec<Pattern>,
+    pub(crate) exceptions: Vec<Pattern>,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) recipe: KeyRecipe,
+    pub(crate) guard: Option<String>,
+    pub(crate) trusted_headers: Vec<String>,
+    pub(crate) variants: Variants,
+    pub(crate) allow: AllowList,
+    pub(crate) cost: u64,
+    pub(crate) cost_header: Option<String>,
+    pub(crate) refund_on: Vec<RangeInclusive<u16>>,
+    pub(crate) is_shadow: bool,
+}
+
+impl Checked {
+    /// A rule with nothing set but its key and its policies.
+    pub(super) fn new(recipe: KeyRecipe, variants: Variants) -> Self {
+        Self {
+            patterns: Vec::new(),
+            exceptions: Vec::new(),
+            hosts: Vec::new(),
+            recipe,
+            guard: None,
+            trusted_headers: Vec::new(),
+            variants,
+            allow: AllowList::default(),
+            cost: 1,
+            cost_header: None,
+            refund_on: Vec::new(),
+            is_shadow: false,
+        }
+    }
+}
+
+impl Rule {
+    /// Starts a rule in code. Its buckets are kept under `name`.
+    pub fn builder(name: impl Into<String>) -> RuleBuilder {
+        RuleBuilder::new(name.into())
+    }
+
+    /// The rule's name, which is also that of each of its policies.
+    pub fn name(&self) -> &str {
+        self.base_policy().name()
+    }
+
+    /// The requests that it applies to. With none, it is used only by name or as a guard.
+    pub fn patterns(&self) -> &[Pattern] {
+        &self.0.patterns
+    }
+
+    /// The requests that it leaves alone.
+    pub fn exceptions(&self) -> &[Pattern] {
+        &self.0.exceptions
+    }
+
+    /// The hosts that it applies to. With none, it applies to all.
+    pub fn hosts(&self) -> &[String] {
+        &self.0.hosts
+    }
+
+    /// What its key is made of. With no parts, all callers share one bucket.
+    pub fn key_parts(&self) -> &[KeyPart] {
+        &self.0.recipe.parts
+    }
+
+    /// The rule that applies wherever this one does, to bound a key that callers choose.
+    pub fn guard(&self) -> Option<&str> {
+        self.0.guard.as_deref()
+    }
+
+    /// The tokens that a request takes.
+    pub fn cost(&self) -> u64 {
+        self.0.cost
+    }
+
+    /// The response header that gives a request's true cost.
+    pub fn cost_header(&self) -> Option<&str> {
+        self.0.cost_header.as_deref()
+    }
+
+    /// Whether a response with this status gives the cost back.
+    pub fn refunds(&self, status: u16) -> bool {
+        self.0.refund_on.iter().any(|statuses| statuses.contains(&status))
+    }
+
+    /// Whether the final cost depends on the response, by `refund_on` or `cost_header`.
+    pub fn needs_response(&self) -> bool {
+        !self.0.refund_on.is_empty() || self.0.cost_header.is_some()
+    }
+
+    /// Whether it only counts and logs.
+    pub fn is_shadow(&self) -> bool {
+        self.0.is_shadow
+    }
+
+    /// How long a caller who hits the limit is refused. A shadow rule bans no one.
+    pub fn ban(&self) -> Option<Duration> {
+        self.base_policy().ban()
+    }
+
+    /// The key that a request with these values gets, one for each of [`key_parts`](Self::key_parts).
+    ///
+    /// Addresses are grouped and secrets digested just as for a request. A global rule ignores
+    /// the values.
+    pub fn key(&self, values: &[impl AsRef<str>]) -> Key {
+        self.0.recipe.of_values(values)
+    }
+
+    /// The key of a request from `address` that has none of the key's other parts.
+    pub fn anonymous_key(&self, address: IpAddr) -> Key {
+        let Ok(key) = self.0.recipe.assemble::<Infallible>(|| Ok(address), |_, _| Ok(None));
+        key
+    }
+
+    /// The policy for a caller, or `None` if the caller is unlimited.
+    ///
+    /// An override goes on top of the tier. A tier that the rule does not list has the base limits.
+    pub fn policy(&self, tier: Option<&str>, key: &Key) -> Option<&Policy> {
+        self.0.variants.policy(self.0.variants.choose(tier, key))
+    }
+
+    /// The policy for a caller with no tier and no override.
+    pub fn base_policy(&self) -> &Policy {
+        &self.0.variants.policies[0]
+    }
+
+    /// Each tier with its policy, which is `None` if it is unlimited.
+    pub fn tiers(&self) -> impl Iterator<Item = (&str, Option<&Policy>)> {
+        self.0.variants.tiers()
+    }
+
+    /// Each overridden key with its policy for no tier, which is `None` if it is unlimited.
+    pub fn overrides(&self) -> impl Iterator<Item = (&Key, Option<&Policy>)> {
+        self.0.variants.overrides()
+    }
+
+    pub(super) fn needs_identity(&self) -> bool {
+        self.key_parts().iter().any(|part| matches!(part, KeyPart::Identity(_)))
+            || self.tiers().next().is_some()
+            || self.0.allow.needs_identity()
+    }
+}

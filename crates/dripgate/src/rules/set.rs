@@ -1,0 +1,156 @@
+//! A checked set of rules.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::builder::DEFAULT_IPV6_PREFIX;
+use super::error::closest;
+use super::key_part::KeyRecipe;
+use super::network::ClientIp;
+use super::rule::Checked;
+use super::variants::Variants;
+use super::{KeyPart, Pattern, Result, Rule, RulesBuilder, RulesError, RulesFile};
+use crate::{OnOutage, Policy};
+
+/// Which headers tell callers how their limits stand. A refusal has `Retry-After` under all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HeaderStyle {
+    /// `RateLimit` and `RateLimit-Policy`, by the IETF draft.
+    #[default]
+    Ietf,
+    /// `X-RateLimit-Limit`, `X-RateLimit-Remaining` and `X-RateLimit-Reset`.
+    Legacy,
+    /// Both of the above.
+    Both,
+    /// None.
+    None,
+}
+
+/// A checked set of rules. It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Rules(pub(crate) Arc<Set>);
+
+#[derive(Debug)]
+pub(crate) struct Set {
+    pub(crate) rules: Vec<Rule>,
+    /// By name in lower case.
+    pub(super) positions: HashMap<String, usize>,
+    pub(crate) client_ip: ClientIp,
+    pub(crate) header_style: HeaderStyle,
+    pub(super) needs_identity: bool,
+}
+
+impl Rules {
+    /// Reads a rules file.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, has no rules, or holds anything wrong or unknown.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        RulesFile::read(path)?.parse()
+    }
+
+    /// Starts a set of rules in code.
+    pub fn builder() -> RulesBuilder {
+        RulesBuilder::new()
+    }
+
+    /// One rule that applies `policy` to every request, keyed by the peer's address.
+    ///
+    /// Unless the policy says otherwise, each instance limits by itself while the store is down.
+    pub fn per_address(policy: Policy) -> Self {
+        let policy = match policy.on_outage() {
+            OnOutage::Error => {
+                let local = policy.to_builder().on_outage(OnOutage::Local { instances: 1 });
+                local.build().unwrap_or(policy)
+            }
+            _ => policy,
+        };
+        let positions = [(policy.name().to_ascii_lowercase(), 0)].into_iter().collect();
+        let recipe = KeyRecipe::new(vec![KeyPart::Ip], DEFAULT_IPV6_PREFIX);
+        let patterns = vec![Pattern::everything()];
+        let rule = Checked { patterns, ..Checked::new(recipe, Variants::only(policy)) };
+        Self(Arc::new(Set {
+            rules: vec![Rule(Arc::new(rule))],
+            positions,
+            client_ip: ClientIp::default(),
+            header_style: HeaderStyle::default(),
+            needs_identity: false,
+        }))
+    }
+
+    /// The rules, in the order in which they were written.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Rule> {
+        self.0.rules.iter()
+    }
+
+    /// The rule of this name, in any letter case.
+    pub fn get(&self, name: &str) -> Option<&Rule> {
+        self.position(name).map(|position| &self.0.rules[position])
+    }
+
+    pub(crate) fn position(&self, name: &str) -> Option<usize> {
+        let positions = &self.0.positions;
+        positions.get(name).or_else(|| positions.get(&name.to_ascii_lowercase())).copied()
+    }
+
+    /// The name of the rule that an unknown `name` is likeliest to be a slip for.
+    pub fn closest_name(&self, name: &str) -> Option<&str> {
+        closest(name, self.iter().map(Rule::name))
+    }
+
+    /// Whether any rule looks at a caller's identity or tier.
+    pub fn needs_identity(&self) -> bool {
+        self.0.needs_identity
+    }
+
+    /// Whether `address` is a trusted proxy.
+    pub fn trusts(&self, address: IpAddr) -> bool {
+        self.0.client_ip.trusted_proxies.contains(address)
+    }
+
+    /// The header in which trusted proxies give the client's address, in lower case.
+    pub fn client_ip_header(&self) -> &str {
+        &self.0.client_ip.header
+    }
+
+    /// Sentences about settings that are valid but can have no effect.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for rule in self.iter() {
+            let name = rule.name();
+            let mut warn = |what: String| warnings.push(format!("rule {name:?}: {what}"));
+            for pattern in rule.patterns() {
+                if let Some(exception) = rule.exceptions().iter().find(|e| e.covers(pattern)) {
+                    warn(format!(
+                        "\"{pattern}\" can never match: \"{exception}\" excepts all of it"
+                    ));
+                }
+            }
+            for exception in rule.exceptions() {
+                if !rule.patterns().iter().any(|pattern| pattern.overlaps(exception)) {
+                    warn(format!("the exception \"{exception}\" is outside all that it matches"));
+                }
+            }
+            if rule.patterns().is_empty() && !self.iter().any(|other| other.guard() == Some(name)) {
+                warn("it has no `match`, so it applies only where it is asked for by name".into());
+            }
+            if !rule.0.trusted_headers.is_empty() && self.0.client_ip.trusted_proxies.is_empty() {
+                warn("no proxy is trusted, so only forward auth reads its trusted_headers".into());
+            }
+        }
+        warnings
+    }
+}
+
+impl FromStr for Rules {
+    type Err = RulesError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        RulesFile::new("rules", text).parse()
+    }
+}

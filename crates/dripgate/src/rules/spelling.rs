@@ -1,0 +1,53 @@
+//! One spelling for texts that backends take to be the same.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+/// How a slash that does not divide segments is written inside one.
+pub(crate) const INNER_SLASH: &str = "%2f";
+
+/// Folds letter case. Going through upper case also joins `ſ` to `s` and `ı` to `i`, as Java does.
+pub(crate) fn fold(text: &str) -> Cow<'_, str> {
+    if text.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return Cow::Borrowed(text);
+    }
+    text.chars().flat_map(char::to_uppercase).filter_map(|c| c.to_lowercase().next()).collect()
+}
+
+/// A path segment decoded once, without the padding that some backends trim.
+pub(crate) fn decode_segment(raw: &str) -> Cow<'_, str> {
+    let is_padding = |c: char| c.is_whitespace() || c.is_control();
+    if !raw.contains(|c| c == '%' || is_padding(c)) {
+        return Cow::Borrowed(raw);
+    }
+    let decoded = percent_decode_str(raw).decode_utf8_lossy();
+    let trimmed = decoded.trim_matches(is_padding);
+    Cow::Owned(if trimmed.is_empty() { &decoded } else { trimmed }.replace('/', INNER_SLASH))
+}
+
+/// The segments of a path, without its leading and trailing slashes. The root has none.
+#[derive(Clone)]
+pub(crate) struct Segments<'a>(&'a str);
+
+impl<'a> Segments<'a> {
+    pub(crate) fn of(path: &'a str) -> Self {
+        let end = path.bytes().rposition(|byte| byte != b'/').map_or(0, |last| last + 1);
+        let path = &path[..end];
+        Self(path.strip_prefix('/').unwrap_or(path))
+    }
+}
+
+impl<'a> Iterator for Segments<'a> {
+    type Item = &'a str;
+
+    fn next(&mut self) -> Option<&'a str> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let end = self.0.bytes().position(|byte| byte == b'/').unwrap_or(self.0.len());
+        let segment = &self.0[..end];
+        self.0 = self.0.get(end + 1..).unwrap_or_default();
+        Some(segment)
+    }
+}

@@ -1,0 +1,136 @@
+//! A rule's policy for each tier and each overridden key, all prepared at load.
+
+use foldhash::HashMap;
+use toml::Spanned;
+
+use super::field::Text;
+use super::key_part::KeyRecipe;
+use super::{KeyPart, Result, RulesError};
+use crate::{Key, Limit, Policy};
+
+/// What a tier or an override does to a rule's limits.
+#[derive(Clone, Debug)]
+pub(super) enum Changes {
+    Unlimited,
+    /// The limit of each name is replaced, or lifted.
+    Limits(Vec<(Text, Option<Limit>)>),
+}
+
+impl Changes {
+    fn applied_to(&self, base: &[Option<Limit>], names: &[&str]) -> Result<Vec<Option<Limit>>> {
+        let Self::Limits(changes) = self else { return Ok(vec![None; base.len()]) };
+        let mut limits = base.to_vec();
+        for (name, limit) in changes {
+            // A new name is likelier a slip than a new limit, and would leave the old one in force.
+            let position =
+                names.iter().position(|known| known == name.get_ref()).ok_or_else(|| {
+                    RulesError::unknown("limit", name.get_ref(), names).spanning(name.span())
+                })?;
+            limits[position] = limit.clone();
+        }
+        Ok(limits)
+    }
+}
+
+/// A position in [`Variants::policies`], or `None` for no limit at all.
+pub(crate) type Variant = Option<usize>;
+
+#[derive(Debug)]
+pub(crate) struct Variants {
+    /// The rule's base policy comes first.
+    pub(crate) policies: Vec<Policy>,
+    tiers: Vec<String>,
+    /// The variant for callers of no tier, then one for each tier.
+    ordinary: Vec<Variant>,
+    overrides: HashMap<Key, Vec<Variant>>,
+}
+
+impl Variants {
+    pub(super) fn only(policy: Policy) -> Self {
+        let overrides = HashMap::default();
+        Self { policies: vec![policy], tiers: Vec::new(), ordinary: vec![Some(0)], overrides }
+    }
+
+    pub(super) fn new(
+        base: Policy,
+        tiers: &[(Text, Changes)],
+        overrides: &[(Spanned<Vec<String>>, Changes)],
+        recipe: &KeyRecipe,
+    ) -> Result<Self> {
+        let names: Vec<_> = base.limits().iter().map(Limit::name).collect();
+        let mut variants = Self::only(base.clone());
+        let mut tier_limits = vec![base.limits().iter().cloned().map(Some).collect::<Vec<_>>()];
+        for (tier, changes) in tiers {
+            if variants.tiers.iter().any(|known| known.eq_ignore_ascii_case(tier.get_ref())) {
+                let message = format!("two tiers are named {:?}", tier.get_ref());
+                return Err(RulesError::at(tier.span(), message));
+            }
+            let limits = changes.applied_to(&tier_limits[0], &names)?;
+            let variant = variants.add(&limits).map_err(|error| error.spanning(tier.span()))?;
+            variants.tiers.push(tier.get_ref().clone());
+            variants.ordinary.push(variant);
+            tier_limits.push(limits);
+        }
+        for (values, changes) in overrides {
+            let placed = |error: RulesError| error.spanning(values.span());
+            let key = override_key(values.get_ref(), recipe).map_err(placed)?;
+            let by_tier = tier_limits
+                .iter()
+                .map(|limits| variants.add(&changes.applied_to(limits, &names)?).map_err(placed))
+                .collect::<Result<_>>()?;
+            if variants.overrides.insert(key, by_tier).is_some() {
+                return Err(placed(RulesError::new("an earlier override has the same key")));
+            }
+        }
+        Ok(variants)
+    }
+
+    fn add(&mut self, limits: &[Option<Limit>]) -> Result<Variant> {
+        if limits.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let base = &self.policies[0];
+        let policy = Policy::builder(base.name(), limits.iter().flatten().cloned());
+        let policy = base.ban().into_iter().fold(policy, |policy, ban| policy.ban(ban));
+        let policy = policy.on_outage(base.on_outage()).build().map_err(RulesError::of_engine)?;
+        self.policies.push(policy);
+        Ok(Some(self.policies.len() - 1))
+    }
+
+    pub(crate) fn choose(&self, tier: Option<&str>, key: &Key) -> Variant {
+        let tier =
+            tier.and_then(|tier| self.tiers.iter().position(|t| t.eq_ignore_ascii_case(tier)));
+        self.overrides.get(key).unwrap_or(&self.ordinary)[tier.map_or(0, |tier| tier + 1)]
+    }
+
+    pub(super) fn policy(&self, variant: Variant) -> Option<&Policy> {
+        variant.map(|position| &self.policies[position])
+    }
+
+    pub(super) fn tiers(&self) -> impl Iterator<Item = (&str, Option<&Policy>)> {
+        let policies = self.ordinary[1..].iter().map(|variant| self.policy(*variant));
+        self.tiers.iter().map(String::as_str).zip(policies)
+    }
+
+    pub(super) fn overrides(&self) -> impl Iterator<Item = (&Key, Option<&Policy>)> {
+        let mut overrides: Vec<_> = self.overrides.iter().collect();
+        overrides.sort();
+        overrides.into_iter().map(|(key, by_tier)| (key, self.policy(by_tier[0])))
+    }
+}
+
+fn override_key(values: &[String], recipe: &KeyRecipe) -> Result<Key> {
+    if values.is_empty() || values.len() != recipe.parts.len() {
+        let parts = recipe.parts.len();
+        return Err(RulesError::new(format!(
+            "an override needs a value for each part of the rule's key, which has {parts}"
+        )));
+    }
+    for (part, value) in recipe.parts.iter().zip(values) {
+        if *part == KeyPart::Ip && value.parse::<std::net::IpAddr>().is_err() {
+            return Err(RulesError::new(format!("{value:?} is not an address"))
+                .with_help("the rule is keyed by ip; write overrides.\"192.0.2.7\", in quotes"));
+        }
+    }
+    Ok(recipe.of_values(values))
+}

@@ -1,0 +1,85 @@
+//! The service that stands in front of the user's.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use http::request::Parts;
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::future::{ResponseBody, own_response};
+use super::{RateLimitLayer, ResponseFuture};
+use crate::http::Verdict;
+
+/// A service behind a [`RateLimitLayer`].
+#[derive(Clone, Debug)]
+pub struct RateLimit<S> {
+    inner: S,
+    // axum clones a service for each request, so all the settings share one count.
+    layer: Arc<RateLimitLayer>,
+}
+
+impl<S> RateLimit<S> {
+    pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
+        Self { inner, layer: Arc::new(layer) }
+    }
+}
+
+impl<S, In, Out> Service<Request<In>> for RateLimit<S>
+where
+    S: Service<Request<In>, Response = Response<Out>> + Clone + Send + 'static,
+    S::Future: Send,
+    In: Send + 'static,
+    Out: Send,
+{
+    type Response = Response<ResponseBody<Out>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, Out, S::Error>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (parts, body) = request.into_parts();
+        let mut verdict = self.layer.plan(&parts);
+        // In memory the answer is there at once, so most requests need no box and no clone.
+        let is_decided = self.layer.gate().limiter().answers_at_once()
+            && pin!(verdict.decide()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        if is_decided && !verdict.needs_response() && verdict.delay().is_zero() {
+            return match verdict.response_for(&parts.headers) {
+                Some(response) => ResponseFuture::rejected(response),
+                None => {
+                    let future = self.inner.call(admitted(parts, body, &verdict));
+                    ResponseFuture::passing(future, verdict.fields())
+                }
+            };
+        }
+
+        // The service that was polled is the one that is ready, so its clone stays behind.
+        let clone = self.inner.clone();
+        let mut inner = std::mem::replace(&mut self.inner, clone);
+        ResponseFuture::waiting(async move {
+            if !is_decided {
+                verdict.decide().await;
+            }
+            if let Some(response) = verdict.response_for(&parts.headers) {
+                return Ok(own_response(response));
+            }
+            verdict.wait_for_turn().await;
+            let mut response = inner.call(admitted(parts, body, &verdict)).await?;
+            verdict.finish(response.status().as_u16(), response.headers()).await;
+            verdict.write_headers(response.headers_mut());
+            Ok(response.map(ResponseBody::Left))
+        })
+    }
+}
+
+#[inline]
+fn admitted<B>(mut parts: Parts, body: B, verdict: &Verdict) -> Request<B> {
+    if let Some(decision) = verdict.decision() {
+        parts.extensions.insert(decision.clone());
+    }
+    Request::from_parts(parts, body)
+}
