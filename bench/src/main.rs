@@ -1,3 +1,71 @@
-//! Benchmarks of Dripgate beside its peers.
+//! Times Dripgate beside its peers and prints Markdown tables. Run it through `scripts/bench`.
+//!
+//! A suite is a function that measures its cases with [`Options::alternate`], prints a
+//! [`report::Table`], and holds each ratio to its target through the [`Scorecard`].
 
-fn main() {}
+mod algorithms;
+mod memory;
+mod options;
+mod redis;
+mod report;
+mod traffic;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+
+use crate::options::Options;
+use crate::report::Scorecard;
+
+/// Times Dripgate beside its peers, on servers that it starts itself.
+#[derive(Parser)]
+#[command(name = "scripts/bench", bin_name = "scripts/bench")]
+struct Arguments {
+    /// The suites to run [default: all]
+    suites: Vec<Suite>,
+    /// Exit with a failure if a target is missed
+    #[arg(long, conflicts_with = "smoke")]
+    check: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// The Redis store, against a script call per decision and against compare-and-swap
+    Redis,
+    /// The memory store, against governor
+    Memory,
+    /// Every algorithm on both stores
+    Algorithms,
+}
+
+fn main() -> ExitCode {
+    if let Some(job) = worker::Job::of_this_process() {
+        job.run();
+        return ExitCode::SUCCESS;
+    }
+
+    let Arguments { suites, check, options } = Arguments::parse();
+    let suites = if suites.is_empty() { Suite::value_variants() } else { &suites };
+    let mut scorecard = Scorecard::default();
+    for suite in suites {
+        match suite {
+            Suite::Redis => redis::run(&options, &mut scorecard),
+            Suite::Memory => memory::run(&options, &mut scorecard),
+            Suite::Algorithms => algorithms::run(&options, &mut scorecard),
+        }
+    }
+
+    if !options.selected_any() {
+        eprintln!("error: no case matches --only");
+        return ExitCode::FAILURE;
+    }
+    if options.smoke {
+        println!("\nThis was a smoke run: its figures mean nothing.");
+        return ExitCode::SUCCESS;
+    }
+    scorecard.print();
+    if check && !scorecard.passed() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}

@@ -1,0 +1,81 @@
+//! The three designs behind one call.
+
+use std::time::Duration;
+
+use dripgate::store::RedisStore;
+use dripgate::{Policy, RateLimiter};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+use super::Workload;
+use super::baselines::{CompareAndSwap, Connection, ScriptPerCall};
+use crate::traffic;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Design {
+    Dripgate,
+    ScriptPerCall,
+    CompareAndSwap,
+}
+
+impl Design {
+    pub(super) const ALL: [Self; 3] = [Self::Dripgate, Self::ScriptPerCall, Self::CompareAndSwap];
+}
+
+/// One caller's handle. Clones share their connections.
+#[derive(Clone)]
+pub(crate) enum Contender {
+    Dripgate(RateLimiter, Policy),
+    ScriptPerCall(ScriptPerCall),
+    CompareAndSwap(CompareAndSwap),
+}
+
+impl Contender {
+    pub(super) async fn connect(workload: &Workload) -> Self {
+        let Workload { url, is_cluster, .. } = workload;
+        let allowances = workload.shape.allowances(workload.limits);
+        let open = async || Connection::open(url, *is_cluster).await.expect("Redis is up");
+        match workload.design {
+            Design::Dripgate => {
+                Self::Dripgate(connect_dripgate(url).await, traffic::policy(&allowances))
+            }
+            Design::ScriptPerCall => {
+                Self::ScriptPerCall(ScriptPerCall::new(open().await, &allowances).await)
+            }
+            Design::CompareAndSwap => {
+                Self::CompareAndSwap(CompareAndSwap::new(open().await, &allowances).await)
+            }
+        }
+    }
+
+    pub(super) async fn try_consume(&mut self, key: &str) -> bool {
+        match self {
+            Self::Dripgate(limiter, policy) => {
+                limiter.bucket(policy, key).try_consume(1).await.expect("Redis answers").allowed()
+            }
+            Self::ScriptPerCall(baseline) => baseline.try_consume(key).await,
+            Self::CompareAndSwap(baseline) => baseline.try_consume(key).await,
+        }
+    }
+
+    /// A baseline's threads share its connection, as they do in the Java originals.
+    pub(super) fn try_consume_blocking(&mut self, key: &str, runtime: &Handle) -> bool {
+        match self {
+            Self::Dripgate(limiter, policy) => limiter
+                .bucket(policy, key)
+                .blocking()
+                .try_consume(1)
+                .expect("Redis answers")
+                .allowed(),
+            baseline => runtime.block_on(baseline.try_consume(key)),
+        }
+    }
+}
+
+/// A limiter with default settings, but for a deadline that a pause of the machine cannot reach.
+pub(crate) async fn connect_dripgate(url: &str) -> RateLimiter {
+    let builder = RedisStore::builder(url).expect("the URL is valid");
+    RateLimiter::new(
+        builder.deadline(Duration::from_secs(10)).connect().await.expect("Redis is up"),
+    )
+}
