@@ -6,6 +6,8 @@ pub(crate) mod codec;
 mod ledger;
 mod operation;
 mod outcome;
+#[cfg(all(test, feature = "redis", feature = "calendar"))]
+mod parity;
 mod visit;
 
 pub(crate) use ledger::Ledger;

@@ -1,0 +1,66 @@
+use dripgate::{MINUTE, RateLimiter, Refusal, SECOND};
+use testkit::Redis;
+
+use crate::fixture::*;
+
+/// A limiter with the local first pass, and another instance without.
+fn instances(redis: &Redis) -> (Fixture, RateLimiter) {
+    let store = connect(&redis.url());
+    let f = Fixture::new(RateLimiter::new(store.clone()).with_local_first_pass());
+    let other = RateLimiter::new(store).with_clock(f.clock.clone());
+    (f, other)
+}
+
+fn script_calls(redis: &Redis) -> u64 {
+    let stats = redis.info("cmdstat_evalsha").unwrap_or_default();
+    let stats = if stats.is_empty() { redis.query("INFO commandstats") } else { stats };
+    let calls = stats.rsplit("cmdstat_evalsha:").next().unwrap().strip_prefix("calls=").unwrap();
+    calls.split(',').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_flood_stays_off_redis_and_gets_the_right_wait() {
+    let redis = Redis::start();
+    let (f, _) = instances(&redis);
+    let bucket = f.bucket([rate("3/min")]);
+    bucket.take(2).leaves(1);
+    bucket.take(2).waits(20 * SECOND);
+    let before = script_calls(&redis);
+    f.clock.advance(SECOND / 2);
+    (0..100).for_each(|_| bucket.take(2).waits(19 * SECOND + SECOND / 2));
+    assert!(!bucket.take(3).allowed());
+    assert_eq!(script_calls(&redis), before);
+
+    assert_eq!(bucket.take(4).refusal(), Some(Refusal::TooCostly));
+    bucket.take(1).leaves(0);
+}
+
+#[test]
+fn it_refuses_no_longer_than_the_retry_time() {
+    let (f, _) = instances(&STANDALONE);
+    let bucket = f.bucket([rate("1/100ms")]);
+    assert_eq!(bucket.passes_of(3), 1);
+    f.clock.advance(SECOND / 10);
+    bucket.take(1).leaves(0);
+}
+
+#[test]
+fn tokens_given_here_count_at_once_and_those_given_elsewhere_within_a_second() {
+    let (f, other) = instances(&STANDALONE);
+    let (tight, loose) = (policy("api", rate("1/h")), policy("api", rate("2/h")));
+    let bucket = f.limiter.bucket(&tight, "key");
+    let hold = bucket.blocking().reserve(1).unwrap();
+    assert_eq!(bucket.passes_of(2), 0);
+    hold.blocking().cancel().unwrap();
+    assert_eq!(bucket.passes_of(3), 1);
+    bucket.blocking().add_tokens(1).unwrap();
+    assert_eq!(bucket.passes_of(3), 1);
+    bucket.blocking().reset().unwrap();
+    assert_eq!(bucket.passes_of(3), 1);
+    f.limiter.bucket(&loose, "key").take(1).leaves(0);
+
+    other.bucket(&tight, "key").blocking().reset().unwrap();
+    bucket.take(1).waits(60 * MINUTE);
+    f.clock.advance(SECOND);
+    bucket.take(1).leaves(0);
+}

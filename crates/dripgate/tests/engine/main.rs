@@ -1,0 +1,18 @@
+//! The promises of the library's verbs, on memory and on each Redis topology.
+#![cfg(all(feature = "redis", feature = "calendar"))]
+
+mod algorithms;
+mod bans;
+mod bounds;
+mod changing_limits;
+mod first_pass;
+mod fixture;
+mod format;
+mod memory;
+mod outages;
+#[cfg(all(feature = "reqwest", feature = "tower-client"))]
+mod outbound;
+mod policies;
+mod reservations;
+mod several_buckets;
+mod waiting;

@@ -1,0 +1,115 @@
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use axum::http::{Request, Response, StatusCode};
+use axum::routing::get;
+use dripgate::outbound::{NotSent, Pacer};
+use dripgate::store::RedisStore;
+use dripgate::{Limit, MINUTE, Policy, RateLimiter, Refusal, SECOND};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use tower::{Layer, ServiceExt};
+
+use crate::fixture::*;
+
+type Arrivals = Arc<Mutex<Vec<SystemTime>>>;
+
+/// A local server's URL, and when requests reached it.
+async fn far_side() -> (String, Arrivals) {
+    let arrivals = Arrivals::default();
+    let log = arrivals.clone();
+    let app = axum::Router::new()
+        .route("/", get(move || async move { log.lock().unwrap().push(SystemTime::now()) }))
+        .route("/busy", get(async || (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "120")])));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, app).into_future());
+    (url, arrivals)
+}
+
+fn client(pacer: Pacer) -> ClientWithMiddleware {
+    ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap()).with(pacer).build()
+}
+
+fn fifty_a_second() -> Policy {
+    policy("far-side", Limit::leaky_bucket("pace", 50, SECOND))
+}
+
+#[tokio::test]
+async fn a_429_makes_every_instance_hold_off() {
+    let (url, arrivals) = far_side().await;
+    let store = connect(&STANDALONE.url());
+    let [first, second] =
+        [(); 2].map(|()| client(Pacer::new(RateLimiter::new(store.clone()), fifty_a_second())));
+    assert_eq!(first.get(format!("{url}/busy")).send().await.unwrap().status(), 429);
+
+    let Err(reqwest_middleware::Error::Middleware(error)) = second.get(&url).send().await else {
+        panic!("the request was sent");
+    };
+    let Some(NotSent::Refused(decision)) = error.downcast_ref() else { panic!("{error}") };
+    assert_eq!(decision.refusal(), Some(Refusal::Banned));
+    assert!(arrivals.lock().unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_tower_client_waits_per_key_and_heeds_a_hold_off_that_began_while_it_slept() {
+    let f = Fixture::new(RateLimiter::in_memory());
+    let pacer = Pacer::new(f.limiter.clone(), fifty_a_second()).key_by(|to| to.path.to_owned());
+    let clock = f.clock.clone();
+    let client = pacer.layer(tower::service_fn(move |_: Request<()>| {
+        std::future::ready(Ok::<_, std::convert::Infallible>(Response::new(clock.now())))
+    }));
+    let send = |path| tokio::spawn(client.clone().oneshot(Request::get(path).body(()).unwrap()));
+    let start = f.clock.now();
+    let [first, other, second] = ["/a", "/b", "/a"].map(send);
+    for sent in [first, other] {
+        assert_eq!(*sent.await.unwrap().unwrap().body(), start);
+    }
+    f.limiter.bucket(&fifty_a_second(), "/a").hold_off(5 * SECOND).await.unwrap();
+    for _ in 0..5 {
+        f.clock.advance(SECOND);
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(*second.await.unwrap().unwrap().body(), start + 5 * SECOND);
+}
+
+/// The test runs itself again for each of the three processes.
+#[tokio::test(flavor = "multi_thread")]
+async fn three_processes_share_one_pace() {
+    const CALLS: usize = 30;
+    if let (Ok(redis), Ok(url)) = (std::env::var("PACE_REDIS"), std::env::var("PACE_URL")) {
+        let store = RedisStore::builder(&redis).unwrap().deadline(MINUTE).connect().await.unwrap();
+        let client = client(Pacer::new(RateLimiter::new(store), fifty_a_second()));
+        let calls = async || {
+            for _ in 0..CALLS / 3 {
+                assert_eq!(client.get(&url).send().await.unwrap().status(), 200);
+            }
+        };
+        tokio::join!(calls(), calls(), calls());
+        return;
+    }
+
+    let (url, arrivals) = far_side().await;
+    let (redis, start) = (STANDALONE.url(), SystemTime::now());
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", "outbound::three_processes_share_one_pace", "--quiet"]);
+    command.env("PACE_REDIS", redis).env("PACE_URL", url).stdout(std::process::Stdio::null());
+    for mut process in [(); 3].map(|()| testkit::Process::spawn(&mut command)) {
+        assert!(tokio::task::block_in_place(|| process.wait()).success());
+    }
+
+    // A busy machine can only make a request late, so this holds on any.
+    let mut arrivals = arrivals.lock().unwrap().clone();
+    arrivals.sort();
+    assert_eq!(arrivals.len(), 3 * CALLS);
+    for (turn, arrival) in (0..).zip(&arrivals) {
+        assert!(*arrival >= start + Duration::from_millis(20) * turn, "call {turn} came early");
+    }
+    let mut gaps: Vec<_> =
+        arrivals.array_windows().map(|[a, b]| b.duration_since(*a).unwrap()).collect();
+    let total: Duration = gaps.iter().sum();
+    gaps.sort();
+    let [least, median, most] = [0, gaps.len() / 2, gaps.len() - 1].map(|place| gaps[place]);
+    let rate = gaps.len() as f64 / total.as_secs_f64();
+    println!("{rate:.1} calls a second; gaps from {least:?} to {most:?}, median {median:?}");
+}
