@@ -6,6 +6,7 @@ use redis::ConnectionInfo;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
 
+use super::connect::is_lasting;
 use super::settings::{Address, Entry, Settings};
 use super::topology::Topology;
 use super::{RedisStore, Watcher, url, watcher};
@@ -106,7 +107,7 @@ impl RedisStoreBuilder {
     /// If a setting is wrong, or Redis denies access.
     pub async fn connect_or_join_later(self) -> Result<RedisStore> {
         match self.start().await? {
-            (_, Err(error)) if error.is_access_denied() || !error.is_unavailable() => Err(error),
+            (_, Err(error)) if is_lasting(&error) => Err(error),
             (store, _) => Ok(store),
         }
     }

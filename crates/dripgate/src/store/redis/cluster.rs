@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use futures_util::future::select_ok;
 use redis::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::connect::{Connection, command, describe, is_forbidden, lacks_permission, within};
+use super::connect::{
+    Connection, command, describe, first_answer, is_forbidden, lacks_permission, unavailable,
+    within,
+};
 use super::settings::{Address, Settings};
 use super::topology::{Layout, SLOTS, Topology};
 use crate::error::{Error, Result};
@@ -16,6 +18,8 @@ use crate::error::{Error, Result};
 const ROUTINE_REFRESH: Duration = Duration::from_secs(5);
 /// And never more often than this.
 const REFRESH_PAUSE: Duration = Duration::from_millis(100);
+/// Each question takes a new connection, so they thin out to this while trouble changes nothing.
+const LONGEST_REFRESH_PAUSE: Duration = Duration::from_millis(500);
 /// How long one node has before the next is asked as well.
 const HEAD_START: Duration = Duration::from_millis(50);
 
@@ -38,13 +42,11 @@ impl Explorer {
         let first = self.round % candidates.len();
         candidates.rotate_left(first);
         self.round += 1;
-        let questions = (0..).zip(&candidates).map(|(place, address)| {
-            Box::pin(async move {
-                sleep(HEAD_START * place).await;
-                within(settings.connect_timeout(), address, ask(settings, address)).await
-            })
+        let questions = (0..).zip(&candidates).map(|(place, address)| async move {
+            sleep(HEAD_START * place).await;
+            within(settings.connect_timeout(), address, ask(settings, address)).await
         });
-        let ((layout, members), _) = select_ok(questions).await?;
+        let (layout, members) = first_answer(questions).await?;
         if matches!(layout, Layout::Single(_)) && self.seeds.len() > 1 {
             return Err(Error::invalid(
                 "the Redis URL names several servers, but they are not a Cluster; \
@@ -56,25 +58,37 @@ impl Explorer {
     }
 
     pub(super) async fn watch(mut self, topology: &Topology) {
+        let (mut known, mut pause) = (None, REFRESH_PAUSE);
         loop {
+            let idle_since = Instant::now();
             if topology.is_cluster() {
                 let _routine = timeout(ROUTINE_REFRESH, topology.trouble.notified()).await;
             } else {
                 topology.trouble.notified().await;
             }
+            let is_news = idle_since.elapsed() > LONGEST_REFRESH_PAUSE;
+            pause = if is_news { REFRESH_PAUSE } else { LONGEST_REFRESH_PAUSE.min(2 * pause) };
             if let Ok(layout) = self.find(&topology.settings).await {
                 topology.install(&layout);
+                if known.as_ref() != Some(&layout) {
+                    (known, pause) = (Some(layout), REFRESH_PAUSE);
+                }
             }
-            sleep(REFRESH_PAUSE).await;
+            sleep(pause).await;
         }
     }
 }
 
 async fn ask(settings: &Settings, address: &Address) -> Result<(Layout, Vec<Address>)> {
     let mut connection = Connection::open(settings.node(address)).await?;
-    // Every user may say HELLO. Some proxies know only the other question, or neither.
-    let [hello, slots] =
-        connection.ask([command(&["HELLO"]), command(&["CLUSTER", "SLOTS"])]).await?;
+    // Every user may say HELLO. Some proxies know only the other questions, or none.
+    let questions = [&["HELLO"][..], &["CLUSTER", "SLOTS"], &["CLUSTER", "INFO"]];
+    let [hello, slots, info] = connection.ask(questions.map(command)).await?;
+    let info = info.ok().and_then(|reply| redis::from_redis_value::<redis::InfoDict>(reply).ok());
+    // A node that is cut off, or has just restarted, may still name a primary that was replaced.
+    if info.and_then(|info| info.get::<String>("cluster_state")).is_some_and(|it| it == "fail") {
+        return Err(unavailable(address, "it reports that the Cluster is down"));
+    }
     let mode = hello.ok().and_then(|reply| {
         let mut fields: HashMap<String, Value> = redis::from_redis_value(reply).ok()?;
         redis::from_redis_value::<String>(fields.remove("mode")?).ok()

@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, RedisError, Value};
 
@@ -33,8 +35,42 @@ pub(super) async fn within<T>(
     address: &Address,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let late = |_| unavailable(address, format!("no answer within {limit:?}"));
-    tokio::time::timeout(limit, work).await.map_err(late)?
+    tokio::time::timeout(limit, work).await.map_err(|_| silent(address, limit))?
+}
+
+/// The first answer from any server, or else the most telling error.
+pub(super) async fn first_answer<T>(
+    questions: impl Iterator<Item = impl Future<Output = Result<T>>>,
+) -> Result<T> {
+    let mut pending: FuturesUnordered<_> = questions.collect();
+    let mut errors = Vec::new();
+    while let Some(result) = pending.next().await {
+        match result {
+            Ok(answer) => return Ok(answer),
+            Err(error) => errors.push(error),
+        }
+    }
+    Err(most_telling(errors))
+}
+
+/// A wrong setting or password says more than a server that is down.
+pub(super) fn most_telling(errors: Vec<Error>) -> Error {
+    let telling = errors.into_iter().max_by_key(is_lasting);
+    telling.unwrap_or_else(|| Error::invalid("no Redis server is named"))
+}
+
+/// Whether waiting for Redis cannot help.
+pub(super) fn is_lasting(error: &Error) -> bool {
+    error.is_access_denied() || !error.is_unavailable()
+}
+
+/// Once the store has started, whatever keeps it from Redis is an outage to calls.
+pub(super) fn as_outage(error: Error) -> Error {
+    if error.is_unavailable() { error } else { Error::unavailable(error) }
+}
+
+pub(super) fn silent(address: &Address, limit: Duration) -> Error {
+    unavailable(address, format!("no answer within {limit:?}"))
 }
 
 pub(super) fn unavailable(address: &Address, cause: impl Display) -> Error {
@@ -47,20 +83,48 @@ pub(super) fn describe(address: &Address, error: &RedisError) -> Error {
         (ErrorKind::AuthenticationFailed, _) | (_, Some("WRONGPASS")) => {
             denied(&"rejects the user name or password")
         }
-        (_, Some("NOAUTH")) => denied(&"needs a password"),
+        (_, Some("NOAUTH")) => needs_password(address),
         (_, Some("NOPERM")) => denied(&format!("denies a permission: {error}")),
         _ => unavailable(address, error),
     }
 }
 
+/// Tells wrong settings from an outage. The `redis` crate gives these causes only as text.
+fn describe_failure_to_open(address: &Address, database: i64, error: &RedisError) -> Error {
+    let text = error.to_string();
+    if text.contains("invalid peer certificate") {
+        return Error::invalid(format!(
+            "Redis at {address} is not trusted: {text}; a private authority goes in ca_cert"
+        ));
+    }
+    if error.kind() == ErrorKind::InvalidClientConfig {
+        return Error::invalid(format!(
+            "the settings for Redis at {address} are not valid: {text}"
+        ));
+    }
+    match error.detail().filter(|_| text.contains("refused to switch database")) {
+        Some(why) if why.contains("permissions") => lacks_permission(address, "+select"),
+        Some(why) if why.contains("Authentication required") => needs_password(address),
+        Some(why) if why.contains("out of range") || why.contains("cluster mode") => {
+            Error::invalid(format!("Redis at {address} has no database {database}: {why}"))
+        }
+        _ => describe(address, error),
+    }
+}
+
+fn needs_password(address: &Address) -> Error {
+    Error::denied(format!("Redis at {address} needs a password"))
+}
+
 impl Connection {
     /// Has no timeout of its own.
     pub(super) async fn open(info: ConnectionInfo) -> Result<Self> {
-        let address = Address::of(&info);
+        let (address, database) = (Address::of(&info), info.redis_settings().db());
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let opened = client(info)?.get_multiplexed_async_connection_with_config(&config).await;
-        Ok(Self { inner: opened.map_err(|error| describe(&address, &error))?, address })
+        let inner = opened.map_err(|error| describe_failure_to_open(&address, database, &error))?;
+        Ok(Self { inner, address })
     }
 
     /// Sends a pipeline once. An error reply stays in its place, beside the good ones.
@@ -80,11 +144,10 @@ impl Connection {
         }
         let mut replies = self.send(&pipeline).await?.into_iter().map(Value::extract_error);
         let replies: [_; N] = std::array::from_fn(|_| replies.next().unwrap_or(Ok(Value::Nil)));
-        let mut errors = replies.iter().filter_map(|reply| reply.as_ref().err());
-        match errors.find(|error| error.code() == Some("NOAUTH")) {
-            Some(error) => Err(describe(&self.address, error)),
-            None => Ok(replies),
+        if replies.iter().any(|reply| has_code(reply, "NOAUTH")) {
+            return Err(needs_password(&self.address));
         }
+        Ok(replies)
     }
 }
 
@@ -95,14 +158,18 @@ pub(super) fn command(words: &[&str]) -> Cmd {
 }
 
 pub(super) fn is_forbidden(reply: &Result<Value, RedisError>) -> bool {
-    reply.as_ref().is_err_and(|error| error.code() == Some("NOPERM"))
+    has_code(reply, "NOPERM")
+}
+
+fn has_code(reply: &Result<Value, RedisError>, code: &str) -> bool {
+    reply.as_ref().is_err_and(|error| error.code() == Some(code))
 }
 
 pub(super) fn lacks_permission(address: &Address, permission: &str) -> Error {
     Error::denied(format!("the Redis user at {address} lacks the ACL permission {permission}"))
 }
 
-/// Fails if the user lacks a permission. Gives a warning if Redis may evict our keys.
+/// Fails if the user lacks a permission, or the server is a replica. Gives a warning if Redis may evict our keys.
 pub(super) async fn inspect(
     settings: &Settings,
     address: &Address,
@@ -146,10 +213,16 @@ async fn check_permissions(
             _ => format!("+{}", words[0]),
         })
         .collect();
-    if missing.is_empty() {
-        return Ok(());
+    if !missing.is_empty() {
+        return Err(lacks_permission(&connection.address, &Vec::from_iter(missing).join(" ")));
     }
-    Err(lacks_permission(&connection.address, &Vec::from_iter(missing).join(" ")))
+    if replies.iter().any(|reply| has_code(reply, "READONLY")) {
+        return Err(unavailable(
+            &connection.address,
+            "it is a replica, and limits need the primary",
+        ));
+    }
+    Ok(())
 }
 
 /// Managed services often forbid CONFIG, and a user may lack INFO too. Then nothing is said.

@@ -7,6 +7,7 @@ mod lane;
 mod plan;
 mod sentinel;
 mod settings;
+mod supervisor;
 mod topology;
 mod url;
 mod watcher;
@@ -14,6 +15,7 @@ mod wire;
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -83,6 +85,19 @@ impl RedisStore {
     }
 }
 
+/// Unlike Tokio's own, it returns even where the caller is blocking a runtime's worker.
+async fn yield_once() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 struct Attempt {
     verdict: Verdict,
     node: Arc<Node>,
@@ -96,7 +111,16 @@ impl Store for RedisStore {
             if attempt >= QUICK_ATTEMPTS {
                 runtime::sleep(ATTEMPT_PAUSE).await;
             }
-            let Attempt { verdict, node, slot } = self.attempt(call, &care, target.take()).await?;
+            let Attempt { verdict, node, slot } =
+                match self.attempt(call, &care, target.take()).await {
+                    Ok(attempt) => attempt,
+                    Err(error) => {
+                        // An open breaker answers at once, so callers in a loop would otherwise keep
+                        // their runtime from ever running the task that reconnects.
+                        yield_once().await;
+                        return Err(error);
+                    }
+                };
             let obstacle = match verdict {
                 Verdict::Done(outcomes) => return Ok(Reply(outcomes)),
                 Verdict::Failed(error) => return Err(error),

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use redis::{ConnectionInfo, Value};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::connect::{self, Connection, command, describe, within};
+use super::connect::{self, Connection, command, describe, most_telling, within};
 use super::settings::{Address, Settings};
 use super::topology::{Layout, Topology};
 use crate::error::{Error, Result};
@@ -30,49 +31,74 @@ struct View {
     primary: Address,
 }
 
-fn newest<'a>(views: impl DoubleEndedIterator<Item = &'a View>) -> Option<Layout> {
-    views.rev().max_by_key(|view| view.epoch).map(|view| Layout::Single(view.primary.clone()))
+/// The sentinels of one service, and what each last said.
+pub(super) struct Council<'a> {
+    sentinels: &'a [ConnectionInfo],
+    service: &'a str,
+    views: Mutex<Vec<Option<View>>>,
 }
 
-pub(super) async fn find(
-    settings: &Settings,
-    sentinels: &[ConnectionInfo],
-    service: &str,
-) -> Result<Layout> {
-    let ask = |sentinel| async move { ask(settings, sentinel, &mut None, service).await };
-    let answers = join_all(sentinels.iter().map(ask)).await;
-    newest(answers.iter().flatten()).ok_or_else(|| {
-        // A wrong name or password says more than a sentinel that is down.
-        let errors = answers.into_iter().filter_map(Result::err);
-        let telling = errors.max_by_key(|error| error.is_invalid() || error.is_access_denied());
-        telling.unwrap_or_else(|| Error::invalid("no sentinel is named"))
-    })
-}
+impl<'a> Council<'a> {
+    pub(super) fn new(sentinels: &'a [ConnectionInfo], service: &'a str) -> Self {
+        Self { sentinels, service, views: Mutex::new(vec![None; sentinels.len()]) }
+    }
 
-pub(super) async fn watch(topology: &Topology, sentinels: &[ConnectionInfo], service: &str) {
-    // Until each has answered once, one that lags behind could not be overruled.
-    let settings = &*topology.settings;
-    let views = &Mutex::new(vec![None; sentinels.len()]);
-    let first_round = &tokio::sync::Barrier::new(sentinels.len());
-    let follow = |(number, sentinel)| async move {
-        let announced = Notify::new();
-        let poll = async {
-            let mut connection = None;
-            for round in 0u64.. {
-                let view = ask(settings, sentinel, &mut connection, service).await.ok();
-                *views.lock().get_mut::<usize>(number).expect("each sentinel has a view") = view;
-                if round == 0 {
-                    first_round.wait().await;
+    /// Asks every sentinel. Once one has named a primary, it waits only briefly for the others.
+    pub(super) async fn find(&mut self, settings: &Settings) -> Result<Layout> {
+        self.views.get_mut().fill(None);
+        let this = &*self;
+        let consult = |number| async move { this.consult(settings, number, &mut None).await };
+        let mut pending: FuturesUnordered<_> = (0..self.sentinels.len()).map(consult).collect();
+        let mut errors = Vec::new();
+        while let Some(Err(error)) = pending.next().await {
+            errors.push(error);
+        }
+        let _stragglers = timeout(POLL, pending.count()).await;
+        self.newest().ok_or_else(|| most_telling(errors))
+    }
+
+    pub(super) async fn watch(&self, topology: &Topology) {
+        let follow = |(number, sentinel)| async move {
+            let announced = Notify::new();
+            let poll = async {
+                let mut connection = None;
+                loop {
+                    // The other sentinels, or the last primary named, stand in for one that fails.
+                    let _ = self.consult(&topology.settings, number, &mut connection).await;
+                    if let Some(layout) = self.newest() {
+                        topology.install(&layout);
+                    }
+                    let _routine = timeout(POLL, announced.notified()).await;
                 }
-                if let Some(layout) = newest(views.lock().iter().flatten()) {
-                    topology.install(&layout);
-                }
-                let _routine = timeout(POLL, announced.notified()).await;
-            }
+            };
+            tokio::join!(poll, listen(sentinel, &announced));
         };
-        tokio::join!(poll, listen(sentinel, &announced));
-    };
-    join_all(sentinels.iter().enumerate().map(follow)).await;
+        join_all(self.sentinels.iter().enumerate().map(follow)).await;
+    }
+
+    async fn consult(
+        &self,
+        settings: &Settings,
+        number: usize,
+        kept: &mut Option<Connection>,
+    ) -> Result<()> {
+        let view = ask(settings, &self.sentinels[number], kept, self.service).await;
+        self.views.lock()[number] = view.clone().ok();
+        view.map(drop).map_err(|error| {
+            if !error.is_access_denied() {
+                return error;
+            }
+            Error::denied(format!(
+                "{error}; it is a sentinel, whose login is sentinel_username and sentinel_password"
+            ))
+        })
+    }
+
+    fn newest(&self) -> Option<Layout> {
+        let views = self.views.lock();
+        let newest = views.iter().flatten().rev().max_by_key(|view| view.epoch)?;
+        Some(Layout::Single(newest.primary.clone()))
+    }
 }
 
 async fn listen(sentinel: &ConnectionInfo, announced: &Notify) -> Option<()> {
@@ -109,7 +135,12 @@ async fn ask(
         let [state, primary] =
             connection.ask(questions.map(|what| command(&["SENTINEL", what, service]))).await?;
         *kept = Some(connection);
-        let primary = primary.map_err(|error| describe(address, &error))?;
+        let primary = primary.map_err(|error| match error.detail() {
+            Some(why) if why.starts_with("unknown command") => {
+                Error::invalid(format!("Redis at {address} is not a Sentinel; use redis://"))
+            }
+            _ => describe(address, &error),
+        })?;
         let (host, port) = redis::from_redis_value(primary).map_err(|_| {
             Error::invalid(format!("the sentinel at {address} knows no service named {service:?}"))
         })?;

@@ -75,9 +75,10 @@ impl Settings {
         self.template.clone().set_addr(addr)
     }
 
-    /// How long connecting, or a question about the topology, may take.
+    /// How long connecting, or a question about the topology, may take. Where a call is one round
+    /// trip, each of these is several.
     pub(super) fn connect_timeout(&self) -> Duration {
-        self.deadline.max(Duration::from_secs(1))
+        (4 * self.deadline).clamp(Duration::from_secs(1), Duration::from_secs(10))
     }
 }
 

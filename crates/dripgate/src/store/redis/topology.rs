@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -119,6 +120,15 @@ impl Topology {
         for node in &routes.nodes {
             self.usual_lane(node);
         }
+    }
+
+    /// Waits until the lane to each node has connected, or has failed to.
+    pub(super) async fn wait_for_lanes(&self) {
+        let nodes = self.routes.read().nodes.clone();
+        let lanes =
+            join_all(nodes.iter().map(|node| self.usual_lane(node).breaker.first_attempt()));
+        // A lane whose runtime has shut down never reports.
+        let _ = tokio::time::timeout(self.settings.connect_timeout(), lanes).await;
     }
 
     /// Records why there is no layout yet.

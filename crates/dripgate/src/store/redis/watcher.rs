@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::select_ok;
 use tokio::sync::oneshot;
 
 use super::cluster::Explorer;
+use super::connect::{as_outage, first_answer, inspect};
+use super::sentinel::Council;
 use super::settings::Entry;
 use super::topology::{Layout, Topology};
-use super::{connect, sentinel};
 use crate::error::Result;
 
 const JOIN_PAUSE: Duration = Duration::from_millis(250);
@@ -17,17 +17,17 @@ const JOIN_PAUSE: Duration = Duration::from_millis(250);
 /// Sends the result of the first attempt to join, and goes on trying if that failed.
 pub(super) async fn run(topology: Arc<Topology>, first_attempt: oneshot::Sender<Result<()>>) {
     let settings = &*topology.settings;
+    let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
     match &settings.entry {
         Entry::Seeds(seeds) => {
             let mut explorer = Explorer::new(seeds.clone());
-            let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
             while !joining.attempt(explorer.find(settings).await).await {}
             explorer.watch(&topology).await;
         }
         Entry::Sentinels { sentinels, service } => {
-            let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
-            while !joining.attempt(sentinel::find(settings, sentinels, service).await).await {}
-            sentinel::watch(&topology, sentinels, service).await;
+            let mut council = Council::new(sentinels, service);
+            while !joining.attempt(council.find(settings).await).await {}
+            council.watch(&topology).await;
         }
     }
 }
@@ -42,10 +42,7 @@ impl Joining<'_> {
     async fn attempt(&mut self, found: Result<Layout>) -> bool {
         let result = self.join(found).await;
         if let Err(error) = &result {
-            // To calls it is an outage, whatever is wrong.
-            let is_outage = error.is_unavailable();
-            let failure = if is_outage { error.clone() } else { crate::Error::unavailable(error) };
-            self.topology.set_failure(failure);
+            self.topology.set_failure(as_outage(error.clone()));
         }
         let has_joined = result.is_ok();
         if let Some(waiter) = self.first_attempt.take() {
@@ -64,12 +61,12 @@ impl Joining<'_> {
             Layout::Cluster(ranges) => (ranges.iter().map(|(.., primary)| primary).collect(), true),
         };
         // One healthy primary is enough to start on.
-        let reports = primaries
-            .into_iter()
-            .map(|node| Box::pin(connect::inspect(settings, node, is_cluster)));
-        let (warning, _) = select_ok(reports).await?;
+        let reports = primaries.into_iter().map(|node| inspect(settings, node, is_cluster));
+        let warning = first_answer(reports).await?;
         warning.inspect(|warning| tracing::warn!("{warning}"));
         self.topology.install(&layout);
+        // Otherwise the first calls would spend their deadline on connecting.
+        self.topology.wait_for_lanes().await;
         Ok(())
     }
 }
