@@ -1,0 +1,13 @@
+//! The Redis store on real servers that are misconfigured, restarted, frozen, cut off or resharded.
+//!
+//! Nothing here asserts how fast anything is. `scripts/chaos` does, on an otherwise idle machine.
+#![cfg(all(feature = "redis", unix))]
+
+mod access;
+mod cluster;
+mod connections;
+mod harness;
+mod keys;
+mod logs;
+mod outages;
+mod sentinel;
