@@ -1,0 +1,53 @@
+//! The rules file, with the sections that only the server reads.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use dripgate::rules::{Rules, RulesFile, Spanned};
+use serde::Deserialize;
+
+use super::Files;
+use crate::gateway::UpstreamSection;
+use crate::identity::{ApiKeysSection, JwtSection};
+
+#[derive(Deserialize)]
+pub(crate) struct Sections {
+    #[serde(default)]
+    pub(crate) upstream: Vec<UpstreamSection>,
+    pub(crate) jwt: Option<Spanned<JwtSection>>,
+    pub(crate) api_keys: Option<ApiKeysSection>,
+}
+
+/// A parsed rules file. Parsing reads no other file, and no secret.
+pub(crate) struct Document {
+    pub(crate) rules: Rules,
+    pub(crate) sections: Sections,
+    file: RulesFile,
+    directory: PathBuf,
+}
+
+impl Document {
+    pub(crate) fn read(path: &Path, files: &mut Files) -> Result<Self> {
+        let file = files.read_toml(path)?;
+        let (rules, sections) = file.parse_with(&["upstream", "jwt", "api_keys"])?;
+        let directory = path.parent().unwrap_or(path).to_owned();
+        Ok(Self { rules, sections, file, directory })
+    }
+
+    /// A path in the file starts from the file's directory.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        self.directory.join(path)
+    }
+
+    /// An error that shows the line.
+    pub(crate) fn error<T>(&self, at: &Spanned<T>, message: impl Display) -> anyhow::Error {
+        self.file.error(at.span(), format!("{message:#}")).into()
+    }
+
+    /// Names a line without showing it, for one that may hold a secret.
+    pub(crate) fn line_of<T>(&self, at: &Spanned<T>) -> String {
+        let line = self.file.text()[..at.span().start].matches('\n').count() + 1;
+        format!("line {line} of the rules file")
+    }
+}

@@ -1,0 +1,55 @@
+//! Reads files, and remembers them so as to notice when they change.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use dripgate::rules::RulesFile;
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// The files that were read, each with a hash of what it held then. Contents tell of a change
+/// where times cannot, as when Kubernetes swaps a symbolic link.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Files(Vec<(PathBuf, Option<u64>)>);
+
+impl Files {
+    pub(crate) fn read(&mut self, path: &Path) -> Result<String> {
+        let text = read_text(path).with_context(|| format!("cannot read {}", path.display()));
+        // A pipe can be read only once.
+        if path.is_file() || !path.exists() {
+            self.0.push((path.to_owned(), text.as_deref().ok().map(hash)));
+        }
+        text
+    }
+
+    pub(crate) fn read_toml(&mut self, path: &Path) -> Result<RulesFile> {
+        Ok(RulesFile::new(path.display().to_string(), self.read(path)?))
+    }
+
+    /// The same files, as they are now.
+    pub(crate) fn look_again(&self) -> Self {
+        let mut now = Self::default();
+        for (path, _) in &self.0 {
+            // Being unreadable is one more state to remember.
+            let _ = now.read(path);
+        }
+        now
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);
+    let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn hash(text: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    hasher.finish()
+}

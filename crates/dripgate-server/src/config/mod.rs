@@ -1,0 +1,81 @@
+//! Everything that a reload replaces.
+
+mod document;
+mod files;
+
+use anyhow::{Result, ensure};
+pub(crate) use document::Document;
+use dripgate::RateLimiter;
+use dripgate::http::Gate;
+use dripgate::rules::{Rule, Rules};
+pub(crate) use files::Files;
+use tokio_rustls::TlsAcceptor;
+
+use crate::control::Tokens;
+use crate::gateway::Upstream;
+use crate::identity::Identities;
+use crate::net::tls;
+use crate::serve::Options;
+
+/// Swapped as a whole, so that no request sees half of a change.
+pub(crate) struct Config {
+    pub(crate) gate: Gate,
+    pub(crate) rules: Rules,
+    pub(crate) identities: Identities,
+    pub(crate) upstreams: Vec<Upstream>,
+    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) tokens: Tokens,
+}
+
+impl Config {
+    /// Notes in `files` what it read, even if it then fails.
+    pub(crate) async fn load(
+        options: &Options,
+        limiter: &RateLimiter,
+        previous: Option<&Self>,
+        files: &mut Files,
+    ) -> Result<Self> {
+        let document = options.rules.as_ref().map(|it| Document::read(it, files)).transpose()?;
+        let rules = match &document {
+            Some(document) => document.rules.clone(),
+            None => {
+                let rule = Rule::builder("default").matching(["/**"]);
+                let rule = options.limit.iter().cloned().fold(rule, |rule, it| rule.limit(it));
+                Rules::builder().rule(rule).build()?
+            }
+        };
+        let tokens = Tokens::load(&options.control, files)?;
+        let gateway = &options.gateway;
+        let upstreams = Upstream::load_all(gateway.upstream.as_deref(), document.as_ref(), files)?;
+        ensure!(
+            gateway.listen.is_none() || !upstreams.is_empty(),
+            "--listen needs somewhere to forward to: give --upstream URL, or an [[upstream]] section"
+        );
+        let tls = match (&gateway.tls_cert, &gateway.tls_key) {
+            (Some(chain), Some(key)) => Some(tls::acceptor(chain, key, files)?),
+            _ => None,
+        };
+        let identities = match &document {
+            Some(document) => {
+                Identities::load(document, previous.map(|it| &it.identities), files).await?
+            }
+            None => Identities::default(),
+        };
+        let gate = Gate::new(limiter.clone(), rules.clone());
+        let config = Self { gate, rules, identities, upstreams, tls, tokens };
+        config.warn_of_surprises(gateway.listen.is_some());
+        Ok(config)
+    }
+
+    fn warn_of_surprises(&self, has_gateway: bool) {
+        if has_gateway && self.rules.needs_identity() && self.identities.are_unset() {
+            tracing::warn!("with no [jwt] or [api_keys] section, every caller is keyed by address");
+        }
+        if !has_gateway {
+            let on_paths = self.rules.iter().filter(|rule| !rule.patterns().is_empty());
+            for rule in on_paths.filter(|rule| rule.needs_response()) {
+                tracing::warn!("{}", crate::control::needs_a_response(rule));
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A decision as JSON.
+
+use std::time::{Duration, SystemTime};
+
+use dripgate::{Decision, Refusal};
+use http::StatusCode;
+use http::header::RETRY_AFTER;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::reply::{self, Reply};
+
+/// What is not known is null, as when a rule is unlimited or an outage was decided blindly.
+#[derive(Default, Serialize)]
+pub(super) struct Answer<'a> {
+    allowed: bool,
+    remaining: Option<u64>,
+    retry_after_ms: Option<u64>,
+    refill_at: Option<Timestamp>,
+    full_at: Option<Timestamp>,
+    degraded: bool,
+    rule: Option<&'a str>,
+    limit: Option<&'a str>,
+    capacity: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reservation: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<Timestamp>,
+    #[serde(skip)]
+    refusal: Option<Refusal>,
+}
+
+impl<'a> Answer<'a> {
+    pub(super) fn unlimited() -> Self {
+        Self { allowed: true, retry_after_ms: Some(0), ..Self::default() }
+    }
+
+    pub(super) fn new(decision: &'a Decision) -> Self {
+        let limit = decision.tightest();
+        let after = |wait| timestamp(decision.decided_at(), wait);
+        Self {
+            allowed: decision.allowed(),
+            remaining: limit.map(|_| decision.remaining()),
+            // Rounded up: a caller that waits exactly this long must get through.
+            retry_after_ms: decision.retry_after().map(|it| (it.as_micros() as u64).div_ceil(1000)),
+            refill_at: limit.and_then(|limit| after(limit.refill_after())),
+            full_at: limit.and_then(|_| after(decision.full_after())),
+            degraded: decision.degraded(),
+            rule: limit.map(|limit| limit.policy()),
+            limit: limit.map(|limit| limit.name()),
+            capacity: limit.map(|limit| limit.capacity()),
+            reason: decision.refusal().map(|refusal| match refusal {
+                Refusal::Banned => "banned",
+                Refusal::TooCostly => "too_costly",
+                Refusal::StoreUnavailable => "store_unavailable",
+                _ => "exhausted",
+            }),
+            refusal: decision.refusal(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn reserved(self, id: String, from: SystemTime, ttl: Duration) -> Self {
+        Self { reservation: Some(id), expires_at: timestamp(from, ttl), ..self }
+    }
+
+    /// For a call that only asks or mends: it has succeeded whatever the bucket holds.
+    pub(super) fn report(&self) -> Reply {
+        let unknown = self.refusal == Some(Refusal::StoreUnavailable);
+        reply::json(if unknown { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, self)
+    }
+
+    /// For a call that asks for tokens.
+    pub(super) fn verdict(&self) -> Reply {
+        let mut reply = self.report();
+        if !self.allowed {
+            if reply.status() == StatusCode::OK {
+                *reply.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+            }
+            if let Some(wait) = self.retry_after_ms {
+                reply.headers_mut().insert(RETRY_AFTER, wait.div_ceil(1000).max(1).into());
+            }
+        }
+        reply
+    }
+}
+
+/// None past the year 9999, where a deep debt on a slow limit can end.
+fn timestamp(from: SystemTime, wait: Duration) -> Option<Timestamp> {
+    from.checked_add(wait)?.try_into().ok()
+}

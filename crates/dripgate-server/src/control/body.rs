@@ -1,0 +1,67 @@
+//! Reads the JSON body of a call.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use serde::de::DeserializeOwned;
+
+use crate::reply::Problem;
+
+const MAX_BODY_BYTES: usize = 64 * 1024;
+
+pub(super) async fn read(
+    headers: &HeaderMap,
+    body: Incoming,
+    patience: Duration,
+) -> Result<Bytes, Problem> {
+    // A browser sends this type to another origin only with that origin's consent.
+    let kind = headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+    let kind = kind.split(|&byte| byte == b';').next().unwrap_or_default();
+    if !kind.trim_ascii().eq_ignore_ascii_case(b"application/json") {
+        let detail = "send `Content-Type: application/json`";
+        return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail).at("Content-Type"));
+    }
+    let too_large = || {
+        let detail = format!("the body is over {} KiB", MAX_BODY_BYTES / 1024);
+        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail)
+    };
+    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    let collected = tokio::select! {
+        biased;
+        collected = Limited::new(body, MAX_BODY_BYTES).collect() => collected,
+        // In a block, so that no timer is made for a body that came with its headers.
+        () = async { tokio::time::sleep(patience).await } => {
+            return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"));
+        }
+    };
+    match collected {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(_) => Err(Problem::bad_request("the body is cut short or malformed")),
+    }
+}
+
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    // Serde would also read an array, field by field.
+    if !json.trim_ascii_start().starts_with(b"{") {
+        return Err(Problem::bad_request("the body must be a JSON object"));
+    }
+    serde_json::from_slice(json).map_err(|error| {
+        let problem = Problem::bad_request(error.to_string());
+        // Tracking the field is slow, so only a body that has failed is read that way.
+        let mut again = serde_json::Deserializer::from_slice(json);
+        match serde_path_to_error::deserialize::<_, T>(&mut again) {
+            Err(located) if error.is_data() && located.path().iter().len() > 0 => {
+                problem.at(located.path().to_string())
+            }
+            _ => problem,
+        }
+    })
+}

@@ -1,0 +1,101 @@
+//! Judges a request on behalf of nginx, Caddy or Traefik.
+
+use dripgate::http::{Client, Finding, Request};
+use dripgate::rules::Rule;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use crate::config::Config;
+use crate::logging::warn_seldom;
+use crate::reply::{self, Problem, Reply};
+
+const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
+
+/// For Caddy and Traefik, which relay a refusal as it is.
+pub(super) async fn forward_auth(config: &Config, headers: &HeaderMap) -> Reply {
+    judge(config, headers).await.unwrap_or_else(|problem| {
+        warn_seldom!("forward auth failed: {}", problem.detail());
+        problem.into()
+    })
+}
+
+/// For nginx, which takes only 401 and 403 as refusals, and drops a connection whose reply has a
+/// body. The real status travels in a header.
+pub(super) async fn auth_request(config: &Config, headers: &HeaderMap) -> Reply {
+    let (mut head, body) = forward_auth(config, headers).await.into_parts();
+    if !matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        return Reply::from_parts(head, body);
+    }
+    head.headers.remove(CONTENT_TYPE);
+    head.headers.insert(REAL_STATUS, head.status.as_u16().into());
+    head.status = StatusCode::FORBIDDEN;
+    Reply::from_parts(head, reply::body(""))
+}
+
+/// Reads nothing from this call's own URL, to which Caddy adds the client's query.
+async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
+    let Config { gate, rules, identities, .. } = config;
+    let request = Request::new("GET", "/", Client::Proxy).with_headers(headers);
+    if gate.client_address(&request).is_none() {
+        return Err(missing(rules.client_ip_header(), "the client's address"));
+    }
+    let method = forwarded(headers, "X-Forwarded-Method", "the request's method")?;
+    let target = forwarded(headers, "X-Forwarded-Uri", "the request's path and query")?;
+    if rules.iter().any(|rule| !rule.hosts().is_empty()) {
+        forwarded(headers, "X-Forwarded-Host", "the request's host")?;
+    }
+    let identity = identities.of(headers);
+    let request = Request::new(&method, &target, Client::Proxy)
+        .with_headers(headers)
+        .with_identity(identity.as_deref());
+
+    // Checked before anything is charged.
+    if rules.iter().any(Rule::needs_response) {
+        let applying = (gate.explain(&request).into_iter())
+            .filter(|it| matches!(it.finding, Finding::Applies { .. }));
+        for unfit in applying.filter(|it| it.rule.needs_response()) {
+            let detail = needs_a_response(&unfit.rule);
+            if !unfit.rule.is_shadow() {
+                return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
+            }
+            warn_seldom!("{detail}");
+        }
+    }
+
+    let verdict = gate.check(&request).await;
+    if let Some(refusal) = verdict.response() {
+        return Ok(refusal.map(reply::body));
+    }
+    verdict.wait_for_turn().await;
+    let mut reply = reply::empty(StatusCode::OK);
+    verdict.write_headers(reply.headers_mut());
+    Ok(reply)
+}
+
+/// A second line would be the client's own, from a proxy that adds where it should replace.
+fn forwarded<'a>(
+    headers: &'a HeaderMap,
+    name: &str,
+    meaning: &str,
+) -> Result<std::borrow::Cow<'a, str>, Problem> {
+    let value = crate::identity::only_value(headers, name).filter(|value| !value.is_empty());
+    value.map(String::from_utf8_lossy).ok_or_else(|| missing(name, meaning))
+}
+
+fn missing(header: &str, meaning: &str) -> Problem {
+    let detail = format!(
+        "the proxy did not give {meaning}: have it set the {header} header, \
+         as the configurations in Dripgate's deploy directory do"
+    );
+    Problem::bad_request(detail).at(header)
+}
+
+pub(crate) fn needs_a_response(rule: &Rule) -> String {
+    let field = if rule.cost_header().is_some() { "cost_header" } else { "refund_on" };
+    let effect = if rule.is_shadow() { "counts the full cost of" } else { "fails" };
+    format!(
+        "rule {:?} has `{field}`, which needs the response. Forward auth sees none, so it {effect} \
+         the requests that this rule matches: remove `{field}`, or use the gateway (--listen)",
+        rule.name()
+    )
+}

@@ -1,0 +1,129 @@
+//! The control address: the decision API, forward auth, health checks and metrics.
+
+mod access;
+mod answer;
+mod api;
+mod body;
+mod call;
+mod forward_auth;
+mod reservation;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use access::Access;
+pub(crate) use access::{ControlOptions, Tokens};
+use api::Verb;
+pub(crate) use forward_auth::needs_a_response;
+use http::header::ALLOW;
+use http::{HeaderValue, Method, Request, StatusCode};
+use hyper::body::Incoming;
+use serde_json::json;
+
+use crate::net::{Client, Site};
+use crate::reply::{self, Problem, Reply};
+use crate::serve::{Current, Server};
+
+#[derive(Clone, Copy)]
+enum Route {
+    Api(Verb),
+    ForwardAuth,
+    AuthRequest,
+    OpenApi,
+    Health,
+    Readiness,
+    Metrics,
+}
+
+/// The route at a path, with who may call it and how. A proxy may use any method.
+fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
+    let post = |verb, access| (Route::Api(verb), access, Some(Method::POST));
+    let get = |route, access| (route, access, Some(Method::GET));
+    Some(match path {
+        "/v1/consume" => post(Verb::Consume, Access::Caller),
+        "/v1/estimate" => post(Verb::Estimate, Access::Caller),
+        "/v1/inspect" => post(Verb::Inspect, Access::Caller),
+        "/v1/reserve" => post(Verb::Reserve, Access::Caller),
+        "/v1/settle" => post(Verb::Settle, Access::Caller),
+        "/v1/cancel" => post(Verb::Cancel, Access::Caller),
+        "/v1/add" => post(Verb::Add, Access::Admin),
+        "/v1/reset" => post(Verb::Reset, Access::Admin),
+        "/v1/forward-auth" => (Route::ForwardAuth, Access::Proxy, None),
+        "/v1/auth-request" => (Route::AuthRequest, Access::Proxy, None),
+        "/v1/openapi.json" | "/openapi.json" => get(Route::OpenApi, Access::Caller),
+        "/healthz" => get(Route::Health, Access::Anyone),
+        "/readyz" => get(Route::Readiness, Access::Anyone),
+        "/metrics" => get(Route::Metrics, Access::Caller),
+        _ => return None,
+    })
+}
+
+/// One thread's control address.
+pub(crate) struct Control {
+    server: Arc<Server>,
+    current: Current<()>,
+}
+
+impl Control {
+    pub(crate) fn new(server: Arc<Server>) -> Self {
+        Self { current: Current::new(&server, |_| ()), server }
+    }
+
+    async fn route(&self, request: Request<Incoming>) -> Result<Reply, Problem> {
+        let (head, body) = request.into_parts();
+        let Some((route, access, method)) = find(head.uri.path()) else {
+            let detail = "there is nothing here; /v1/openapi.json describes the API";
+            return Err(Problem::new(StatusCode::NOT_FOUND, detail));
+        };
+        let (server, current) = (&*self.server, self.current.get(&self.server));
+        let config = &*current.config;
+        config.tokens.admit(&head, access)?;
+        let used = if head.method == Method::HEAD { &Method::GET } else { &head.method };
+        if let Some(method) = method.filter(|method| method != used) {
+            return Ok(wrong_method(&method));
+        }
+        Ok(match route {
+            Route::Api(verb) => {
+                let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
+                api::answer(verb, config, &body).await?
+            }
+            // Boxed, so that their larger state does not slow the decision API.
+            Route::ForwardAuth => Box::pin(forward_auth::forward_auth(config, &head.headers)).await,
+            Route::AuthRequest => Box::pin(forward_auth::auth_request(config, &head.headers)).await,
+            Route::OpenApi => {
+                reply::content(StatusCode::OK, "application/json", include_str!("openapi.json"))
+            }
+            Route::Health => reply::json(StatusCode::OK, &json!({"status": "ok"})),
+            Route::Readiness => readiness(server),
+            Route::Metrics => {
+                let metrics = server.metrics.render(server.limiter());
+                reply::content(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics)
+            }
+        })
+    }
+}
+
+impl Site for Control {
+    async fn answer(&self, request: Request<Incoming>, _: &Rc<Client>) -> Reply {
+        self.route(request).await.unwrap_or_else(Reply::from)
+    }
+}
+
+fn wrong_method(allowed: &Method) -> Reply {
+    let problem = Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("use {allowed}"));
+    let mut reply = Reply::from(problem);
+    let allowed = if allowed == Method::GET { "GET, HEAD" } else { "POST" };
+    reply.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+    reply
+}
+
+/// An outage of the store leaves a server ready. It strikes every instance at once, and taking
+/// them all out of service would undo each rule's `on_outage`.
+fn readiness(server: &Server) -> Reply {
+    let (code, status) = match (server.is_stopping(), server.limiter().health().degraded) {
+        (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+        (false, true) => (StatusCode::OK, "degraded"),
+        (false, false) => (StatusCode::OK, "ok"),
+    };
+    reply::json(code, &json!({"status": status}))
+}

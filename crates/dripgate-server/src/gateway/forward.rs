@@ -1,0 +1,76 @@
+//! Sends an allowed request to its upstream, and brings the response back.
+
+use std::rc::Rc;
+
+use http::header::HOST;
+use http::request::Parts;
+use http::{Request, StatusCode, Version};
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+
+use super::headers::{self, Sender};
+use super::pool::Pool;
+use super::upload::Upload;
+use super::{Failure, Upstream, tunnel};
+use crate::net::Timeouts;
+use crate::reply::Reply;
+
+/// An upstream, with this thread's connections to it.
+pub(super) struct Route<'a> {
+    pub(super) upstream: &'a Upstream,
+    pub(super) pool: &'a Rc<Pool>,
+    pub(super) timeouts: Timeouts,
+}
+
+impl Route<'_> {
+    pub(super) async fn forward(
+        &self,
+        mut head: Parts,
+        body: Incoming,
+        sender: &Sender<'_>,
+    ) -> Result<Reply, Failure> {
+        let origin = &self.upstream.origin;
+        let is_grpc = headers::is_grpc(&head);
+        let upgrade = head.extensions.remove::<OnUpgrade>();
+        let websocket = upgrade.filter(|_| headers::upgrades_to_websocket(&head.headers));
+        headers::prepare_request(&mut head, sender);
+        if self.upstream.rewrite_host || !head.headers.contains_key(HOST) {
+            head.headers.insert(HOST, origin.host_header().clone());
+        }
+        if websocket.is_some() {
+            headers::restore_websocket_upgrade(&mut head.headers);
+        }
+
+        let upload = Upload::new(body);
+        let progress = upload.progress.clone();
+        let uses_http2 = is_grpc || self.upstream.http2 && websocket.is_none();
+        let response = async {
+            if uses_http2 {
+                headers::frame_for_http2(&mut head, origin.url()).or(Err(Failure::BadRequest))?;
+                Box::pin(self.pool.send_http2(Request::from_parts(head, upload))).await
+            } else {
+                headers::frame_for_http1(&mut head, !upload.is_end_stream());
+                self.pool.send_http1(Request::from_parts(head, upload)).await
+            }
+        };
+        let response = tokio::select! {
+            biased;
+            response = response => response,
+            // A gRPC stream may rightly be quiet for hours, and a call carries its own deadline.
+            failure = progress.stalled(self.timeouts), if !is_grpc => Err(failure),
+        };
+        let mut response =
+            response.map_err(|it| if progress.is_broken() { Failure::BadRequest } else { it })?;
+
+        headers::prepare_response(response.headers_mut());
+        *response.version_mut() = Version::HTTP_11;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let downstream = websocket.ok_or(Failure::UnwantedUpgrade)?;
+            let upstream = hyper::upgrade::on(&mut response);
+            tokio::task::spawn_local(tunnel::run(downstream, upstream, Rc::clone(sender.client)));
+            headers::restore_websocket_upgrade(response.headers_mut());
+        }
+        Ok(response.map(Either::Right))
+    }
+}

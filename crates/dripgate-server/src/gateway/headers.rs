@@ -1,0 +1,185 @@
+//! What a proxy removes from a message and adds to it (RFC 9110, section 7.6).
+
+use std::rc::Rc;
+
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
+};
+use http::request::Parts;
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
+use smallvec::SmallVec;
+
+use crate::net::Client;
+use crate::reply::Problem;
+
+const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// Leaves a request with one `Host` and a path alone as its target, so that the rules and the
+/// upstream cannot read it in two ways.
+pub(super) fn pin_target(head: &mut Parts) -> Result<(), Problem> {
+    if head.method == Method::CONNECT {
+        return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, "CONNECT is not forwarded"));
+    }
+    let bad_host = || Problem::bad_request("a request needs one valid Host header").at("Host");
+    if let Some(authority) = head.uri.authority() {
+        head.headers.insert(HOST, authority.as_str().try_into().map_err(|_| bad_host())?);
+        head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    }
+    if !head.uri.path().starts_with('/') && (head.method != Method::OPTIONS || head.uri != "*") {
+        return Err(Problem::bad_request("a request's path must begin with a slash"));
+    }
+    let mut hosts = head.headers.get_all(HOST).iter();
+    match (hosts.next(), hosts.next()) {
+        (Some(host), None) if is_host(host.as_bytes()) => Ok(()),
+        (None, _) if head.version == Version::HTTP_10 => Ok(()),
+        _ => Err(bad_host()),
+    }
+}
+
+/// Stricter than a URI's authority, which may hold a user, commas and escapes.
+pub(super) fn is_host(host: &[u8]) -> bool {
+    !host.is_empty()
+        && host.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(byte))
+}
+
+/// The name in a `Host` header, without its port.
+pub(crate) fn host_name(host: &str) -> &str {
+    let has_port = |(_, port): &(&str, &str)| !port.ends_with(']');
+    host.rsplit_once(':').filter(has_port).map_or(host, |(name, _)| name).trim_end_matches('.')
+}
+
+/// WebSocket is the only upgrade passed on. After one to `h2c`, a client could send the upstream
+/// any number of requests that no rule sees.
+pub(super) fn upgrades_to_websocket(headers: &HeaderMap) -> bool {
+    lists(headers, UPGRADE, "websocket") && lists(headers, CONNECTION, "upgrade")
+}
+
+pub(super) fn restore_websocket_upgrade(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+pub(super) fn is_grpc(head: &Parts) -> bool {
+    let suffix = || head.headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
+    head.version == Version::HTTP_2 && matches!(suffix(), Some([] | [b'+' | b';', ..]))
+}
+
+fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+fn lists(headers: &HeaderMap, name: HeaderName, item: &str) -> bool {
+    items(headers, name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
+}
+
+/// Removes the fields that describe one connection, and any others that are `unwanted`.
+fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
+    let mut names = SmallVec::<[HeaderName; 4]>::new();
+    for name in headers.keys() {
+        match name.as_str() {
+            "connection" => {
+                let named = items(headers, CONNECTION).filter(|item| item != b"keep-alive");
+                names.extend(named.filter_map(|item| HeaderName::from_bytes(item).ok()));
+            }
+            // The encoding framed the body, so a length beside it is not to be believed.
+            "transfer-encoding" => names.push(CONTENT_LENGTH),
+            "keep-alive" | "proxy-connection" | "te" | "upgrade" => {}
+            "proxy-authenticate" | "proxy-authorization" => {}
+            other if unwanted(other) => {}
+            _ => continue,
+        }
+        names.push(name.clone());
+    }
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+pub(super) fn prepare_response(headers: &mut HeaderMap) {
+    strip(headers, |_| false);
+}
+
+/// Whether a backend may take this field as a proxy's word on who called, or for what. CGI and
+/// its heirs read `_` as `-`.
+fn speaks_for_a_proxy(name: &str, address_header: &str) -> bool {
+    if name.contains('_') {
+        return name == address_header
+            || speaks_for_a_proxy(&name.replace('_', "-"), address_header);
+    }
+    name.starts_with("x-forwarded-")
+        || name == address_header
+        || matches!(name, "forwarded" | "x-real-ip")
+        || matches!(name, "x-original-uri" | "x-original-url" | "x-rewrite-url")
+}
+
+/// The peer of a connection, as the rules see it.
+pub(super) struct Sender<'a> {
+    pub(super) client: &'a Rc<Client>,
+    pub(super) is_trusted_proxy: bool,
+    /// The header in which trusted proxies give the client's address.
+    pub(super) address_header: &'a str,
+}
+
+/// Strips before it adds, or `Connection: x-forwarded-for` would remove what was added.
+pub(super) fn prepare_request(head: &mut Parts, sender: &Sender<'_>) {
+    let headers = &mut head.headers;
+    let host = headers.get(HOST).cloned();
+    strip(headers, |name| {
+        // The client is told to continue as soon as its body is wanted.
+        name == "expect"
+            || !sender.is_trusted_proxy && speaks_for_a_proxy(name, sender.address_header)
+    });
+    let address = sender.client.address_header().clone();
+    headers.append(X_FORWARDED_FOR, address);
+    if sender.is_trusted_proxy {
+        join_lines(headers, X_FORWARDED_FOR, b", ");
+    }
+    let scheme = if sender.client.uses_tls { "https" } else { "http" };
+    headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static(scheme));
+    if let Some(host) = host {
+        headers.entry(HOST).or_insert_with(|| host.clone());
+        headers.entry(X_FORWARDED_HOST).or_insert(host);
+    }
+    let via = match head.version {
+        Version::HTTP_10 => const { HeaderValue::from_static("1.0 dripgate") },
+        Version::HTTP_2 => const { HeaderValue::from_static("2 dripgate") },
+        _ => const { HeaderValue::from_static("1.1 dripgate") },
+    };
+    headers.append(VIA, via);
+}
+
+pub(super) fn frame_for_http1(head: &mut Parts, has_body: bool) {
+    if head.version == Version::HTTP_2 {
+        join_lines(&mut head.headers, COOKIE, b"; ");
+    }
+    // Left to itself, hyper would drop a GET's body of unknown length.
+    if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
+        head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    head.version = Version::HTTP_11;
+}
+
+pub(super) fn frame_for_http2(head: &mut Parts, upstream: &Uri) -> Result<(), http::Error> {
+    let mut target = std::mem::take(&mut head.uri).into_parts();
+    target.scheme = upstream.scheme().cloned();
+    let host = head.headers.remove(HOST).map(Authority::from_maybe_shared);
+    target.authority = host.transpose()?;
+    head.uri = Uri::from_parts(target)?;
+    head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    head.version = Version::HTTP_2;
+    Ok(())
+}
+
+/// Many backends read only the first line of a field.
+fn join_lines(headers: &mut HeaderMap, name: HeaderName, separator: &[u8]) {
+    let lines: SmallVec<[_; 4]> = headers.get_all(&name).iter().map(|it| it.as_bytes()).collect();
+    let joined = (lines.len() > 1).then(|| HeaderValue::try_from(lines.join(separator)));
+    drop(lines);
+    if let Some(Ok(joined)) = joined {
+        headers.insert(name, joined);
+    }
+}

@@ -1,0 +1,189 @@
+//! One thread's connections to one upstream.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::client::conn::{TrySendError, http1, http2};
+use tokio::task::spawn_local;
+
+use super::Failure;
+use super::upload::Upload;
+use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol, ThisThread};
+
+/// An idle connection lives for one to two of these: less than the five seconds after which Node
+/// and Apache close theirs, so that a request seldom meets a closing connection.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+
+struct Idle {
+    sender: http1::SendRequest<Upload>,
+    swept_before: bool,
+}
+
+pub(super) struct Pool {
+    origin: Arc<Origin>,
+    idle: RefCell<Vec<Idle>>,
+    multiplexed: tokio::sync::Mutex<Option<http2::SendRequest<Upload>>>,
+}
+
+impl Pool {
+    pub(super) fn new(origin: Arc<Origin>) -> Rc<Self> {
+        let pool = Rc::new(Self { origin, idle: RefCell::default(), multiplexed: None.into() });
+        spawn_local(sweep(Rc::downgrade(&pool)));
+        pool
+    }
+
+    pub(super) async fn send_http1(
+        self: &Rc<Self>,
+        mut request: Request<Upload>,
+    ) -> Result<Response<Download>, Failure> {
+        let lend = |response: Response<Incoming>, sender| {
+            response.map(|body| Download { body, lease: Some((Rc::clone(self), sender)) })
+        };
+        if let Some(mut sender) = self.take_idle() {
+            let spare = spare_copy(&request);
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok(lend(response, sender)),
+                Err(error) => request = second_try(error, spare)?,
+            }
+        }
+        // Boxed, because a handshake's state would make every request's future much larger.
+        let mut sender = Box::pin(self.connect_http1()).await?;
+        let response = sender.send_request(request).await.map_err(Failure::Broken)?;
+        Ok(lend(response, sender))
+    }
+
+    pub(super) async fn send_http2(
+        &self,
+        request: Request<Upload>,
+    ) -> Result<Response<Download>, Failure> {
+        let spare = spare_copy(&request);
+        let response = match self.multiplexed().await?.try_send_request(request).await {
+            Ok(response) => response,
+            Err(error) => {
+                let request = second_try(error, spare)?;
+                self.multiplexed().await?.send_request(request).await.map_err(Failure::Broken)?
+            }
+        };
+        Ok(response.map(|body| Download { body, lease: None }))
+    }
+
+    fn take_idle(&self) -> Option<http1::SendRequest<Upload>> {
+        let mut idle = self.idle.borrow_mut();
+        std::iter::from_fn(|| idle.pop()).map(|idle| idle.sender).find(|it| it.is_ready())
+    }
+
+    fn keep(&self, sender: http1::SendRequest<Upload>) {
+        self.idle.borrow_mut().push(Idle { sender, swept_before: false });
+    }
+
+    async fn connect_http1(&self) -> Result<http1::SendRequest<Upload>, Failure> {
+        let stream = self.origin.connect(Protocol::Http1).await.map_err(Failure::Unreachable)?;
+        let (sender, connection) = http1::Builder::new()
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_BUFFER_BYTES)
+            .writev(false)
+            .handshake(stream)
+            .await
+            .map_err(Failure::Broken)?;
+        spawn_local(connection.with_upgrades());
+        Ok(sender)
+    }
+
+    async fn multiplexed(&self) -> Result<http2::SendRequest<Upload>, Failure> {
+        let mut shared = self.multiplexed.lock().await;
+        if let Some(sender) = shared.as_ref().filter(|sender| !sender.is_closed()) {
+            return Ok(sender.clone());
+        }
+        let stream = self.origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
+        let (sender, connection) = http2::Builder::new(ThisThread)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_send_buf_size(MAX_BUFFER_BYTES)
+            // Clients share this connection. Its window is the largest there is, so that those who
+            // read slowly fill only the windows of their own streams.
+            .initial_stream_window_size(2 * MAX_BUFFER_BYTES as u32)
+            .initial_connection_window_size(i32::MAX as u32)
+            .handshake(stream)
+            .await
+            .map_err(Failure::Broken)?;
+        spawn_local(connection);
+        Ok(shared.insert(sender).clone())
+    }
+}
+
+async fn sweep(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let Some(pool) = pool.upgrade() else { return };
+        pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
+    }
+}
+
+/// A copy of a request that does no harm if it arrives twice.
+fn spare_copy(request: &Request<Upload>) -> Option<Request<Upload>> {
+    (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
+        let mut copy = Request::new(Upload::default());
+        *copy.method_mut() = request.method().clone();
+        *copy.uri_mut() = request.uri().clone();
+        *copy.version_mut() = request.version();
+        *copy.headers_mut() = request.headers().clone();
+        copy
+    })
+}
+
+/// An upstream may close a kept connection just as a request sets out on it. The request goes
+/// again if it never left, or if it is safe to repeat.
+fn second_try(
+    mut error: TrySendError<Request<Upload>>,
+    spare: Option<Request<Upload>>,
+) -> Result<Request<Upload>, Failure> {
+    error.take_message().or(spare).ok_or_else(|| Failure::Broken(error.into_error()))
+}
+
+/// A response's body on its way from the upstream. Its connection returns to the pool afterwards.
+pub(crate) struct Download {
+    body: Incoming,
+    lease: Option<(Rc<Pool>, http1::SendRequest<Upload>)>,
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        let Some((pool, mut sender)) = self.lease.take() else { return };
+        if sender.is_ready() {
+            pool.keep(sender);
+        } else if !sender.is_closed() {
+            // hyper is still finishing the exchange, or is about to give the connection up.
+            spawn_local(async move {
+                if sender.ready().await.is_ok() {
+                    pool.keep(sender);
+                }
+            });
+        }
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

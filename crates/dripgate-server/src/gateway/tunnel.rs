@@ -1,0 +1,34 @@
+//! A WebSocket, once both sides have agreed to it.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::rt::TokioIo;
+use tokio::io::{self, AsyncWriteExt, ReadHalf, WriteHalf};
+
+use crate::net::Client;
+
+/// How long one side may go on after the other has closed.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+
+/// Holds `_client`, so that the connection still counts as open.
+pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade, _client: Rc<Client>) {
+    let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) else { return };
+    let (from_client, to_client) = io::split(TokioIo::new(downstream));
+    let (from_upstream, to_upstream) = io::split(TokioIo::new(upstream));
+    let mut inward = pin!(relay(from_client, to_upstream));
+    let mut outward = pin!(relay(from_upstream, to_client));
+    let remaining = tokio::select! {
+        () = &mut inward => outward,
+        () = &mut outward => inward,
+    };
+    let _ = tokio::time::timeout(LAST_WORDS, remaining).await;
+}
+
+async fn relay(mut from: ReadHalf<TokioIo<Upgraded>>, mut to: WriteHalf<TokioIo<Upgraded>>) {
+    // However one side ends, all that the other can be told is that it has.
+    let _ = io::copy(&mut from, &mut to).await;
+    let _ = to.shutdown().await;
+}

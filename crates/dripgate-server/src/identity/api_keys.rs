@@ -1,0 +1,79 @@
+//! A file of API-key digests, each with the identity that it proves.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use dripgate::http::Identity;
+use dripgate::rules::Spanned;
+use http::{HeaderMap, HeaderName};
+use serde::Deserialize;
+
+use super::{Digest, count_rejected, digest, only_value};
+use crate::config::{Document, Files};
+
+pub(super) const DIGEST_PREFIX: &str = "sha256:";
+
+/// The `[api_keys]` of the rules file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ApiKeysSection {
+    file: PathBuf,
+    header: Option<Spanned<String>>,
+}
+
+pub(super) struct ApiKeys {
+    header: HeaderName,
+    owners: HashMap<Digest, Identity>,
+}
+
+impl ApiKeys {
+    pub(super) fn load(
+        section: &ApiKeysSection,
+        document: &Document,
+        files: &mut Files,
+    ) -> Result<Self> {
+        let header = match &section.header {
+            Some(name) => name.get_ref().parse().map_err(|error| document.error(name, error))?,
+            None => HeaderName::from_static("x-api-key"),
+        };
+        let path = document.resolve(&section.file);
+        let owners = parse(&files.read(&path)?).with_context(|| path.display().to_string())?;
+        Ok(Self { header, owners })
+    }
+
+    pub(super) fn identify(&self, headers: &HeaderMap) -> Option<&Identity> {
+        let owner = self.owners.get(&digest(only_value(headers, &self.header)?));
+        if owner.is_none() {
+            count_rejected("api_key");
+        }
+        owner
+    }
+}
+
+/// Errors give a line's number and never its text, in case someone pasted a key there.
+fn parse(text: &str) -> Result<HashMap<Digest, Identity>> {
+    let bad_entry = |offset: usize| {
+        let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        anyhow!(
+            "line {line} repeats a key, or is not an entry such as \
+             \"{DIGEST_PREFIX}<64 hex digits>\" = {{ user = \"alice\" }}; \
+             `dripgate api-key` makes entries"
+        )
+    };
+    let entries: BTreeMap<Spanned<String>, BTreeMap<String, String>> = toml::from_str(text)
+        .map_err(|error| bad_entry(error.span().map_or(0, |span| span.start)))?;
+    let mut owners = HashMap::with_capacity(entries.len());
+    for (name, fields) in entries {
+        let digits = name.get_ref().strip_prefix(DIGEST_PREFIX);
+        let digest = digits.and_then(|digits| hex::FromHex::from_hex(digits).ok());
+        let owner = fields.iter().fold(Identity::new(), |owner, (field, value)| match &**field {
+            "tier" => owner.with_tier(value),
+            _ => owner.with(field, value),
+        });
+        if digest.is_none_or(|digest| owners.insert(digest, owner).is_some()) {
+            return Err(bad_entry(name.span().start));
+        }
+    }
+    Ok(owners)
+}

@@ -1,0 +1,217 @@
+//! Verifies JSON Web Tokens, and maps their claims to an identity.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use dripgate::http::Identity;
+use dripgate::rules::Spanned;
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, DecodingKey, Validation};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::count_rejected;
+use super::key_set::KeySet;
+use crate::config::{Document, Files};
+use crate::logging::warn_seldom;
+use crate::net::Origin;
+
+/// The `[jwt]` of the rules file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct JwtSection {
+    algorithms: Spanned<Vec<Algorithm>>,
+    /// Known only so that it can be refused without showing its line.
+    secret: Option<Spanned<IgnoredAny>>,
+    secret_env: Option<Spanned<String>>,
+    secret_file: Option<PathBuf>,
+    public_key_file: Option<PathBuf>,
+    jwks_file: Option<PathBuf>,
+    jwks_url: Option<Spanned<String>>,
+    ca_file: Option<PathBuf>,
+    issuer: Option<String>,
+    audience: Option<String>,
+    identity: Option<BTreeMap<String, String>>,
+    tier: Option<String>,
+}
+
+pub(super) struct Jwt {
+    keys: Arc<KeySet>,
+    /// One for each pinned algorithm, since a validation cannot span families of them.
+    validations: Vec<Validation>,
+    /// Each identity field, with its claim.
+    fields: BTreeMap<String, String>,
+    tier_claim: Option<String>,
+}
+
+impl Jwt {
+    pub(super) async fn load(
+        spanned: &Spanned<JwtSection>,
+        document: &Document,
+        previous: Option<&Self>,
+        files: &mut Files,
+    ) -> Result<Self> {
+        let section = spanned.get_ref();
+        section.check(document)?;
+        let keys = section.keys(document, previous.map(|jwt| &jwt.keys), files).await?;
+        let algorithms = section.algorithms.get_ref();
+        if let Some(unfit) = algorithms.iter().find(|&&algorithm| !keys.may_fit(algorithm)) {
+            let message = format!("{unfit:?} needs another kind of key than the one given");
+            return Err(document.error(&section.algorithms, message));
+        }
+        let by_subject = || BTreeMap::from([("user".to_owned(), "sub".to_owned())]);
+        Ok(Self {
+            keys,
+            validations: algorithms.iter().map(|&it| section.validation(it)).collect(),
+            fields: section.identity.clone().unwrap_or_else(by_subject),
+            tier_claim: section.tier.clone(),
+        })
+    }
+
+    pub(super) fn identify(&self, token: &[u8]) -> Option<Identity> {
+        let claims = self.verify(token).inspect_err(|reason| {
+            count_rejected("jwt");
+            warn_seldom!(reason, "a bearer token was not accepted, so its caller is anonymous");
+        });
+        let claims = claims.ok()?;
+        let mut identity = Identity::new();
+        for (field, name) in &self.fields {
+            if let Some(value) = claim(&claims, name) {
+                identity = identity.with(field, &*value);
+            }
+        }
+        Some(match self.tier_claim.as_ref().and_then(|name| claim(&claims, name)) {
+            Some(tier) => identity.with_tier(&*tier),
+            None => identity,
+        })
+    }
+
+    /// The reason for a failure is one of a few phrases, so that no part of a token is logged.
+    fn verify(&self, token: &[u8]) -> Result<Value, &'static str> {
+        let header = jsonwebtoken::decode_header(token).or(Err("it is not a signed JWT"))?;
+        let validation = self.validations.iter().find(|it| it.algorithms == [header.alg]);
+        let validation = validation.ok_or("its algorithm is not in `algorithms`")?;
+        let keys = self.keys.current();
+        let mut reason = "no key has its key id";
+        for key in keys.iter().filter(|key| key.may_have_signed(&header)) {
+            reason = match jsonwebtoken::decode(token, &key.material, validation) {
+                Ok(verified) => return Ok(verified.claims),
+                Err(error) => match error.kind() {
+                    ErrorKind::InvalidSignature => "its signature is wrong",
+                    ErrorKind::ExpiredSignature => return Err("it has expired"),
+                    ErrorKind::ImmatureSignature => return Err("it is not valid yet"),
+                    ErrorKind::InvalidIssuer => return Err("its `iss` is not `issuer`"),
+                    ErrorKind::InvalidAudience => return Err("its `aud` is not `audience`"),
+                    ErrorKind::MissingRequiredClaim(_) => return Err("it lacks exp, iss or aud"),
+                    _ => return Err("it is malformed"),
+                },
+            };
+        }
+        self.keys.ask_for_refresh();
+        Err(reason)
+    }
+}
+
+/// A claim by its whole name, which may be a URL, or else by a path such as `org.id`.
+fn claim<'a>(claims: &'a Value, name: &str) -> Option<Cow<'a, str>> {
+    let nested = || name.split('.').try_fold(claims, |value, step| value.get(step));
+    match claims.get(name).or_else(nested)? {
+        Value::String(text) if !text.is_empty() => Some(text.into()),
+        Value::Number(number) => Some(number.to_string().into()),
+        _ => None,
+    }
+}
+
+impl JwtSection {
+    /// Checks what can be known without reading a key.
+    fn check(&self, document: &Document) -> Result<()> {
+        if let Some(secret) = &self.secret {
+            let line = document.line_of(secret);
+            bail!("{line} holds a secret: name a `secret_env` or a `secret_file` instead");
+        }
+        let named = [&self.secret_env, &self.jwks_url].into_iter().flatten().count()
+            + [&self.secret_file, &self.public_key_file, &self.jwks_file]
+                .into_iter()
+                .flatten()
+                .count();
+        if named != 1 {
+            let message = "[jwt] needs exactly one of `secret_env`, `secret_file`, \
+                           `public_key_file`, `jwks_file` and `jwks_url`";
+            return Err(document.error(&self.algorithms, message));
+        }
+        if self.algorithms.get_ref().is_empty() {
+            return Err(document.error(&self.algorithms, "name an algorithm, such as \"RS256\""));
+        }
+        Ok(())
+    }
+
+    async fn keys(
+        &self,
+        document: &Document,
+        previous: Option<&Arc<KeySet>>,
+        files: &mut Files,
+    ) -> Result<Arc<KeySet>> {
+        if let Some(url) = &self.jwks_url {
+            let ca_file = self.ca_file.as_ref().map(|path| document.resolve(path));
+            let origin = Origin::new(url.get_ref(), ca_file.as_deref(), files);
+            let origin =
+                origin.with_context(|| format!("jwks_url on {}", document.line_of(url)))?;
+            return Ok(KeySet::follow(origin, previous).await);
+        }
+        if let Some(name) = &self.secret_env {
+            let secret = std::env::var(name.get_ref()).unwrap_or_default();
+            // The name stays out of the error, in case it is the secret itself.
+            let unset = || format!("the variable named on {} is not set", document.line_of(name));
+            return from_secret(&secret).with_context(unset);
+        }
+        let paths = [&self.secret_file, &self.public_key_file, &self.jwks_file];
+        let path = document.resolve(paths.into_iter().flatten().next().context("no key")?);
+        let text = files.read(&path)?;
+        let keys = if self.secret_file.is_some() {
+            from_secret(text.trim_end_matches(['\r', '\n']))
+        } else if self.public_key_file.is_some() {
+            from_pem(&text)
+        } else {
+            KeySet::from_jwks(text.as_bytes())
+        };
+        keys.with_context(|| path.display().to_string())
+    }
+
+    fn validation(&self, algorithm: Algorithm) -> Validation {
+        let mut validation = Validation::new(algorithm);
+        validation.validate_nbf = true;
+        validation.leeway = 5;
+        // A claim that is merely expected would be checked only when a token has it.
+        for (claim, expected, accepted) in [
+            ("iss", &self.issuer, &mut validation.iss),
+            ("aud", &self.audience, &mut validation.aud),
+        ] {
+            if let Some(expected) = expected {
+                *accepted = Some([expected.clone()].into());
+                validation.required_spec_claims.insert(claim.to_owned());
+            }
+        }
+        validation
+    }
+}
+
+fn from_secret(secret: &str) -> Result<Arc<KeySet>> {
+    if secret.contains("-----BEGIN") {
+        bail!("a PEM key is no secret: name it in `public_key_file`");
+    }
+    let key = DecodingKey::from_secret(secret.as_bytes()).ok().context("the secret is empty")?;
+    Ok(KeySet::single(key))
+}
+
+fn from_pem(pem: &str) -> Result<Arc<KeySet>> {
+    if pem.contains("PRIVATE KEY") {
+        bail!("this is a private key: give its public half, from `openssl pkey -pubout`");
+    }
+    let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
+    let key = readers.iter().find_map(|read| read(pem.as_bytes()).ok());
+    key.map(KeySet::single).context("expected a PEM public key: RSA, P-256, P-384 or Ed25519")
+}

@@ -1,0 +1,149 @@
+//! The keys that may sign a token: fixed, or followed at a URL.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use arc_swap::ArcSwap;
+use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::uri::PathAndQuery;
+use http::{Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
+use serde::Deserialize;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::net::{Origin, Protocol};
+
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+/// However many forged tokens arrive, the publisher is asked no more often than this.
+const MIN_REFRESH_INTERVAL: Duration = Duration::from_secs(5);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_JWKS_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(super) struct Key {
+    id: Option<String>,
+    pub(super) material: DecodingKey,
+}
+
+impl Key {
+    pub(super) fn may_have_signed(&self, header: &Header) -> bool {
+        self.material.family() == header.alg.family()
+            && (self.id.is_none() || header.kid.is_none() || self.id == header.kid)
+    }
+}
+
+pub(super) struct KeySet {
+    keys: ArcSwap<Vec<Key>>,
+    publisher: Option<Origin>,
+    wanted: Arc<Notify>,
+}
+
+impl KeySet {
+    fn new(keys: Vec<Key>, publisher: Option<Origin>) -> Arc<Self> {
+        Arc::new(Self { keys: ArcSwap::from_pointee(keys), publisher, wanted: Arc::default() })
+    }
+
+    pub(super) fn single(material: DecodingKey) -> Arc<Self> {
+        Self::new(vec![Key { id: None, material }], None)
+    }
+
+    pub(super) fn from_jwks(json: &[u8]) -> Result<Arc<Self>> {
+        Ok(Self::new(parse_jwks(json)?, None))
+    }
+
+    /// Tries the publisher once, unless the `previous` keys came from it, and then keeps up with
+    /// it for as long as the set lives.
+    pub(super) async fn follow(publisher: Origin, previous: Option<&Arc<Self>>) -> Arc<Self> {
+        let known = previous
+            .filter(|set| set.publisher.as_ref().is_some_and(|it| it.url() == publisher.url()))
+            .map_or_else(Vec::new, |set| set.current().to_vec());
+        let set = Self::new(known, Some(publisher));
+        if set.current().is_empty() {
+            set.refresh().await;
+        } else {
+            set.ask_for_refresh();
+        }
+        tokio::spawn(keep_fresh(Arc::downgrade(&set), Arc::clone(&set.wanted)));
+        set
+    }
+
+    pub(super) fn current(&self) -> arc_swap::Guard<Arc<Vec<Key>>> {
+        self.keys.load()
+    }
+
+    /// A publisher may add any kind of public key later.
+    pub(super) fn may_fit(&self, algorithm: Algorithm) -> bool {
+        match self.publisher {
+            Some(_) => algorithm.family() != AlgorithmFamily::Hmac,
+            None => self.current().iter().any(|key| key.material.family() == algorithm.family()),
+        }
+    }
+
+    /// A token that no key signed may be the first after a rotation.
+    pub(super) fn ask_for_refresh(&self) {
+        self.wanted.notify_one();
+    }
+
+    async fn refresh(&self) {
+        let Some(publisher) = &self.publisher else { return };
+        let fetched = timeout(FETCH_TIMEOUT, fetch(publisher)).await.context("no answer in time");
+        match fetched.flatten() {
+            Ok(keys) => self.keys.store(Arc::new(keys)),
+            Err(error) => {
+                let (error, keys_kept) = (format!("{error:#}"), self.current().len());
+                tracing::warn!(%publisher, error, keys_kept, "cannot fetch the JWKS");
+                self.ask_for_refresh();
+            }
+        }
+    }
+}
+
+async fn keep_fresh(set: Weak<KeySet>, wanted: Arc<Notify>) {
+    loop {
+        sleep(MIN_REFRESH_INTERVAL).await;
+        let _due_either_way = timeout(REFRESH_INTERVAL, wanted.notified()).await;
+        let Some(set) = set.upgrade() else { return };
+        set.refresh().await;
+    }
+}
+
+async fn fetch(publisher: &Origin) -> Result<Vec<Key>> {
+    let stream = publisher.connect(Protocol::Http1).await?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let target: Option<PathAndQuery> = publisher.url().path_and_query().cloned();
+    let request = Request::get(target.map_or_else(Uri::default, Uri::from))
+        .header(HOST, publisher.host_header())
+        .header(ACCEPT, "application/json")
+        .header(USER_AGENT, "dripgate")
+        .body(String::new())?;
+    let response = sender.send_request(request).await?;
+    ensure!(response.status() == StatusCode::OK, "the answer was {}", response.status());
+    let body = Limited::new(response.into_body(), MAX_JWKS_BYTES).collect().await;
+    parse_jwks(&body.map_err(|error| anyhow!(error))?.to_bytes())
+}
+
+/// Skips the keys that it cannot use, as RFC 7517 asks.
+fn parse_jwks(json: &[u8]) -> Result<Vec<Key>> {
+    #[derive(Deserialize)]
+    struct Jwks {
+        keys: Vec<serde_json::Value>,
+    }
+    let jwks: Jwks = serde_json::from_slice(json)
+        .ok()
+        .context("expected a JSON Web Key Set, such as {\"keys\": [...]}")?;
+    let keys: Vec<_> = (jwks.keys.iter())
+        .filter_map(|jwk| Jwk::deserialize(jwk).ok())
+        .filter(|jwk| matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature)))
+        .filter_map(|jwk| {
+            Some(Key { material: DecodingKey::from_jwk(&jwk).ok()?, id: jwk.common.key_id })
+        })
+        .collect();
+    ensure!(!keys.is_empty(), "the key set holds no key for signatures");
+    Ok(keys)
+}

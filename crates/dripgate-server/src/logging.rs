@@ -1,0 +1,76 @@
+//! Logs on standard error, as text or JSON.
+
+use std::io::{self, IsTerminal};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Logs")]
+pub(crate) struct LogOptions {
+    /// How to write logs
+    #[arg(long, env = "DRIPGATE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: Format,
+
+    /// The least severe logs to write: error, warn, info, debug or off
+    #[arg(long, env = "DRIPGATE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+}
+
+impl LogOptions {
+    pub(crate) fn install(&self) {
+        // The debug logs of HTTP libraries can hold request headers, and so credentials.
+        let filter = Targets::new()
+            .with_target("dripgate", self.log_level)
+            .with_default(self.log_level.min(LevelFilter::WARN));
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(io::stderr)
+            .with_target(false)
+            .log_internal_errors(false);
+        let logs = tracing_subscriber::registry().with(filter);
+        match self.log_format {
+            Format::Text => logs.with(lines.with_ansi(io::stderr().is_terminal())).init(),
+            Format::Json => logs.with(lines.json().flatten_event(true)).init(),
+        }
+    }
+}
+
+/// Lets one place log once in a while, however often clients lead there.
+pub(crate) struct Seldom(Mutex<Option<Instant>>);
+
+impl Seldom {
+    const PAUSE: Duration = Duration::from_secs(10);
+
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub(crate) fn is_due(&self) -> bool {
+        let Ok(mut last) = self.0.try_lock() else { return false };
+        let due = last.is_none_or(|last| last.elapsed() >= Self::PAUSE);
+        if due {
+            *last = Some(Instant::now());
+        }
+        due
+    }
+}
+
+/// `tracing::warn!`, at most once in ten seconds for each place that uses it.
+macro_rules! warn_seldom {
+    ($($event:tt)*) => {{
+        static PLACE: $crate::logging::Seldom = $crate::logging::Seldom::new();
+        if PLACE.is_due() {
+            tracing::warn!($($event)*);
+        }
+    }};
+}
+pub(crate) use warn_seldom;

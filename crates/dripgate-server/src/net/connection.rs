@@ -1,0 +1,176 @@
+//! One connection, from its first byte to its close.
+
+use std::convert::Infallible;
+use std::io;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::client::{Client, Exchange, Watched};
+use super::listener::{Accepted, register};
+use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, ThisThread, Timeouts};
+use crate::reply::{Problem, Reply};
+
+const MAX_STREAMS: u32 = 128;
+/// The time that a connection gets to say its first or last words.
+const GRACE: Duration = Duration::from_secs(1);
+const MAX_LINGER: Duration = Duration::from_secs(5);
+
+type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+/// What answers the requests of a listener.
+pub(crate) trait Site: 'static {
+    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>) -> Reply;
+}
+
+enum Interruption {
+    Stalled,
+    Draining,
+}
+
+/// The task that watches a connection. It is apart, so that requests never poll its timer.
+type Watchdog = AbortOnDropHandle<Interruption>;
+
+pub(crate) async fn serve(
+    Accepted { stream, peer, slot }: Accepted,
+    tls: Option<TlsAcceptor>,
+    site: Rc<impl Site>,
+    timeouts: Timeouts,
+    draining: CancellationToken,
+) {
+    let Ok(stream) = register(stream) else { return };
+    let client = Rc::new(Client::new(peer.ip(), tls.is_some(), slot));
+    let mut watchdog = watch(Rc::clone(&client), timeouts, draining.clone());
+    let last_call = async {
+        draining.cancelled().await;
+        tokio::time::sleep(GRACE).await;
+    };
+    let (stream, is_http2) = tokio::select! {
+        opened = timeout(timeouts.client, open(stream, tls)) => match opened {
+            Ok(Ok(opened)) => opened,
+            _ => return,
+        },
+        () = last_call => return,
+    };
+    let service = service_fn(|request| {
+        let (site, exchange) = (Rc::clone(&site), Exchange::begin(Rc::clone(&client)));
+        async move {
+            let reply = site.answer(request, &exchange.client).await;
+            Ok(reply.map(|body| exchange.respond(body)))
+        }
+    });
+    if is_http2 {
+        Box::pin(serve_http2(stream, service, &mut watchdog)).await;
+    } else {
+        serve_http1(stream, service, &mut watchdog, &client).await;
+    }
+}
+
+fn watch(client: Rc<Client>, timeouts: Timeouts, draining: CancellationToken) -> Watchdog {
+    AbortOnDropHandle::new(tokio::task::spawn_local(async move {
+        let stalled = draining.run_until_cancelled(client.stalled(timeouts)).await;
+        stalled.map_or(Interruption::Draining, |()| Interruption::Stalled)
+    }))
+}
+
+/// Shakes hands, and tells whether the client speaks HTTP/2.
+async fn open(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Stream, bool)> {
+    if let Some(tls) = tls {
+        let stream = Box::new(Box::pin(tls.accept(stream)).await?);
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        return Ok((Either::Right(stream), is_http2));
+    }
+    let mut start = [0; 4];
+    stream.peek(&mut start).await?;
+    Ok((Either::Left(stream), &start == b"PRI "))
+}
+
+async fn serve_http1<S>(stream: Stream, service: S, watchdog: &mut Watchdog, client: &Client)
+where
+    S: Service<Request<Incoming>, Response = Response<Watched>, Error = Infallible> + Unpin,
+{
+    let mut connection = http1::Builder::new()
+        .header_read_timeout(None)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .writev(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades();
+    let interruption = tokio::select! {
+        biased;
+        _ = &mut connection => None,
+        interruption = watchdog => interruption.ok(),
+    };
+    let stalled = matches!(interruption, Some(Interruption::Stalled));
+    if stalled && client.has_open_requests() {
+        return;
+    }
+    if let Some(Interruption::Draining) = interruption {
+        Pin::new(&mut connection).graceful_shutdown();
+        let _closed = (&mut connection).await;
+    }
+    let Some(http1::Parts { io, read_buf, .. }) = connection.into_parts() else { return };
+    let complaint = (stalled && !read_buf.is_empty())
+        .then(|| Problem::new(StatusCode::REQUEST_TIMEOUT, "the headers took too long to arrive"));
+    close_gently(io.into_inner(), complaint).await;
+}
+
+async fn serve_http2<S>(stream: Stream, service: S, watchdog: &mut Watchdog)
+where
+    S: Service<Request<Incoming>, Response = Response<Watched>, Error = Infallible>,
+    S::Future: 'static,
+{
+    let mut connection = pin!(
+        http2::Builder::new(ThisThread)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_send_buf_size(MAX_BUFFER_BYTES)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    let interruption = tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        interruption = watchdog => interruption,
+    };
+    connection.as_mut().graceful_shutdown();
+    if let Ok(Interruption::Draining) = interruption {
+        let _closed = connection.await;
+    } else {
+        let _closed = timeout(GRACE, connection).await;
+    }
+}
+
+/// Discards what the client is still sending, then closes. To close with unread input resets the
+/// connection, and a client in the middle of an upload would never see why it was refused.
+pub(super) async fn close_gently(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    complaint: Option<Problem>,
+) {
+    let linger = async {
+        if let Some(complaint) = complaint {
+            stream.write_all(&complaint.to_wire()).await?;
+        }
+        // Fails if the write side is closed already, which is no reason to stop reading.
+        let _ = stream.shutdown().await;
+        let mut discarded = Vec::with_capacity(16 * 1024);
+        while timeout(GRACE / 2, stream.read_buf(&mut discarded)).await?? > 0 {
+            discarded.clear();
+        }
+        io::Result::Ok(())
+    };
+    let _ = timeout(MAX_LINGER, linger).await;
+}

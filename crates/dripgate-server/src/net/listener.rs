@@ -1,0 +1,128 @@
+//! A listening socket, and the cap on its connections.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::net::TcpListener;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::connection::close_gently;
+use crate::logging::warn_seldom;
+use crate::reply::Problem;
+
+/// The kernel lowers this to its own ceiling, `net.core.somaxconn` on Linux.
+const BACKLOG: i32 = 65_535;
+/// Connections over the cap that may be open at once, while they are told so.
+const MAX_TURNED_AWAY: usize = 128;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+
+/// A connection on its way to the thread that will serve it.
+pub(crate) struct Accepted {
+    pub(super) stream: std::net::TcpStream,
+    pub(super) peer: SocketAddr,
+    pub(super) slot: OwnedSemaphorePermit,
+}
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    cap: Cap,
+}
+
+impl Listener {
+    pub(crate) fn bind(
+        name: &'static str,
+        address: SocketAddr,
+        max_connections: u32,
+    ) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        // Allows a quick restart. Unlike SO_REUSEPORT, it never lets two servers share a port.
+        socket.set_reuse_address(true)?;
+        // Connections inherit this. It ends the WebSockets and streams of clients that vanished.
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let socket = TcpListener::from_std(socket.into())?;
+        let slots = Arc::new(Semaphore::new(max_connections as usize));
+        let turning_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
+        Ok(Self { socket, cap: Cap { listener: name, max: max_connections, slots, turning_away } })
+    }
+
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// Accepts connections until `draining`, and returns once the last of them has closed.
+    pub(crate) async fn run(self, draining: &CancellationToken, mut serve: impl FnMut(Accepted)) {
+        let Self { socket, cap } = self;
+        while let Some(accepted) = draining.run_until_cancelled(socket.accept()).await {
+            match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
+                Ok((stream, peer)) => cap.admit(stream, peer, &mut serve),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn_seldom!(listener = cap.listener, %error, "cannot accept a connection");
+                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+            }
+        }
+        // Closing the socket would reset the clients that are already in its queue.
+        if let Ok(socket) = socket.into_std() {
+            for (stream, peer) in (0..cap.max).map_while(|_| socket.accept().ok()) {
+                cap.admit(stream, peer, &mut serve);
+            }
+        }
+        let _all_closed = cap.slots.acquire_many(cap.max).await;
+    }
+}
+
+struct Cap {
+    listener: &'static str,
+    max: u32,
+    slots: Arc<Semaphore>,
+    turning_away: Arc<Semaphore>,
+}
+
+impl Cap {
+    fn admit(&self, stream: std::net::TcpStream, peer: SocketAddr, serve: impl FnOnce(Accepted)) {
+        match Arc::clone(&self.slots).try_acquire_owned() {
+            Ok(slot) => serve(Accepted { stream, peer, slot }),
+            Err(_) => self.turn_away(stream),
+        }
+    }
+
+    fn turn_away(&self, stream: std::net::TcpStream) {
+        let Self { listener, max, .. } = *self;
+        metrics::counter!("dripgate_connections_refused_total", "listener" => listener)
+            .increment(1);
+        warn_seldom!(listener, max, "refusing connections: --max-connections is reached");
+        let Ok(turn) = Arc::clone(&self.turning_away).try_acquire_owned() else { return };
+        let Ok(stream) = register(stream) else { return };
+        tokio::spawn(async move {
+            let full = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too many open connections");
+            close_gently(stream, Some(full)).await;
+            drop(turn);
+        });
+    }
+}
+
+/// Ties a connection to the calling thread's runtime.
+pub(super) fn register(stream: std::net::TcpStream) -> io::Result<tokio::net::TcpStream> {
+    stream.set_nonblocking(true)?;
+    stream.set_nodelay(true)?;
+    tokio::net::TcpStream::from_std(stream)
+}
+
+/// Reads `IP:PORT`, `localhost:PORT`, `:PORT` for every interface, or `PORT` for loopback.
+pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = match text.trim().rsplit_once(':').unwrap_or(("localhost", text.trim())) {
+        ("localhost", port) => port.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
+        ("", port) => port.parse().ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
+        _ => text.trim().parse().ok(),
+    };
+    address.ok_or("expected an address and a port, such as 127.0.0.1:8080 or 0.0.0.0:8080")
+}

@@ -1,0 +1,49 @@
+//! Connections: accepting them, speaking HTTP on them, and limiting what one client can hold.
+
+mod client;
+mod connection;
+mod listener;
+mod origin;
+pub(crate) mod tls;
+
+use std::time::Duration;
+
+pub(crate) use client::Client;
+pub(crate) use connection::{Site, serve};
+pub(crate) use listener::{Accepted, Listener, parse_address};
+pub(crate) use origin::{Origin, Protocol};
+
+/// The most bytes in the request line and headers of one request or response.
+pub(crate) const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// The most bytes of a body that wait in memory for one connection or stream.
+pub(crate) const MAX_BUFFER_BYTES: usize = 128 * 1024;
+
+/// How long the server waits for the other side.
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Timeouts")]
+pub(crate) struct Timeouts {
+    /// How long a client may stall while it sends a request or reads a response
+    #[arg(long = "client-timeout", env = "DRIPGATE_CLIENT_TIMEOUT", default_value = "30s")]
+    #[arg(value_name = "TIME", value_parser = dripgate::parse_period)]
+    pub(crate) client: Duration,
+
+    /// How long a connection stays open between requests
+    #[arg(long = "idle-timeout", env = "DRIPGATE_IDLE_TIMEOUT", default_value = "130s")]
+    #[arg(value_name = "TIME", value_parser = dripgate::parse_period)]
+    pub(crate) idle: Duration,
+
+    /// How long an upstream may take to begin its response
+    #[arg(long = "upstream-timeout", env = "DRIPGATE_UPSTREAM_TIMEOUT", default_value = "60s")]
+    #[arg(id = "upstream_timeout", value_name = "TIME", value_parser = dripgate::parse_period)]
+    pub(crate) upstream: Duration,
+}
+
+/// Runs the tasks of an HTTP/2 connection on the thread that owns it.
+#[derive(Clone, Copy)]
+pub(crate) struct ThisThread;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for ThisThread {
+    fn execute(&self, task: F) {
+        tokio::task::spawn_local(task);
+    }
+}

@@ -1,0 +1,95 @@
+//! A server that Dripgate calls: an upstream, or the publisher of a key set.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use anyhow::{Context, Result, bail, ensure};
+use http::uri::Authority;
+use http::{HeaderValue, Uri};
+use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
+
+use super::tls;
+use crate::config::Files;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Stream = TokioIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Protocol {
+    Http1,
+    Http2,
+}
+
+pub(crate) struct Origin {
+    url: Uri,
+    host_header: HeaderValue,
+    host: ServerName<'static>,
+    port: u16,
+    tls: Option<ClientConfig>,
+}
+
+impl Origin {
+    /// Errors never quote `url`, which may hold a password.
+    pub(crate) fn new(url: &str, ca_file: Option<&Path>, files: &mut Files) -> Result<Self> {
+        const EXPECTED: &str = "expected a URL such as http://127.0.0.1:3000";
+        let url: Uri = url.trim().parse().context(EXPECTED)?;
+        let (tls, default_port) = match url.scheme_str() {
+            Some("http") => (None, 80),
+            Some("https") => (Some(tls::client_config(ca_file, files)?), 443),
+            _ => bail!("{EXPECTED}, beginning with http:// or https://"),
+        };
+        let authority = url.authority().map(Authority::as_str).context(EXPECTED)?;
+        ensure!(!authority.contains('@'), "the URL cannot hold a user or a password");
+        let host = url.host().context(EXPECTED)?;
+        let port = match authority[host.len()..].strip_prefix(':') {
+            Some(port) => port.parse().context("the URL's port is not a number up to 65535")?,
+            None => default_port,
+        };
+        let host = host.trim_matches(['[', ']']).to_owned().try_into().context(EXPECTED)?;
+        Ok(Self { host_header: authority.try_into()?, url, host, port, tls })
+    }
+
+    pub(crate) fn url(&self) -> &Uri {
+        &self.url
+    }
+
+    pub(crate) fn host_header(&self) -> &HeaderValue {
+        &self.host_header
+    }
+
+    /// Looks the host up afresh, so that a name that moves is followed.
+    pub(crate) async fn connect(&self, protocol: Protocol) -> io::Result<Stream> {
+        let connect = async {
+            let stream = TcpStream::connect((&*self.host.to_str(), self.port)).await?;
+            stream.set_nodelay(true)?;
+            let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+            SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+            let Some(mut config) = self.tls.clone() else { return Ok(Either::Left(stream)) };
+            config.alpn_protocols = vec![match protocol {
+                Protocol::Http1 => b"http/1.1".to_vec(),
+                Protocol::Http2 => b"h2".to_vec(),
+            }];
+            let handshake = TlsConnector::from(Arc::new(config)).connect(self.host.clone(), stream);
+            handshake.await.map(|stream| Either::Right(Box::new(stream)))
+        };
+        tokio::time::timeout(CONNECT_TIMEOUT, connect).await?.map(TokioIo::new)
+    }
+}
+
+/// Leaves out the path and the query, which may hold a secret.
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let authority = self.url.authority().map_or("", Authority::as_str);
+        write!(formatter, "{}://{authority}", self.url.scheme_str().unwrap_or_default())
+    }
+}

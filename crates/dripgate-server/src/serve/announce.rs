@@ -1,0 +1,45 @@
+//! What the server says once it is ready.
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::Server;
+use crate::logging::Format;
+
+pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<SocketAddr>) {
+    let config = server.config.load();
+    let store = &server.store.description;
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    let gateway = gateway.map(|address| format!("{scheme}://{address}"));
+    if server.options.logs.log_format == Format::Json {
+        tracing::info!(store, control = format!("http://{control}"), gateway, "ready");
+        return;
+    }
+
+    let names: Vec<_> = config.rules.iter().map(|rule| rule.name()).collect();
+    let mut lines = vec![
+        format!("Store:   {store}"),
+        format!("Rules:   {}", names.join(", ")),
+        format!("Control: http://{control}"),
+    ];
+    if let Some(gateway) = gateway {
+        let upstreams: Vec<_> = config.upstreams.iter().map(|it| it.origin.to_string()).collect();
+        lines.push(format!("Gateway: {gateway} -> {}", upstreams.join(", ")));
+    }
+    let mut local = control;
+    if local.ip().is_unspecified() {
+        local.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    let token = if config.tokens.guards_every_call() {
+        " -H \"Authorization: Bearer $DRIPGATE_TOKEN\""
+    } else {
+        ""
+    };
+    let rule = serde_json::Value::from(names.first().copied()).to_string().replace('\'', r"'\''");
+    lines.push(format!(
+        "Try:\n  curl http://{local}/v1/consume -H 'Content-Type: application/json'{token} \
+         -d '{{\"rule\": {rule}, \"key\": \"alice\"}}'\n"
+    ));
+    // Nobody may be listening, which is no reason to stop.
+    let _ = io::stdout().write_all(lines.join("\n").as_bytes());
+}

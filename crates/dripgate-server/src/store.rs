@@ -1,0 +1,68 @@
+//! Which store a command uses.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use dripgate::RateLimiter;
+use dripgate::store::RedisStore;
+
+use crate::config::Files;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Store")]
+pub(crate) struct StoreOptions {
+    /// Share the buckets through this Redis, Sentinel or Cluster [default: keep them in memory]
+    #[arg(long, env = "REDIS_URL", hide_env_values = true, value_name = "URL")]
+    redis: Option<String>,
+
+    /// Read that URL from a file, which keeps its password out of the process list
+    #[arg(long, env = "DRIPGATE_REDIS_FILE", value_name = "FILE")]
+    redis_file: Option<PathBuf>,
+
+    /// What every Redis key begins with
+    #[arg(long, env = "DRIPGATE_REDIS_PREFIX", value_name = "TEXT")]
+    redis_prefix: Option<String>,
+
+    /// How long a call waits for Redis before its rule's `on_outage` decides
+    #[arg(long, env = "DRIPGATE_REDIS_TIMEOUT", value_name = "TIME", default_value = "250ms")]
+    #[arg(value_parser = dripgate::parse_period)]
+    redis_timeout: Duration,
+
+    /// Remember each refusal for up to a second, so that a flood stays off Redis
+    #[arg(long, env = "DRIPGATE_LOCAL_FIRST_PASS")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    local_first_pass: bool,
+}
+
+/// A limiter, and words for its store that hold no secret.
+pub(crate) struct OpenStore {
+    pub(crate) limiter: RateLimiter,
+    pub(crate) description: String,
+}
+
+impl StoreOptions {
+    pub(crate) fn url(&self) -> Result<Option<String>> {
+        match &self.redis_file {
+            Some(path) => Ok(Some(Files::default().read(path)?.trim().to_owned())),
+            None => Ok(self.redis.clone().filter(|url| !url.trim().is_empty())),
+        }
+    }
+
+    /// Tries Redis once. If it is out of reach, the limiter joins it later.
+    pub(crate) async fn open(&self) -> Result<OpenStore> {
+        let Some(url) = self.url()? else {
+            let description = "memory (limits are not shared; --redis shares them)".to_owned();
+            return Ok(OpenStore { limiter: RateLimiter::in_memory(), description });
+        };
+        let mut builder = RedisStore::builder(&url)?.deadline(self.redis_timeout);
+        if let Some(prefix) = &self.redis_prefix {
+            builder = builder.prefix(prefix);
+        }
+        let store = builder.connect_or_join_later().await?;
+        let description = store.to_string();
+        let limiter = RateLimiter::new(store);
+        let limiter = if self.local_first_pass { limiter.with_local_first_pass() } else { limiter };
+        Ok(OpenStore { limiter, description })
+    }
+}

@@ -1,0 +1,205 @@
+use serde_json::{Value, json};
+use testkit::wait_until;
+
+use crate::support::{Dripgate, Launch, assert_says};
+
+pub(crate) const RULES: &str = r#"
+[[rule]]
+name = "user"
+key = ["identity.user"]
+limits.day = "10/day"
+tiers.premium.day = "100/day"
+tiers.staff = "unlimited"
+overrides.vip.day = "50/day"
+
+[[rule]]
+name = "site"
+key = []
+cost = 2
+limits.day = "30/day"
+
+[[rule]]
+name = "trial"
+limits.day = "2/day"
+shadow = true
+"#;
+
+fn alice(cost: u64) -> Value {
+    json!({"rule": "user", "key": "alice", "cost": cost})
+}
+
+fn outcome(server: &Dripgate, verb: &str, body: Value) -> (u16, Value) {
+    let reply = server.api(verb, body);
+    (reply.status, reply.json()["remaining"].clone())
+}
+
+fn left(server: &Dripgate, mut bucket: Value) -> Value {
+    bucket.as_object_mut().unwrap().remove("cost");
+    outcome(server, "inspect", bucket).1
+}
+
+#[test]
+fn the_four_verbs_act_on_one_bucket() {
+    let server = Launch::rules(RULES).start();
+    for (verb, cost, status, remaining) in [
+        ("consume", 8, 200, 2),
+        ("consume", 5, 429, 2),
+        ("consume", 2, 200, 0),
+        ("add", 3, 200, 3),
+        ("add", 99, 200, 10),
+        ("consume", 10, 200, 0),
+        ("reset", 1, 200, 10),
+    ] {
+        assert_eq!(
+            outcome(&server, verb, alice(cost)),
+            (status, remaining.into()),
+            "{verb} {cost}"
+        );
+    }
+    assert_eq!(server.api("estimate", alice(10)).json()["allowed"], true);
+    assert_eq!(server.api("estimate", alice(11)).json()["allowed"], false);
+    assert_eq!(left(&server, alice(1)), 10);
+}
+
+#[test]
+fn a_refusal_says_why_and_for_how_long() {
+    let server = Launch::rules(RULES).start();
+    let allowed = server.api("consume", alice(10)).json();
+    assert_eq!([&allowed["allowed"], &allowed["degraded"]], [true, false]);
+    assert_eq!(allowed["retry_after_ms"], 0);
+    let time = |name: &str| allowed[name].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    assert_eq!(time("full_at").as_second() - time("refill_at").as_second(), 9 * 8640);
+
+    let refused = server.api("consume", alice(1));
+    let wait = refused.json()["retry_after_ms"].as_u64().unwrap();
+    assert!((8_500_000..=8_640_000).contains(&wait), "{wait}");
+    assert_eq!(refused.header("retry-after").unwrap(), wait.div_ceil(1000).to_string());
+    assert_eq!([&refused.json()["reason"], &refused.json()["limit"]], ["exhausted", "day"]);
+
+    let never = server.api("consume", alice(u64::MAX));
+    assert_eq!((never.status, never.header("retry-after")), (429, None));
+    assert_eq!(
+        [&never.json()["reason"], &never.json()["retry_after_ms"]],
+        [&json!("too_costly"), &Value::Null]
+    );
+    assert_says(&server.metrics(), "dripgate_requests_total{rule=\"user\",outcome=\"refused\"} 2");
+}
+
+#[test]
+fn keys_tiers_and_overrides_choose_the_bucket_and_its_limits() {
+    let server = Launch::rules(RULES).start();
+    for (body, remaining) in [
+        (json!({"rule": "user", "key": 42}), json!(9)),
+        (json!({"rule": "user", "key": "42"}), json!(8)),
+        (json!({"rule": "user", "key": "42", "tier": "premium"}), json!(97)),
+        (json!({"rule": "user", "key": "bob", "tier": "unlisted"}), json!(9)),
+        (json!({"rule": "user", "key": "bob", "tier": "staff"}), Value::Null),
+        (json!({"rule": "user", "key": "vip"}), json!(49)),
+        (json!({"rule": "user", "key": ["a:b", "c"]}), json!(9)),
+        (json!({"rule": "user", "key": ["a", "b:c"]}), json!(9)),
+        (json!({"rule": "user", "key": "\"\n\u{1b}é"}), json!(9)),
+        (json!({"rule": "site"}), json!(28)),
+        (json!({"rule": "site", "key": "anyone"}), json!(26)),
+    ] {
+        assert_eq!(outcome(&server, "consume", body.clone()), (200, remaining), "{body}");
+    }
+}
+
+#[test]
+fn several_buckets_pass_or_fail_together() {
+    let server = Launch::rules(RULES).start();
+    let both = json!({"buckets": [{"rule": "site"}, alice(4)]});
+    assert_eq!(server.call("consume", &both).statuses(), [200, 200, 429, 429]);
+    assert_eq!(server.api("consume", both).json()["rule"], "user");
+    assert_eq!([left(&server, json!({"rule": "site"})), left(&server, alice(1))], [26, 2]);
+}
+
+#[test]
+fn a_shadow_rule_counts_and_refuses_no_one() {
+    let server = Launch::rules(RULES).start();
+    let both = json!({"buckets": [{"rule": "trial", "key": "alice"}, alice(1)]});
+    assert_eq!(server.call("consume", &both).statuses(), [200; 3]);
+    assert_eq!(outcome(&server, "consume", json!({"rule": "trial", "key": "alice"})).0, 200);
+    assert_eq!(left(&server, alice(1)), 7);
+    assert_says(&server.metrics(), "{rule=\"trial\",outcome=\"would_refuse\"} 2");
+}
+
+#[test]
+fn a_reservation_is_settled_or_cancelled_once() {
+    let server = Launch::rules(RULES).start();
+    let premium = |cost| json!({"rule": "user", "key": "alice", "tier": "premium", "cost": cost});
+    let reserve = |cost| server.api("reserve", premium(cost)).json()["reservation"].clone();
+    let (first, second, third) = (reserve(40), reserve(30), reserve(20));
+    assert_eq!(reserve(11), Value::Null);
+
+    for (verb, body, remaining) in [
+        ("settle", json!({"reservation": first, "cost": 15}), 35),
+        ("cancel", json!({"reservation": second}), 65),
+        ("settle", json!({"reservation": third, "cost": 50}), 35),
+    ] {
+        assert_eq!(server.api(verb, body.clone()).status, 200);
+        assert_eq!(server.api(verb, body).problem(404)["field"], "reservation");
+        assert_eq!(left(&server, premium(1)), remaining);
+    }
+}
+
+#[test]
+fn an_expired_reservation_keeps_its_cost() {
+    let server = Launch::rules(RULES).start();
+    let mut call = alice(4);
+    call["ttl_ms"] = 1.into();
+    let reserved = server.api("reserve", call).json();
+    let expiry: jiff::Timestamp = reserved["expires_at"].as_str().unwrap().parse().unwrap();
+    wait_until("it has expired", || jiff::Timestamp::now().as_second() > expiry.as_second() + 1);
+    server.api("cancel", json!({"reservation": reserved["reservation"]})).problem(404);
+    assert_eq!(left(&server, alice(1)), 6);
+}
+
+#[test]
+fn an_error_names_its_field_and_charges_nothing() {
+    let server = Launch::rules(RULES).start();
+    for (verb, body, status, field) in [
+        ("consume", json!({"key": "alice"}), 400, "rule"),
+        ("consume", json!({"rule": "usr", "key": "alice"}), 404, "rule"),
+        ("consume", json!({"rule": "user"}), 400, "key"),
+        ("consume", json!({"rule": "user", "key": null}), 400, "key"),
+        ("consume", json!({"rule": "user", "key": []}), 400, "key"),
+        ("consume", json!({"rule": "user", "key": {"id": 1}}), 400, "key"),
+        ("consume", json!({"rule": "user", "key": "alice", "address": "::1"}), 400, "address"),
+        ("consume", json!({"rule": "user", "address": "here"}), 400, "address"),
+        ("consume", json!({"rule": "user", "key": "alice", "cost": -1}), 400, "cost"),
+        ("consume", json!({"rule": "user", "key": "alice", "cost": 1.5}), 400, "cost"),
+        ("consume", json!({"rule": "user", "key": "alice", "cost": "1"}), 400, "cost"),
+        ("consume", json!({"rule": "user", "key": "alice", "limit": "9/s"}), 400, "limit"),
+        ("consume", json!({"rule": "user", "key": "alice", "ttl_ms": 5}), 400, "ttl_ms"),
+        ("consume", json!({"buckets": []}), 400, "buckets"),
+        ("consume", json!({"buckets": vec![alice(1); 99]}), 400, "buckets"),
+        ("consume", json!({"buckets": [alice(1)], "rule": "user"}), 400, "rule"),
+        ("consume", json!({"buckets": [alice(1), {"rule": "user"}]}), 400, "buckets[1].key"),
+        ("consume", json!({"buckets": [alice(1), {"cost": true}]}), 400, "buckets[1].cost"),
+        ("consume", json!({"buckets": [{"buckets": [alice(1)]}]}), 400, "buckets[0].buckets"),
+        ("reserve", json!({"rule": "user", "key": "alice", "ttl_ms": 0}), 400, "ttl_ms"),
+        ("reset", json!({"buckets": [alice(1)]}), 400, "buckets"),
+        ("settle", json!({"reservation": "made-up"}), 400, "cost"),
+        ("settle", json!({"reservation": "made-up", "cost": 1}), 404, "reservation"),
+        ("cancel", json!({}), 400, "reservation"),
+    ] {
+        assert_eq!(server.api(verb, body.clone()).problem(status)["field"], field, "{body}");
+    }
+    assert_says(&server.api("consume", json!({"rule": "usr"})).text, r#"did you mean \"user\""#);
+    let consume = server.call("consume", &alice(1));
+    for text in ["", "{", "[]", "[\"user\", \"alice\"]", "null", "{} {}", &"[".repeat(9999)] {
+        consume.clone().body(text).send().problem(400);
+    }
+    assert_eq!(server.control("/v1/consume").send().header("allow"), Some("POST"));
+    server.control("/v2/consume").send().problem(404);
+    assert_eq!(left(&server, alice(1)), 10);
+}
+
+#[test]
+fn a_body_as_windows_tools_send_it_is_read() {
+    let server = Launch::rules(RULES).start();
+    let call = server.control("/v1/consume").method("POST");
+    let call = call.header("Content-Type", "Application/JSON; charset=utf-8");
+    assert_eq!(call.body(format!("\u{feff}{}\r\n", alice(1))).send().status, 200);
+}

@@ -1,0 +1,91 @@
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::json;
+use testkit::wait_until;
+
+use crate::support::{Dripgate, Launch, Upstream, Wire, assert_says, gateway, rule};
+
+fn impatient(flags: &[&str]) -> (Dripgate, Upstream) {
+    let upstream = Upstream::start();
+    let launch = Launch::rules(&rule("100000/day")).in_front_of(&upstream);
+    (launch.args(&["--client-timeout", "2s"]).args(flags).start(), upstream)
+}
+
+#[test]
+fn oversized_headers_and_api_bodies_are_refused() {
+    let (server, _upstream) = gateway(&rule("9/day"));
+    for call in [server.get("/"), server.control("/healthz")] {
+        assert_eq!(call.clone().header("Cookie", &"x".repeat(60_000)).send().status, 200);
+        assert_eq!(call.header("Cookie", &"x".repeat(1 << 20)).send().status, 431);
+    }
+    let consume = server.call("consume", &json!({"rule": "all", "key": "x".repeat(1 << 20)}));
+    assert_says(&consume.send().problem(413).to_string(), "64 KiB");
+    let chunked = consume.clone().header("Transfer-Encoding", "chunked");
+    chunked.body(format!("100000\r\n{}", " ".repeat(1 << 20))).send().problem(413);
+    consume.header("Content-Length", "1000000000").body("{").send().problem(413);
+}
+
+#[test]
+fn a_connection_over_the_cap_is_told_so_and_health_checks_still_pass() {
+    let upstream = Upstream::start();
+    let launch = Launch::rules(&rule("100000/day")).in_front_of(&upstream);
+    let server = launch.args(&["--max-connections", "2"]).start();
+    let held = [server.get("/").begin(), server.get("/").begin()];
+    server.get("/").send().problem(503);
+    assert_says(&server.metrics(), "dripgate_connections_refused_total{listener=\"gateway\"} 1");
+    drop(held);
+    wait_until("a slot is free", || server.get("/").send().status == 200);
+}
+
+#[test]
+fn a_client_that_stalls_while_it_sends_is_cut_off() {
+    let (server, _upstream) = impatient(&["--idle-timeout", "2s"]);
+    let mut silent = Wire::to(server.gateway);
+    let mut silent_http2 = Wire::to(server.gateway);
+    silent_http2.write("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0");
+    let mut idle = server.get("/").begin();
+    let mut half_head = Wire::to(server.gateway);
+    half_head.write("GET / HTTP/1.1\r\nHost: a\r\n");
+    let half_bodies = [server.get("/").method("PUT"), server.call("consume", &json!({}))]
+        .map(|call| call.header("Content-Length", "9").body("{").begin());
+
+    for mut wire in half_bodies.into_iter().chain([half_head]) {
+        wire.reply().problem(408);
+    }
+    assert_eq!(idle.reply().status, 200);
+    assert_eq!([silent.bytes_until_closed(), idle.bytes_until_closed()], [0, 0]);
+    silent_http2.bytes_until_closed();
+}
+
+#[test]
+fn a_client_that_stops_reading_loses_its_connection() {
+    let (server, _upstream) = impatient(&["--max-connections", "1"]);
+    let mut stuck = server.get("/download?size=1073741824").begin();
+    assert_eq!(stuck.head().status, 200);
+    wait_until("its slot is free", || server.get("/").send().status == 200);
+    assert!(stuck.bytes_until_closed() < 1 << 30);
+}
+
+#[test]
+fn a_quiet_stream_and_a_steady_upload_outlast_every_timeout() {
+    let (server, upstream) = impatient(&["--idle-timeout", "2s", "--upstream-timeout", "2s"]);
+    let mut events = server.get("/events").begin();
+    events.head();
+    events.chunk();
+    let mut upload = server.get("/").method("PUT").header("Content-Length", "30").begin();
+    for _ in 0..30 {
+        upload.write("x");
+        sleep(Duration::from_millis(100));
+    }
+    assert_eq!(upload.reply().status, 200);
+    upstream.ask("/release");
+    assert_eq!(events.chunk(), "data: second\n\n");
+}
+
+#[test]
+fn a_malformed_body_is_the_clients_fault_and_earns_no_refund() {
+    let (server, _upstream) = gateway(&(rule("1/day") + "refund_on = ['5xx']"));
+    let call = server.get("/").method("PUT").header("Transfer-Encoding", "chunked");
+    assert_eq!(call.body("2\r\nhi\r\nnonsense\r\n").statuses(), [400, 429]);
+}

@@ -1,0 +1,190 @@
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use jsonwebtoken::{EncodingKey, Header};
+use serde_json::{Value, json};
+use testkit::wait_until;
+
+use crate::support::{Call, Dripgate, Launch, assert_says, binary, rule};
+
+const SECRET: &str = "hunter2-hunter2-hunter2-hunter2-hunter2";
+const LATER: u64 = 7_258_118_400;
+
+/// Public keys, each with tokens of the premium plan that Node's `crypto` signed.
+fn signers() -> Vec<Value> {
+    serde_json::from_str(include_str!("signed-tokens.json")).unwrap()
+}
+
+fn signed(secret: &str, claims: &Value) -> String {
+    let key = EncodingKey::from_secret(secret.as_bytes()).unwrap();
+    jsonwebtoken::encode(&Header::default(), claims, &key).unwrap()
+}
+
+fn launch(section: &str) -> Launch {
+    let tiers = "key = ['identity.user']\ntiers.premium.main = '99999/365d'\n";
+    Launch::rules(&(rule("9999/365d") + tiers + section))
+}
+
+fn request(server: &Dripgate) -> Call {
+    let call = server.control("/v1/forward-auth").header("X-Forwarded-For", "203.0.113.7");
+    call.header("X-Forwarded-Method", "GET").header("X-Forwarded-Uri", "/")
+}
+
+fn is_premium(call: Call) -> bool {
+    call.send().header("ratelimit-policy").unwrap().contains("q=99999;")
+}
+
+fn used(server: &Dripgate, field: &str, value: &str) -> u64 {
+    let bucket = server.api("inspect", json!({"rule": "all", field: value})).json();
+    9999 - bucket["remaining"].as_u64().unwrap()
+}
+
+#[test]
+fn only_a_fully_valid_token_names_a_user_and_a_tier() {
+    let section =
+        "[jwt]\nalgorithms = ['HS256']\nsecret_env = 'SECRET'\nissuer = 'us'\naudience = 'api'
+                   identity.user = 'org.id'\ntier = 'https://app.test/plan'";
+    let server = launch(section).env("SECRET", SECRET).args(&["--log-level", "trace"]).start();
+    let valid = json!({
+        "org": {"id": 7}, "https://app.test/plan": "premium", "iss": "us", "aud": ["api"], "exp": LATER
+    });
+    let token = signed(SECRET, &valid);
+    assert!(is_premium(request(&server).header("Authorization", &format!("bearer  {token}"))));
+
+    let changes =
+        [("exp", json!(1)), ("nbf", json!(LATER)), ("iss", json!("them")), ("aud", json!("b"))];
+    let omissions = ["exp", "iss", "aud"].map(|claim| (claim, Value::Null));
+    let mut bad: Vec<_> = (changes.into_iter().chain(omissions))
+        .map(|(claim, value)| {
+            let mut claims = valid.clone();
+            claims[claim] = value;
+            claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+            signed(SECRET, &claims)
+        })
+        .collect();
+    let unsigned = [json!({"alg": "none"}), valid.clone()].map(|it| BASE64.encode(it.to_string()));
+    bad.extend([signed("another", &valid), unsigned.join(".") + ".", "a.b.c".into(), "é".into()]);
+    for token in &bad {
+        assert!(!is_premium(request(&server).bearer(token)), "{token}");
+    }
+    assert!(!is_premium(request(&server).bearer(&token).bearer(&token)));
+    assert_eq!([used(&server, "key", "7"), used(&server, "address", "203.0.113.7")], [1, 12]);
+    let output = server.output();
+    assert_says(&output, "it has expired");
+    assert!(!output.contains("hunter2") && !output.contains("eyJ"));
+}
+
+#[test]
+fn every_algorithm_verifies_from_pem_and_from_jwks() {
+    let jwks = json!({"keys": signers().iter().map(|it| &it["jwk"]).chain([&json!({"kty": 1})]).collect::<Vec<_>>()});
+    for signer in signers() {
+        let tokens = signer["tokens"].as_object().unwrap();
+        let algorithms = json!(tokens.keys().collect::<Vec<_>>());
+        let pem = signer["pem"].as_str().unwrap().replace('\n', "\r\n");
+        for (source, key) in [("public_key_file", pem), ("jwks_file", jwks.to_string())] {
+            let section =
+                format!("[jwt]\nalgorithms = {algorithms}\n{source} = 'key'\ntier = 'plan'");
+            let server = launch(&section).file("key", key).start();
+            for (algorithm, token) in tokens {
+                let token = token.as_str().unwrap();
+                assert!(is_premium(request(&server).bearer(token)), "{algorithm} from {source}");
+                assert_eq!(used(&server, "key", algorithm), 1);
+                let mut parts: Vec<_> = token.split('.').map(str::to_owned).collect();
+                parts[1] = BASE64.encode(json!({"plan": "premium", "exp": LATER}).to_string());
+                assert!(!is_premium(request(&server).bearer(&parts.join("."))), "{algorithm}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_algorithm_that_is_not_pinned_is_not_accepted() {
+    let rsa = &signers()[0];
+    let pem = rsa["pem"].as_str().unwrap();
+    let section = "[jwt]\nalgorithms = ['RS256']\npublic_key_file = 'key'\ntier = 'plan'";
+    let server = launch(section).file("key", pem).start();
+    let public_key_as_secret = signed(pem, &json!({"plan": "premium", "exp": LATER}));
+    for token in [rsa["tokens"]["RS512"].as_str().unwrap(), &public_key_as_secret] {
+        assert!(!is_premium(request(&server).bearer(token)));
+    }
+}
+
+#[test]
+fn a_published_key_set_is_followed_through_a_rotation_and_an_outage() {
+    let signers = signers();
+    let published = Arc::new(Mutex::new(json!({"keys": [signers[0]["jwk"]]})));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/keys", listener.local_addr().unwrap());
+    let served = Arc::clone(&published);
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", served.lock().unwrap());
+        }
+    });
+    let section =
+        format!("[jwt]\nalgorithms = ['RS256', 'ES256']\njwks_url = '{url}'\ntier = 'plan'");
+    let server = launch(&section).start();
+    let accepts = |token: &Value| is_premium(request(&server).bearer(token.as_str().unwrap()));
+    let (old, new) = (&signers[0]["tokens"]["RS256"], &signers[1]["tokens"]["ES256"]);
+    assert!(accepts(old));
+
+    *published.lock().unwrap() = json!({"keys": [signers[1]["jwk"]]});
+    wait_until("the new key is known", || accepts(new));
+    *published.lock().unwrap() = json!("down for maintenance");
+    assert!(!accepts(old));
+    server.process.hang_up();
+    server.wait_for_log("cannot fetch the JWKS", 1);
+    assert!(accepts(new));
+}
+
+#[test]
+fn a_known_api_key_names_its_owner_and_unknown_ones_share_their_address() {
+    let made = binary().args(["api-key", "al \"ice\"", "--tier", "premium"]).output().unwrap();
+    let (entry, notice) =
+        (String::from_utf8(made.stdout).unwrap(), String::from_utf8(made.stderr).unwrap());
+    let key = notice.split_whitespace().last().unwrap();
+    assert!(key.len() > 40 && !entry.contains(key));
+    let server = launch("[api_keys]\nfile = 'keys.toml'").file("keys.toml", entry).start();
+    let with_key = |key: &str| is_premium(request(&server).header("X-API-Key", key));
+
+    assert_eq!([key, "guess-1", "guess-2", ""].map(with_key), [true, false, false, false]);
+    assert_eq!(
+        [used(&server, "key", "al \"ice\""), used(&server, "address", "203.0.113.7")],
+        [1, 3]
+    );
+
+    fs::write(server.path("old.key"), "an old key\r\n").unwrap();
+    let mut import = binary();
+    import.args(["api-key", "bob", "--field", "tier=premium", "--stdin"]);
+    let imported = import.stdin(fs::File::open(server.path("old.key")).unwrap()).output().unwrap();
+    fs::write(server.path("keys.toml"), imported.stdout).unwrap();
+    server.wait_for_log("reloaded rules", 1);
+    assert_eq!([key, "an old key"].map(with_key), [false, true]);
+}
+
+#[test]
+fn a_mistake_in_the_credentials_stops_the_start_and_shows_no_secret() {
+    let jwt = |settings: &str| launch(&format!("[jwt]\n{settings}")).file("secret", SECRET);
+    let keys = |text: &str| launch("[api_keys]\nfile = 'keys'").file("keys", text);
+    for (launch, cause) in [
+        (jwt("secret_file = 'secret'"), "algorithms"),
+        (jwt("algorithms = []\nsecret_file = 'secret'"), "name an algorithm"),
+        (jwt("algorithms = ['none']\nsecret_file = 'secret'"), "HS256"),
+        (jwt("algorithms = ['RS256']\nsecret_file = 'secret'"), "another kind of key"),
+        (jwt("algorithms = ['RS256']\npublic_key_file = 'secret'"), "PEM public key"),
+        (jwt("algorithms = ['HS256']"), "exactly one of"),
+        (jwt("algorithms = ['HS256']\nsecret = 'hunter2'"), "secret_env"),
+        (jwt("algorithms = ['HS256']\nsecret_env = 'hunter2'"), "is not set"),
+        (keys("# mine\nhunter2"), "keys: line 2"),
+        (keys("hunter2 = { user = 'alice' }"), "keys: line 1"),
+    ] {
+        let failure = launch.failure();
+        assert_says(&failure, cause);
+        assert!(!failure.contains("hunter2"), "{failure}");
+    }
+}

@@ -1,0 +1,18 @@
+//! The `dripgate` binary, as its users run it.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod api;
+mod client_limits;
+mod forward_auth;
+mod gateway;
+mod identity;
+mod lifecycle;
+mod openapi;
+mod protocols;
+mod reload;
+mod shared;
+mod start;
+mod streams;

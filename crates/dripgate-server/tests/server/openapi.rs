@@ -1,0 +1,118 @@
+use serde_json::{Value, json};
+use testkit::{Redis, free_port};
+
+use crate::support::{Dripgate, Launch, Reply};
+
+struct Document(Value);
+
+impl Document {
+    fn of(server: &Dripgate) -> Self {
+        Self(server.control("/v1/openapi.json").send().json())
+    }
+
+    fn resolve<'a>(&'a self, node: &'a Value) -> &'a Value {
+        node["$ref"].as_str().map_or(node, |link| self.0.pointer(&link[1..]).expect(link))
+    }
+
+    /// Knows the keywords that the document uses.
+    fn check(&self, schema: &Value, value: &Value) {
+        let schema = self.resolve(schema);
+        let kind = match value {
+            Value::Null => "null",
+            Value::Bool(_) => "boolean",
+            Value::Number(_) => "integer",
+            Value::String(_) => "string",
+            Value::Array(_) => "array",
+            Value::Object(_) => "object",
+        };
+        let lists = |list: &Value, item: &Value| {
+            list == item || list.as_array().is_some_and(|it| it.contains(item))
+        };
+        assert!(
+            lists(&schema["type"], &kind.into()) || lists(&schema["enum"], value),
+            "{value} is no {schema}"
+        );
+        if let (Some("date-time"), Some(text)) = (schema["format"].as_str(), value.as_str()) {
+            text.parse::<jiff::Timestamp>().unwrap();
+        }
+        for name in schema["required"].as_array().into_iter().flatten() {
+            assert!(value.get(name.as_str().unwrap()).is_some(), "{value} lacks {name}");
+        }
+        for (name, field) in value.as_object().into_iter().flatten() {
+            match schema["properties"].get(name) {
+                Some(property) => self.check(property, field),
+                None => {
+                    assert_ne!(schema["additionalProperties"], false, "{name} is not described")
+                }
+            }
+        }
+    }
+
+    fn check_reply(&self, operation: &Value, reply: &Reply) {
+        let responses = &operation["responses"];
+        let response = responses.get(reply.status.to_string()).unwrap_or(&responses["default"]);
+        let content = &self.resolve(response)["content"];
+        let Some(kind) = reply.header("content-type") else { return assert!(content.is_null()) };
+        let described =
+            content.get(kind.split(';').next().unwrap()).unwrap_or_else(|| panic!("{reply:?}"));
+        if let Some(schema) = described.get("schema") {
+            self.check(schema, &reply.json());
+        }
+    }
+
+    fn operations(&self, method: &'static str) -> impl Iterator<Item = (&String, &Value)> {
+        let paths = self.0["paths"].as_object().unwrap();
+        paths.iter().filter_map(move |(path, item)| Some((path, item.get(method)?)))
+    }
+}
+
+const RULES: &str =
+    "[[rule]]\nname = 'default'\nmatch = ['/**']\nlimits.day = '100/day'\non_outage = 'deny'";
+
+#[test]
+fn every_example_works_and_every_answer_is_as_described() {
+    let redis = Redis::start();
+    let server = Launch::rules(RULES).redis(&redis.url()).start();
+    let cut_off = Launch::rules(RULES)
+        .args(&["--redis", &format!("redis://127.0.0.1:{}", free_port())])
+        .start();
+    let document = Document::of(&server);
+    assert_eq!(document.operations("post").count(), 8);
+    for (path, operation) in document.operations("post") {
+        let verb = path.strip_prefix("/v1/").unwrap();
+        let request = &operation["requestBody"]["content"]["application/json"];
+        let mut example = request["example"].clone();
+        document.check(&request["schema"], &example);
+        if let Some(id) = example.get_mut("reservation") {
+            *id = server.api("reserve", json!({"rule": "default", "key": "bob"})).json()["reservation"].clone();
+        }
+        for (server, body, status) in
+            [(&server, &example, 200), (&cut_off, &example, 503), (&server, &json!({}), 400)]
+        {
+            let reply = server.api(verb, body.clone());
+            assert_eq!(reply.status, status, "{path}: {reply:?}");
+            document.check_reply(operation, &reply);
+        }
+        if operation["responses"].get("429").is_some() {
+            example["cost"] = 101.into();
+            let refusal = server.api(verb, example.clone());
+            assert_eq!(refusal.status, 429);
+            document.check_reply(operation, &refusal);
+        }
+        for field in document.resolve(&request["schema"])["properties"].as_object().unwrap().keys()
+        {
+            let problem = server.api(verb, json!({field: {}})).problem(400);
+            assert_eq!(&problem["field"], field);
+            assert!(!problem["detail"].to_string().contains("unknown field"), "{path}: {problem}");
+        }
+    }
+    for (path, operation) in document.operations("get") {
+        let call = server.control(path).header("X-Forwarded-For", "203.0.113.7");
+        let call = call.header("X-Forwarded-Method", "GET").header("X-Forwarded-Uri", "/");
+        assert_eq!(call.send().status, 200, "{path}");
+        document.check_reply(operation, &call.send());
+        server.api("consume", json!({"rule": "default", "key": "203.0.113.7", "cost": 98}));
+        document.check_reply(operation, &call.send());
+        server.api("reset", json!({"rule": "default", "key": "203.0.113.7"}));
+    }
+}

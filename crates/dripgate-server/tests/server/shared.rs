@@ -1,0 +1,124 @@
+use std::thread;
+
+use serde_json::json;
+use testkit::{Cluster, Redis, Sentinel, free_port, wait_until};
+
+use crate::support::{Launch, Upstream, Wire, assert_says, rule};
+
+/// Every connection is open before any request is sent, and every request before any reply is read.
+fn two_servers_admit_exactly_the_limit(url: &str) {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    // One burst at a time keeps the test within common limits on open files.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    let servers = [(); 2].map(|()| Launch::new(&["--limit", "1000/day"]).redis(url).start());
+    let calls =
+        servers.each_ref().map(|it| it.call("consume", &json!({"rule": "default", "key": "a"})));
+    let mut wires: Vec<_> = (0..5000).map(|index| Wire::to(servers[index % 2].control)).collect();
+    for (wire, call) in wires.iter_mut().zip(calls.iter().cycle()) {
+        wire.write(call.to_text());
+    }
+    let replies: Vec<_> = wires.iter_mut().map(Wire::reply).collect();
+    let count = |status| replies.iter().filter(|reply| reply.status == status).count();
+    assert_eq!([count(200), count(429)], [1000, 4000]);
+    assert!(replies.iter().all(|reply| reply.json()["degraded"] == false));
+}
+
+#[test]
+fn two_servers_share_one_limit_on_standalone_redis() {
+    let redis = Redis::start();
+    two_servers_admit_exactly_the_limit(&redis.url());
+}
+
+#[test]
+fn two_servers_share_one_limit_on_sentinel() {
+    let sentinel = Sentinel::start();
+    two_servers_admit_exactly_the_limit(&sentinel.url());
+}
+
+#[test]
+fn two_servers_share_one_limit_on_a_cluster() {
+    let cluster = Cluster::start();
+    two_servers_admit_exactly_the_limit(&cluster.url());
+}
+
+#[test]
+fn three_gateways_on_a_cluster_together_admit_exactly_the_limit() {
+    let (cluster, upstream) = (Cluster::start(), Upstream::start());
+    let launch = || Launch::rules(&rule("200/365d")).redis(&cluster.url()).in_front_of(&upstream);
+    let gateways = [(); 3].map(|()| launch().start());
+    let statuses = thread::scope(|scope| {
+        let clients = gateways.iter().cycle().take(30).map(|it| it.get("/"));
+        let clients: Vec<_> =
+            clients.map(|call| scope.spawn(move || call.statuses::<20>())).collect();
+        clients.into_iter().flat_map(|client| client.join().unwrap()).collect::<Vec<_>>()
+    });
+    let count = |wanted| statuses.iter().filter(|&&status| status == wanted).count();
+    assert_eq!([count(200), count(429)], [200, 400]);
+    assert_eq!(upstream.ask("/seen").as_array().unwrap().len(), 200);
+}
+
+#[test]
+fn a_reservation_is_spent_once_on_whichever_server_gets_it_first() {
+    let redis = Redis::start();
+    let servers = [(); 3].map(|()| Launch::rules(crate::api::RULES).redis(&redis.url()).start());
+    let alice = json!({"rule": "user", "key": "alice", "tier": "premium"});
+    let reserve = json!({"buckets": [alice, {"rule": "site"}], "cost": 20});
+    let reservation = &servers[0].api("reserve", reserve).json()["reservation"];
+
+    let settle = json!({"reservation": reservation, "cost": 5});
+    let racing: Vec<_> =
+        (0..20).map(|index| servers[1 + index % 2].call("settle", &settle).begin()).collect();
+    let mut statuses: Vec<_> = racing.into_iter().map(|mut wire| wire.reply().status).collect();
+    statuses.sort();
+    assert_eq!(statuses, [&[200][..], &[404; 19]].concat());
+    let left = |bucket| servers[0].api("inspect", bucket).json()["remaining"].clone();
+    assert_eq!([left(alice), left(json!({"rule": "site"}))], [95, 25]);
+}
+
+#[test]
+fn the_server_starts_before_redis_and_joins_it_later() {
+    let rules = ["local", "allow", "deny"].map(|choice| {
+        let setting =
+            if choice == "local" { String::new() } else { format!("on_outage = '{choice}'") };
+        format!(
+            "[[rule]]\nname = '{choice}'\nmatch = ['/{choice}']\nlimits.day = '2/day'\n{setting}\n"
+        )
+    });
+    let (port, upstream) = (free_port(), Upstream::start());
+    let url = format!("redis://:hunter2@127.0.0.1:{port}");
+    let server =
+        Launch::rules(&rules.concat()).env("REDIS_URL", url).in_front_of(&upstream).start();
+    let consume = |rule| server.api("consume", json!({"rule": rule, "key": "alice"}));
+
+    assert_eq!(server.get("/local").statuses(), [200, 200, 429]);
+    assert_eq!(server.get("/allow").statuses(), [200; 3]);
+    assert_eq!(server.get("/allow").send().header("ratelimit"), None);
+    server.get("/deny").send().problem(503);
+    for (rule, status, remaining) in
+        [("local", 200, Some(1)), ("allow", 200, None), ("deny", 503, None)]
+    {
+        let reply = consume(rule);
+        assert_eq!((reply.status, reply.json()["remaining"].as_u64()), (status, remaining));
+        assert_eq!(reply.json()["degraded"], true);
+    }
+    server.api("reset", json!({"rule": "local", "key": "alice"})).problem(503);
+    assert_eq!(server.control("/readyz").send().status, 200);
+    assert_says(&server.metrics(), "dripgate_store_degraded 1");
+
+    let redis = Redis::builder().port(port).password("hunter2").start();
+    wait_until("the server has joined Redis", || consume("deny").json()["degraded"] == false);
+    assert!(redis.query::<u32>("DBSIZE") > 0);
+    wait_until("it says so unprompted", || server.metrics().contains("store_degraded 0"));
+    assert!(!server.output().contains("hunter2"));
+}
+
+#[test]
+fn a_wrong_password_stops_the_start_and_is_not_shown() {
+    let redis = Redis::builder().password("right").start();
+    let url = format!("redis://:hunter2@{}\n", redis.address());
+    let launch = Launch::rules(&rule("9/day")).file("url", url).args(&["--redis-file", "url"]);
+    let failure = launch.failure();
+    assert_says(&failure, "password");
+    assert!(!failure.contains("hunter2"));
+}
