@@ -12,7 +12,7 @@ use super::charge::{Charge, Charges};
 use super::fields::Advert;
 use super::index::Index;
 use super::matching::Matcher;
-use super::telemetry::Instruments;
+use super::telemetry::{self, Instruments};
 use super::{Explanation, Reason, Rejection, Request, Verdict, address, explain};
 use crate::rules::network::ClientIp;
 use crate::rules::{Rule, Rules};
@@ -91,7 +91,9 @@ impl Active {
             let rule = self.rule(position);
             match matcher.key(rule) {
                 Ok(key) => charges.extend(Charge::new(position, rule, matcher.tier(), key)),
-                Err(_) if rule.is_shadow() => {}
+                Err(reason) if rule.is_shadow() => {
+                    telemetry::report_lost(&Rejection::new(reason).detail())
+                }
                 Err(reason) => return Err(reason),
             }
         }

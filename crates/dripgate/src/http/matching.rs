@@ -107,12 +107,20 @@ impl<'a> Matcher<'a> {
     fn key_header(&self, rule: &Rule, name: &str) -> SmallVec<[&'a [u8]; 2]> {
         let is_forged = rule.0.trusted_headers.iter().any(|trusted| trusted == name)
             && !address::is_from_trusted_proxy(self.request.client, self.active.client_ip());
-        if is_forged { SmallVec::new() } else { self.request.headers.lines(name) }
+        if is_forged {
+            return SmallVec::new();
+        }
+        let mut lines = self.request.headers.lines(name);
+        // HTTP/2 sends the host apart from the headers.
+        lines.extend(self.request.host.filter(|_| name == "host").map(str::as_bytes));
+        lines
     }
 
     fn query(&self, name: &str) -> impl Iterator<Item = std::borrow::Cow<'a, str>> {
-        let query = self.request.query.split('#').next().unwrap_or_default();
-        form_urlencoded::parse(query.as_bytes())
+        // Only some backends end the query at a `#`.
+        let cut = self.request.query.split_once('#').map(|(query, _)| query);
+        (cut.into_iter().chain([self.request.query]))
+            .flat_map(|query| form_urlencoded::parse(query.as_bytes()))
             .filter_map(move |(field, value)| field.eq_ignore_ascii_case(name).then_some(value))
     }
 

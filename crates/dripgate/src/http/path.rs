@@ -26,6 +26,10 @@ const MERGES_SLASHES_BEFORE_DOTS: Habits = 1 << 5;
 const RESOLVES_DOTS: Habits = 1 << 6;
 const RESOLVES_ENCODED_DOTS: Habits = 1 << 7;
 const MERGES_SLASHES: Habits = 1 << 8;
+/// A proxy tidies the path, and the server behind it finds more dot segments in the result.
+const IS_TIDIED_AGAIN: Habits = 1 << 9;
+
+const THOROUGH: Habits = !(READS_A_HOST | IS_TIDIED_AGAIN);
 
 /// A request's path under every reading.
 pub(super) struct Path<'a> {
@@ -74,7 +78,7 @@ impl<'a> Path<'a> {
 pub fn canonical_path(path: &str) -> Cow<'_, str> {
     match is_plain(path) {
         true => Cow::Borrowed(path),
-        false => Cow::Owned(reading(path, !READS_A_HOST)),
+        false => Cow::Owned(reading(path, THOROUGH)),
     }
 }
 
@@ -106,6 +110,7 @@ fn habits_that_matter(raw: &str, decoded: &str) -> Habits {
         (RESOLVES_DOTS, has_dots),
         (RESOLVES_ENCODED_DOTS, has_dots && raw != decoded),
         (MERGES_SLASHES, has_empty),
+        (IS_TIDIED_AGAIN, has_dots),
     ]
     .into_iter()
     .filter_map(|(habit, matters)| matters.then_some(habit))
@@ -147,7 +152,8 @@ fn reading(raw: &str, habits: Habits) -> String {
         }
     }
     segments.retain(|segment| !(segment.is_empty() && has(MERGES_SLASHES)));
-    format!("/{}", segments.join("/"))
+    let path = format!("/{}", segments.join("/"));
+    if has(IS_TIDIED_AGAIN) { reading(&path, THOROUGH) } else { path }
 }
 
 fn before(text: &str, end: char) -> &str {

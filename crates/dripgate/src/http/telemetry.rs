@@ -148,11 +148,11 @@ pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error
     }
 }
 
-/// Reports a failure of the store that cost no request its answer.
-pub(super) fn report_store_error(error: &crate::Error) {
+/// Reports a failure that cost no request its answer.
+pub(super) fn report_lost(cause: &dyn fmt::Display) {
     static THINNER: Thinner = Thinner::new();
     if let Some(suppressed) = THINNER.admit(SystemTime::now()) {
-        tracing::warn!(%error, suppressed, "a refund, a settlement or a shadow charge was lost");
+        tracing::warn!(%cause, suppressed, "a refund, a settlement or a shadow charge was lost");
     }
 }
 

@@ -105,7 +105,7 @@ impl Verdict {
         // Each is asked alone, so that it can keep no other from being charged.
         for shadow in charges.iter_mut().filter(|charge| charge.is_shadow && is_allowed) {
             if let Err(error) = Charge::ask(active, &mut [shadow], holds).await {
-                telemetry::report_store_error(&error);
+                telemetry::report_lost(&error);
             }
         }
         Ok(())
@@ -206,7 +206,7 @@ impl Verdict {
                     Some(cost) => hold.settle(cost).await,
                     None => hold.cancel().await,
                 };
-                corrected.unwrap_or_else(|error| telemetry::report_store_error(&error));
+                corrected.unwrap_or_else(|error| telemetry::report_lost(&error));
             }
         }
     }

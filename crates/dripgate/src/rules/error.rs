@@ -8,6 +8,7 @@ use crate::rate::Misread;
 
 /// The most of a line that a report shows on either side of the fault.
 const EXCERPT_CHARS: usize = 100;
+const MESSAGE_CHARS: usize = 400;
 
 /// Why rules could not be read or built.
 ///
@@ -165,11 +166,11 @@ fn printable(text: impl Iterator<Item = char>) -> String {
 impl fmt::Display for RulesError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Report { message, help, file, excerpt, .. } = &*self.0;
-        f.write_str(&printable(message.chars()))?;
+        f.write_str(&printable(message.chars().take(MESSAGE_CHARS)))?;
         if let Some(file) = file {
             write!(f, "\n  --> {file}")?;
         }
-        let help = help.as_ref().map(|help| printable(help.chars()));
+        let help = help.as_ref().map(|help| printable(help.chars().take(MESSAGE_CHARS)));
         let Some(Excerpt { line, column, before, fault, after }) = excerpt else {
             return help.map_or(Ok(()), |help| write!(f, "\n  help: {help}"));
         };

@@ -8,6 +8,7 @@ use super::read_limit::{self, Written};
 use super::variants::Changes;
 use super::{HeaderStyle, Result, Rule, RuleBuilder, Rules, RulesBuilder, RulesError};
 use crate::OnOutage;
+use crate::limit::check_period;
 use crate::rate::read_period;
 
 pub(super) const SECTIONS: [&str; 3] = ["rule", "client_ip", "response"];
@@ -100,7 +101,10 @@ fn rule(table: &Field<'_>) -> Result<RuleBuilder> {
             "cost_header" => rule.cost_header = Some(field.text()?),
             "refund_on" => rule.refund_on = field.texts()?,
             "ban" => {
-                let period = |text: &str| read_period(text).map_err(RulesError::misread);
+                let period = |text: &str| {
+                    let period = read_period(text).map_err(RulesError::misread)?;
+                    check_period("the ban", period).map(|()| period).map_err(RulesError::new)
+                };
                 rule.ban = Some(parse(&field.text()?, period)?);
             }
             "on_outage" => {

@@ -70,6 +70,13 @@ pub(super) fn read(field: &Field<'_>, replaced: Option<&Written>) -> Result<Writ
         None => field.text()?,
     };
 
+    #[cfg(feature = "calendar")]
+    if let Some(zone) = &kind.time_zone {
+        check(
+            &Limit::calendar_window(field.name, 1, crate::Calendar::Day, zone.get_ref()),
+            zone.span(),
+        )?;
+    }
     let mut limit = parse(&rate, |rate| of_kind(field.name, rate, &kind))?;
     check(&limit, rate.span())?;
     // In this order each is checked against those before it, and an error points at its cause.
