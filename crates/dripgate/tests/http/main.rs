@@ -1,0 +1,14 @@
+//! The gate and its adapters, over real sockets wherever a framework could make a difference.
+
+mod adapters;
+mod addresses;
+mod client;
+mod gate;
+mod grpc;
+mod keys;
+mod multi_tenant;
+mod outcomes;
+mod paths;
+mod responses;
+mod servers;
+mod telemetry;

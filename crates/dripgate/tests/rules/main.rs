@@ -1,0 +1,4 @@
+//! Reading and checking rules.
+
+mod errors;
+mod reading;
