@@ -9,10 +9,13 @@ use support::proxies::Proxied;
 
 #[test]
 fn traefik_ends_in_a_real_429() {
-    let traefik = Proxied::start("traefik.yml", |_, port| {
+    let traefik = Proxied::start("traefik-dynamic.yml", |_, port| {
         let mut traefik = Command::new("traefik");
         traefik.arg(format!("--entrypoints.web.address=127.0.0.1:{port}"));
-        traefik.args(["--providers.file.filename=traefik.yml", "--global.checknewversion=false"]);
+        traefik.args([
+            "--providers.file.filename=traefik-dynamic.yml",
+            "--global.checknewversion=false",
+        ]);
         traefik
     });
     traefik.check_limiting();

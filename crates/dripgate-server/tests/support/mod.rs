@@ -1,7 +1,7 @@
 //! Runs the real binary, a Python upstream and real proxies, and talks to them.
 
 // Each test target uses its own part of this.
-#![allow(dead_code, unreachable_pub)]
+#![allow(dead_code, unreachable_pub, unused_imports)]
 
 mod call;
 pub mod proxies;

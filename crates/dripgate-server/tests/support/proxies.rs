@@ -1,10 +1,11 @@
 //! Real proxies on the shipped configurations, and what each of them must do.
 
 use std::fs;
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
 
-use testkit::{Process, free_port, wait_for_port, wait_until};
+use testkit::{Process, free_port, wait_until};
 
 use super::{Call, Dripgate, Launch, Upstream, assert_says, repository};
 
@@ -51,8 +52,12 @@ impl Proxied {
         let log = fs::File::create(server.path("proxy.log")).unwrap();
         let mut command = command(&directory, port);
         command.current_dir(&directory).stdout(log.try_clone().unwrap()).stderr(log);
-        let proxy = Process::spawn(&mut command);
-        wait_for_port(port);
+        let mut proxy = Process::spawn(&mut command);
+        wait_until("the proxy listens", || {
+            let log = || fs::read_to_string(server.path("proxy.log")).unwrap();
+            assert!(proxy.is_running(), "the proxy exited: {}", log());
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
         wait_until("the proxy has its routes", || Call::get(port, "/").send().status == 200);
         Self { port, upstream, _proxy: proxy, _server: server }
     }

@@ -1,7 +1,7 @@
 # Traefik asks Dripgate (8081) about each request, then forwards it to the app (3000).
 # This is dynamic configuration, for the file provider:
 #
-#   traefik --entrypoints.web.address=:8080 --providers.file.filename=traefik.yml
+#   traefik --entrypoints.web.address=:8080 --providers.file.filename=traefik-dynamic.yml
 
 http:
   routers:
