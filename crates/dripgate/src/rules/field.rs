@@ -5,6 +5,7 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::spelling::is_invisible;
 use super::{Result, RulesError};
 
 /// Text and where it was written. Text from code has an empty span.
@@ -71,6 +72,13 @@ impl<'a> Field<'a> {
         match self.value.get_ref() {
             DeValue::String(text) => {
                 let trimmed = text.trim();
+                // In a pattern or a key, it would silently match nothing.
+                if trimmed.contains(|c: char| is_invisible(c) && !c.is_whitespace()) {
+                    return Err(RulesError::at(
+                        span,
+                        format!("{trimmed:?} has an invisible character"),
+                    ));
+                }
                 let start = span.start + 1 + text.len() - text.trim_start().len();
                 let is_verbatim = span.len() == text.len() + 2 && !trimmed.is_empty();
                 let span = if is_verbatim { start..start + trimmed.len() } else { span };

@@ -9,6 +9,7 @@ use serde_core::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
+use super::spelling::is_invisible;
 use super::{Result, Rules, RulesError, read};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -89,16 +90,30 @@ impl RulesFile {
             _ => RulesError::new(message),
         };
         let Some(span) = error.span() else { return self.place(report) };
-        let fault = self.text.get(span.start..).and_then(|rest| rest.lines().next());
-        let report = match fault.is_some_and(|fault| fault.contains(['“', '”', '‘', '’'])) {
-            true => report.with_help("use straight quotes (\"), not curly ones"),
-            false => report,
+        let start = self.text.floor_char_boundary(span.start);
+        let line =
+            self.text[self.text[..start].rfind('\n').map_or(0, |end| end + 1)..].lines().next();
+        let report = match line.and_then(lookalike) {
+            Some(cause) if report.help().is_none() => report.with_help(cause),
+            _ => report,
         };
         self.place(report.spanning(span))
     }
 
     fn place(&self, error: RulesError) -> RulesError {
         error.in_file(&self.name, &self.text)
+    }
+}
+
+/// What word processors and web pages put in a line that looks right and is not TOML.
+fn lookalike(line: &str) -> Option<&'static str> {
+    let line = line.trim_start_matches('\u{feff}');
+    if line.contains(['“', '”', '‘', '’']) {
+        Some("use straight quotes (\"), not curly ones")
+    } else if line.contains(is_invisible) {
+        Some("the line has a no-break space or an invisible character; type it again")
+    } else {
+        line.starts_with("```").then_some("leave out the Markdown fence")
     }
 }
 

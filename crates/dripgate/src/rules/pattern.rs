@@ -60,7 +60,10 @@ impl Methods {
 
     fn parse(list: &str) -> Result<Self> {
         let mut methods = Self(0);
-        for word in list.split([',', '|', ' ', '\t']).filter(|word| !word.is_empty()) {
+        for word in list
+            .split(|c: char| c == ',' || c == '|' || c.is_whitespace())
+            .filter(|word| !word.is_empty())
+        {
             methods = match Self::named(word.as_bytes()) {
                 _ if word == "*" => Self::ANY,
                 Self::OTHER if word.contains('.') || word.ends_with(':') => {

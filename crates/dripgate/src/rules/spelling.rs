@@ -15,6 +15,12 @@ pub(crate) fn fold(text: &str) -> Cow<'_, str> {
     text.chars().flat_map(char::to_uppercase).filter_map(|c| c.to_lowercase().next()).collect()
 }
 
+/// Whether a character comes along unseen when text is copied from a page.
+pub(super) fn is_invisible(c: char) -> bool {
+    let has_no_width = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
+    has_no_width || (c.is_whitespace() && !c.is_ascii())
+}
+
 /// A path segment decoded once, without the padding that some backends trim.
 pub(crate) fn decode_segment(raw: &str) -> Cow<'_, str> {
     let is_padding = |c: char| c.is_whitespace() || c.is_control();

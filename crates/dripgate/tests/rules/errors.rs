@@ -156,7 +156,14 @@ fn a_report_is_short_and_safe_on_a_terminal() {
 }
 
 #[test]
-fn curly_quotes_are_named() {
-    let error = format!("{RULE}match = [“/a”]").parse::<Rules>().unwrap_err();
-    assert!(error.help().unwrap().contains("straight quotes"), "{error}");
+fn what_only_looks_like_toml_is_named() {
+    for (line, cause) in [
+        ("match = [“/a”]", "straight quotes"),
+        ("match\u{a0}= '/a'", "no-break space"),
+        ("match = '/login\u{200b}'", "invisible character"),
+        ("```", "Markdown fence"),
+    ] {
+        let report = format!("{RULE}{line}").parse::<Rules>().unwrap_err().to_string();
+        assert!(report.contains(cause), "{report}");
+    }
 }
