@@ -4,6 +4,7 @@
 //! [`report::Table`], and holds each ratio to its target through the [`Scorecard`].
 
 mod algorithms;
+mod layer;
 mod memory;
 mod options;
 mod redis;
@@ -37,6 +38,8 @@ enum Suite {
     Redis,
     /// The memory store, against governor
     Memory,
+    /// The tower layer on axum, against tower_governor
+    Layer,
     /// Every algorithm on both stores
     Algorithms,
 }
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         match suite {
             Suite::Redis => redis::run(&options, &mut scorecard),
             Suite::Memory => memory::run(&options, &mut scorecard),
+            Suite::Layer => layer::run(&options, &mut scorecard),
             Suite::Algorithms => algorithms::run(&options, &mut scorecard),
         }
     }

@@ -42,7 +42,7 @@ impl KeyKind {
     }
 }
 
-fn addresses(count: usize) -> Vec<IpAddr> {
+pub(crate) fn addresses(count: usize) -> Vec<IpAddr> {
     // An odd multiplier scatters the addresses and repeats none.
     let address = |index: u32| Ipv4Addr::from_bits(index.wrapping_mul(0x9e37_79b1)).into();
     (0..count as u32).map(address).collect()
