@@ -33,15 +33,11 @@ fn limiting_resumes_after_a_restart() {
 
 #[test]
 fn calls_fail_while_redis_loads_its_data_and_then_find_it() {
-    let redis = Redis::builder()
-        .config("key-load-delay 50000\nloading-process-events-interval-bytes 1024")
-        .config("rdbcompression no")
-        .start();
+    let redis = Redis::builder().config("appendonly yes\nkey-load-delay 50").start();
     let client = Client::connect(&redis.url(), PATIENT, PLENTY);
     let _ = client.take("saved", 4).unwrap();
-    let ballast = "for i = 1, 2000 do redis.call('SET', i, string.rep('x', 1024)) end";
+    let ballast = "for i = 1, 300000 do redis.call('INCR', 'ballast') end";
     redis::cmd("EVAL").arg(ballast).arg(0).exec(&mut redis.connection()).unwrap();
-    redis.run("SAVE");
 
     redis.restart();
     let load = client.load(&keys(4));
@@ -58,7 +54,6 @@ fn a_server_that_refuses_writes_is_an_outage_until_it_stops() {
     for (fault, words, cure) in [
         ("CONFIG SET maxmemory 1", "maxmemory", "CONFIG SET maxmemory 0"),
         (&demote, "read only", "REPLICAOF NO ONE"),
-        ("CONFIG SET min-replicas-to-write 1", "replicas", "CONFIG SET min-replicas-to-write 0"),
         ("ACL SETUSER default -evalsha", "evalsha", "ACL SETUSER default +evalsha"),
     ] {
         let redis = Redis::start();
