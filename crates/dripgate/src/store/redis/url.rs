@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 
 const TLS_FILES: [&str; 3] = ["ca_cert", "client_cert", "client_key"];
 const SENTINEL_OPTIONS: [&str; 3] = ["sentinel_username", "sentinel_password", "sentinel_tls"];
+const UNIX_OPTIONS: [&str; 4] = ["user", "pass", "db", "protocol"];
 const SENTINEL_PORT: u16 = 26379;
 
 fn wrong(why: impl std::fmt::Display) -> Error {
@@ -29,6 +30,8 @@ pub(super) fn parse(url: &str) -> Result<(Entry, ConnectionInfo)> {
         "redis+sentinel" | "valkey+sentinel" => (false, true),
         "rediss+sentinel" | "valkeys+sentinel" => (true, true),
         "unix" | "redis+unix" | "valkey+unix" => {
+            // The `redis` crate would pass over a misspelled option.
+            options(rest.split_once('?').unwrap_or_default().1, &UNIX_OPTIONS)?;
             let info = url.trim().into_connection_info().map_err(malformed)?;
             return Ok((Entry::Seeds(vec![Address::of(&info)]), info));
         }
@@ -64,6 +67,15 @@ fn decoded(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
+fn options<'a>(query: &'a str, known: &[&str]) -> Result<HashMap<&'a str, String>> {
+    let read = |option: &'a str| {
+        let pair = option.split_once('=').filter(|(name, _)| known.contains(name));
+        pair.map(|(name, value)| (name, decoded(value)))
+            .ok_or_else(|| malformed(format!("its options can be only {}", known.join(", "))))
+    };
+    query.split('&').filter(|option| !option.is_empty()).map(read).collect()
+}
+
 /// A URL after its scheme. The `redis` crate takes one host, so each is handed to it alone.
 struct Parts<'a> {
     /// Up to and with the `@`.
@@ -86,12 +98,7 @@ impl<'a> Parts<'a> {
 
         let mut known = [&["protocol"][..], &TLS_FILES].concat();
         known.extend(SENTINEL_OPTIONS.iter().filter(|_| is_sentinel));
-        let options = query.split('&').filter(|option| !option.is_empty()).map(|option| {
-            let pair = option.split_once('=').filter(|(name, _)| known.contains(name));
-            pair.map(|(name, value)| (name, decoded(value)))
-                .ok_or_else(|| malformed(format!("its options can be only {}", known.join(", "))))
-        });
-        Ok(Self { credentials, hosts, path, options: options.collect::<Result<_>>()?, insecure })
+        Ok(Self { credentials, hosts, path, options: options(query, &known)?, insecure })
     }
 
     fn hosts(&self) -> impl Iterator<Item = &'a str> + use<'a> {
@@ -193,6 +200,7 @@ mod tests {
             "redis://localhost?password=hunter2",
             "redis://:hunter2@localhost?ca_cert=ca.pem",
             "redis+sentinel://:hunter2@localhost",
+            "unix:///run/redis.sock?pass=hunter2&database=3",
         ] {
             let Err(error) = parse(url) else { panic!("{url} was accepted") };
             assert!(error.is_invalid() && !error.to_string().contains("hunter2"), "{error}");
