@@ -19,8 +19,11 @@ impl Write for Recorder {
 
 pub(crate) fn record() {
     static STARTED: Once = Once::new();
-    STARTED
-        .call_once(|| tracing_subscriber::fmt().with_ansi(false).with_writer(|| Recorder).init());
+    STARTED.call_once(|| {
+        tracing_subscriber::fmt().with_ansi(false).with_writer(|| Recorder).init();
+        // Another test may have reached a log statement meanwhile, and found nobody listening.
+        tracing::callsite::rebuild_interest_cache();
+    });
 }
 
 pub(crate) fn lines_with(text: &str) -> Vec<String> {

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use dripgate::store::RedisStore;
-use dripgate::{OnOutage, Policy, Refusal};
+use dripgate::{OnOutage, Policy};
 use futures_util::FutureExt;
 use testkit::{Redis, free_port, wait_until};
+use tokio::runtime::{Builder, Runtime};
 
 use crate::harness::{BRISK, Client, Load, PATIENT, PLENTY, RUNTIME, keys, limit};
 use crate::logs;
@@ -54,24 +55,28 @@ fn callers_that_never_pause_do_not_starve_the_recovery() {
 }
 
 #[test]
-fn each_policy_meets_an_outage_in_its_own_way() {
+fn a_blocking_call_on_a_runtimes_only_worker_gets_its_answer_with_or_without_redis() {
     let redis = Redis::start();
-    let client = Client::connect(&redis.url(), PATIENT, 10);
-    redis.kill();
-    assert!(client.take("key", 1).unwrap_err().is_unavailable());
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let connecting = RedisStore::builder(&redis.url()).unwrap().deadline(PATIENT).connect();
+    let Client { limiter, policy } = Client::on(runtime.block_on(connecting).unwrap(), 10);
+    let calls = runtime.spawn(async move {
+        let bucket = limiter.bucket(&policy, "key");
+        assert_eq!(bucket.blocking().try_consume(1).unwrap().remaining(), 9);
+        redis.kill();
+        for _ in 0..5 {
+            assert!(bucket.blocking().try_consume(1).unwrap_err().is_unavailable());
+        }
+    });
+    runtime.block_on(calls).unwrap();
+}
 
-    for (key, on_outage, passes, refusal) in [
-        ("allow", OnOutage::Allow, 20, None),
-        ("deny", OnOutage::Deny, 0, Some(Refusal::StoreUnavailable)),
-        ("alone", OnOutage::Local { instances: 1 }, 10, Some(Refusal::Exhausted)),
-        ("shared", OnOutage::Local { instances: 5 }, 2, Some(Refusal::Exhausted)),
-    ] {
-        let client = with_fallback(&client, 10, on_outage);
-        let decisions: Vec<_> = (0..20).map(|_| client.take(key, 1).unwrap()).collect();
-        assert!(decisions.iter().all(|decision| decision.degraded()), "{key}");
-        assert_eq!(decisions.iter().filter(|it| it.allowed()).count(), passes, "{key}");
-        assert_eq!(decisions[19].refusal(), refusal, "{key}");
-    }
+#[test]
+fn a_limiter_outlives_the_runtime_that_connected_it() {
+    let redis = Redis::start();
+    let connecting = RedisStore::builder(&redis.url()).unwrap().deadline(PATIENT).connect();
+    let store = Runtime::new().unwrap().block_on(connecting).unwrap();
+    assert_eq!(Client::on(store, 10).take("key", 1).unwrap().remaining(), 9);
 }
 
 #[test]

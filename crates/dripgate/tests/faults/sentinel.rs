@@ -66,6 +66,22 @@ fn usage_outlives_a_killed_primary_behind_tls_and_two_passwords() {
 }
 
 #[test]
+fn a_sentinel_that_missed_the_failover_is_overruled() {
+    let (current, behind) = (Sentinel::start(), Sentinel::start());
+    current.fail_over();
+    let [informed, lagging] = [&current, &behind].map(|group| group.sentinels()[0].address());
+    let url = format!("redis+sentinel://{lagging},{informed},{lagging}/{}", Sentinel::NAME);
+    let load = Client::connect(&url, PATIENT, PLENTY).load(&keys(4));
+    wait_until("calls reach the newer primary", || current.primary().query::<u64>("DBSIZE") == 4);
+    load.wait_for_decisions();
+
+    let strays = behind.primary().info("cmdstat_evalsha");
+    // Long enough for every sentinel to be polled twice.
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    assert_eq!(behind.primary().info("cmdstat_evalsha"), strays);
+}
+
+#[test]
 fn one_sentinel_is_enough_to_start_and_none_to_go_on() {
     let group = Sentinel::start();
     group.sentinels()[0].kill();
