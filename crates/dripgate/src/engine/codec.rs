@@ -14,6 +14,12 @@ const MAGIC: &[u8] = b"\xD7g";
 const VERSION: u8 = 1;
 const RECORD_SIZE: usize = 14;
 
+/// The size of a value with this many entries, if none is a log.
+#[cfg(feature = "redis")]
+pub(crate) fn size_without_logs(entries: usize) -> usize {
+    11 + 53 * entries
+}
+
 /// Appends the low `width` bytes of `value`.
 pub(crate) fn put(out: &mut Vec<u8>, value: u64, width: usize) {
     out.extend_from_slice(&value.to_le_bytes()[..width]);

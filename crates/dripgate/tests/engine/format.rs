@@ -129,3 +129,22 @@ fn no_damage_to_a_value_causes_a_panic_or_harms_other_buckets() {
         }
     }
 }
+
+#[test]
+fn a_ttl_always_covers_the_buckets_life_with_little_to_spare() {
+    let redis = Redis::start();
+    let limiter = RateLimiter::new(connect(&redis.url()));
+    let greedy = Policy::new("greedy", [rate("1000/s"), rate("1000/h")]).unwrap();
+    for policy in [greedy, policy("log", limit(Algorithm::SlidingLog, "1000/h"))] {
+        let bucket = limiter.bucket(&policy, "key");
+        for _ in 0..300 {
+            let decision = bucket.take(1);
+            let life = decision.full_after();
+            let key: String = redis.query("RANDOMKEY");
+            let ttl = std::time::Duration::from_millis(redis.query(&format!("PTTL {key}")));
+            assert!(SystemTime::now() + ttl >= decision.decided_at() + life, "{ttl:?} < {life:?}");
+            assert!(ttl <= life * 3 / 2 + 3 * SECOND, "{ttl:?} for {life:?}");
+        }
+        bucket.blocking().reset().unwrap();
+    }
+}

@@ -50,21 +50,20 @@ struct Run {
     times: u64,
 }
 
-/// Groups the jobs, keeping their order on each bucket.
+/// Groups the jobs. Those on one bucket keep their order, unless they need different care.
 pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall> {
     let mut calls: Vec<ScriptCall> = Vec::new();
     let mut open_calls = HashMap::new();
-    let mut known: HashMap<&str, (usize, u16)> = HashMap::with_capacity(jobs.len());
+    // The number of each key's bucket in each call.
+    let mut known: HashMap<(usize, &str), u16> = HashMap::with_capacity(jobs.len());
     for (number, job) in jobs.iter().enumerate() {
         let alone_with = job.care.alone.then(|| job.tasks[0].key.as_str());
         let open = open_calls.entry((job.slot, job.care.asking, alone_with)).or_insert(usize::MAX);
         let can_join = calls.get(*open).is_some_and(|call| {
             // Two versions of a policy cannot share one reading of a bucket.
-            let agrees = |task: &Task| match known.get(task.key.as_str()) {
-                Some(&(at, bucket)) if at == *open => {
-                    call.task(jobs, bucket).policy.is(&task.policy)
-                }
-                _ => true,
+            let agrees = |task: &Task| {
+                let bucket = known.get(&(*open, &task.key));
+                bucket.is_none_or(|&bucket| call.task(jobs, bucket).policy.is(&task.policy))
             };
             jobs[call.jobs[0].job].clock == job.clock
                 && call.buckets.len() + job.tasks.len() <= MAX_KEYS
@@ -77,13 +76,11 @@ pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall> {
         let call = &mut calls[*open];
         let mut buckets = SmallVec::new();
         for (index, task) in job.tasks.iter().enumerate() {
-            let place = known.entry(&task.key).or_insert((usize::MAX, 0));
-            if place.0 != *open {
-                *place = (*open, call.buckets.len() as u16);
+            buckets.push(*known.entry((*open, &task.key)).or_insert_with(|| {
                 let (named_by, run) = ((number, index), call.runs.len());
                 call.buckets.push(Bucket { named_by, first_run: run, last_run: run, position: 0 });
-            }
-            buckets.push(place.1);
+                call.buckets.len() as u16 - 1
+            }));
         }
         call.add(jobs, Entry { job: number, buckets });
     }
@@ -148,7 +145,7 @@ impl ScriptCall {
         order.extend(numbers.filter(|bucket| !is_plain(bucket)));
 
         let clock = jobs[self.jobs[0].job].clock;
-        let mut plan = Vec::with_capacity(9 + 12 * order.len());
+        let mut plan = Vec::with_capacity(9 + 14 * order.len());
         put(&mut plan, clock.map_or(0, |now| now + 1), 7);
         put(&mut plan, plain_keys as u64, 2);
         let mut policies = SmallVec::<[&crate::policy::Policy; 2]>::new();
@@ -163,6 +160,7 @@ impl ScriptCall {
             let bucket = &mut self.buckets[usize::from(number)];
             bucket.position = position;
             if let Some(cost) = costs[usize::from(number)] {
+                put(&mut plan, codec::size_without_logs(policy.specs().len()) as u64, 2);
                 put(&mut plan, cost, 7);
                 put(&mut plan, self.runs[bucket.last_run].times, 2);
                 plan.push((policy.prepared().ban > 0).into());
@@ -261,4 +259,35 @@ fn replay(
         ledgers[usize::from(bucket)] = Ok(ledger);
     }
     Verdict::Done(outcomes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::job::Care;
+    use super::*;
+    use crate::Policy;
+    use crate::engine::Operation;
+
+    #[test]
+    fn a_key_is_read_once_in_each_script_call_however_its_jobs_alternate() {
+        let policy = Policy::new("api", ["1/s".parse().unwrap()]).unwrap();
+        let job = |(slot, asking)| {
+            let operation = Operation::Take { cost: 1 };
+            Job {
+                tasks: [Task { key: "key".into(), policy: policy.clone(), operation }].into(),
+                clock: None,
+                slot,
+                care: Care { asking, alone: asking, ..Care::default() },
+                done: tokio::sync::oneshot::channel().0,
+            }
+        };
+        let ways = [(Some(1), false), (Some(1), true), (None, false)];
+        let jobs: Vec<_> = ways.into_iter().chain(ways).map(job).collect();
+        let calls = group(&jobs);
+        let grouped: Vec<_> = calls
+            .iter()
+            .map(|call| (call.key_count(), Vec::from_iter(call.job_numbers())))
+            .collect();
+        assert_eq!(grouped, [(1, vec![0, 3]), (1, vec![1, 4]), (1, vec![2, 5])]);
+    }
 }

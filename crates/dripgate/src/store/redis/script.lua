@@ -13,8 +13,8 @@ local HORIZON = 8800000000000000
 local pack, read, call = struct.pack, struct.unpack, redis.call
 local plan = ARGV[1]
 local now, plain_keys, cursor = read('<I7I2', plan)
-local margin_ms = 1000
-if now == 0 then
+local on_redis_clock, margin_ms = now == 0, 1000
+if on_redis_clock then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 else
@@ -39,50 +39,69 @@ local function mul_div(a, b, plus, divisor)
   return quotient + (wide - rest) / divisor, rest
 end
 
--- Formatted here, because some versions of Redis would send a round number as 1e+08.
-local function ttl(expires)
-  return string.format('%d', (expires - now) / 1000 + margin_ms)
+-- Until when Redis keeps a bucket that was written at `at` and matters until `life`. It is rounded
+-- up, by a second or at most a quarter, so that most writes to a busy key can leave its TTL alone.
+local function kept_until(life, at)
+  local step = 1000000
+  while step * 16 <= life - at do step = step * 4 end
+  return life - life % step + step
 end
 
--- The plain case: a run of equal takes from greedy buckets that the same policy wrote last.
+-- The plain case: a run of equal takes from greedy buckets that the same policy wrote last. It makes
+-- no tables, which cost more than the arithmetic.
 --
--- A policy starts like the value that it writes, so one format reads both. After the header, each
--- limit has five fields. They are a tag, then capacity, period, tokens and a spare in a policy,
--- and the same tag, then expires, at, used and extra in a value.
+-- A policy is laid out like the value that it writes, so the same formats read both. Each limit has a
+-- tag, and the first tag includes the header. In a policy, capacity, period and tokens follow it; in
+-- a value, expires, at, used and extra.
 
-local replies = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
-local deferred
+local replies, deferred
+if plain_keys == 1 then
+  replies = { redis.pcall('GET', KEYS[1]), now }
+else
+  replies = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
+end
 do
-  local policy_number, limits, format, last, size, state
+  local read_number, read_from, tag, capacity, period, tokens, _, after
   for key = 1, plain_keys do
-    local number, cost, times, bans
-    number, cost, times, bans, cursor = read('<I2I7I2B', plan, cursor)
-    if number ~= policy_number then
-      local count = string.byte(ARGV[number], 4)
-      format = '<c11' .. string.rep('c25I7I7I7I7', count)
-      policy_number, limits = number, { read(format, ARGV[number]) }
-      last, size = 1 + 5 * count, 11 + 53 * count
-    end
-
+    local number, size, cost, times, bans
+    number, size, cost, times, bans, cursor = read('<I2I2I7I2B', plan, cursor)
     local value, at, granted = replies[key], now, times
     local fits = not value or #value == size
-    if fits then
-      state = value and { read(format, value) } or { unpack(limits) }
-      fits = state[1] == limits[1]
-      if value and state[4] > now then at = state[4] end
-      for i = 2, last, 5 do
-        local used, extra = 0, 0
-        if state[i] ~= limits[i] then
-          fits = false
-        elseif value and state[i + 1] > at then
-          local arrived
-          arrived, extra = mul_div(at - state[i + 2], limits[i + 3], state[i + 4], limits[i + 2])
-          used = state[i + 3] - arrived
+    local from, written, life, old_life, old_at = 1, nil, 0, 0, 0
+
+    while fits and granted > 0 and from < size do
+      local format = from == 1 and '<c36I7I7I7I7' or '<c25I7I7I7I7'
+      if number ~= read_number or from ~= read_from then
+        read_number, read_from = number, from
+        tag, capacity, period, tokens, _, after = read(format, ARGV[number], from)
+      end
+      local used, extra = 0, 0
+      if value then
+        local stored_tag, expires, stored_at, stored_used, progress = read(format, value, from)
+        fits = stored_tag == tag
+        if stored_at > old_at then old_at = stored_at end
+        if stored_at > at then at = stored_at end
+        if expires > old_life then old_life = expires end
+        if fits and expires > at then
+          used, extra = mul_div(at - stored_at, tokens, progress, period)
+          used = stored_used - used
           if used <= 0 then used, extra = 0, 0 end
         end
-        state[i + 3], state[i + 4] = used, extra
-        local room = limits[i + 1] - used
-        if room < granted * cost then granted = (room - room % cost) / cost end
+      end
+
+      local room = capacity - used
+      if not fits then
+        break
+      elseif room < granted * cost then
+        -- Fewer of the calls pass, so the limits before this one are charged anew.
+        granted, from, written, life = (room - room % cost) / cost, 1, nil, 0
+      else
+        used = used + granted * cost
+        local full_at = at + mul_div(used - 1, period, period - extra + tokens - 1, tokens)
+        if full_at > HORIZON then full_at = HORIZON end
+        if full_at > life then life = full_at end
+        local entry = pack(format, tag, full_at, at, used, extra)
+        from, written = after, written and written .. entry or entry
       end
     end
 
@@ -90,20 +109,16 @@ do
       deferred = deferred or {}
       deferred[#deferred + 1] = { key = key, policy = number, cost = cost, times = times }
     elseif granted > 0 then
-      local life = 0
-      for i = 2, last, 5 do
-        local used, period, tokens = state[i + 3] + granted * cost, limits[i + 2], limits[i + 3]
-        local full_at = at + mul_div(used - 1, period, period - state[i + 4] + tokens - 1, tokens)
-        if full_at > HORIZON then full_at = HORIZON end
-        if full_at > life then life = full_at end
-        state[i + 1], state[i + 2], state[i + 3] = full_at, at, used
-      end
-      local written = pack(format, unpack(state, 1, last))
-      -- MGET takes a key of another type for a missing one, and NX finds that out.
-      if value then
-        call('SET', KEYS[key], written, 'PX', ttl(life))
-      elseif not call('SET', KEYS[key], written, 'PX', ttl(life), 'NX') then
-        replies[key] = ''
+      life = kept_until(life, at)
+      if value and on_redis_clock and life <= kept_until(old_life, old_at) then
+        call('SET', KEYS[key], written, 'KEEPTTL')
+      else
+        -- Formatted here, because some versions of Redis would send a round number as 1e+08.
+        local ttl = string.format('%d', (life - now) / 1000 + margin_ms)
+        -- MGET takes a key of another type for a missing one, and NX finds that out.
+        if not call('SET', KEYS[key], written, 'PX', ttl, value and 'XX' or 'NX') then
+          replies[key] = ''
+        end
       end
     end
   end
@@ -503,7 +518,7 @@ local function can_save_in_place(bucket, shapes, usages)
   return true
 end
 
-local function save_in_place(key, head, logs, life)
+local function save_in_place(key, head, logs, ttl)
   call('SETRANGE', key, '0', head)
   for _, log in ipairs(logs) do
     local ring, records, from = log.ring, changed_records(log)
@@ -514,7 +529,7 @@ local function save_in_place(key, head, logs, life)
       records, from = sub(records, #fitting + 1), from + ring.slots - slot
     end
   end
-  call('PEXPIRE', key, ttl(life))
+  call('PEXPIRE', key, ttl)
 end
 
 -- A log's records from its first slot on, and as many empty slots again to grow into.
@@ -530,6 +545,7 @@ local function encode_ring(log, value)
 end
 
 local function encode_and_save(bucket, shapes, usages, life)
+  local ttl = string.format('%d', (kept_until(life, bucket.at) - now) / 1000 + margin_ms)
   local in_place = can_save_in_place(bucket, shapes, usages)
   local parts, logs = { pack(HEADER, MAGIC_AND_VERSION, #shapes, bucket.banned_until) }, {}
   for i, usage in ipairs(usages) do
@@ -543,10 +559,10 @@ local function encode_and_save(bucket, shapes, usages, life)
         or pack(RING, 0, count, 2 * count)
     end
   end
-  if in_place then return save_in_place(bucket.key, table.concat(parts), logs, life) end
+  if in_place then return save_in_place(bucket.key, table.concat(parts), logs, ttl) end
   local value = #bucket.head < bucket.size and call('GET', bucket.key) or bucket.head
   for _, log in ipairs(logs) do parts[#parts + 1] = encode_ring(log, value) end
-  call('SET', bucket.key, table.concat(parts), 'PX', ttl(life))
+  call('SET', bucket.key, table.concat(parts), 'PX', ttl)
 end
 
 -- visit.rs
