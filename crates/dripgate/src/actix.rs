@@ -89,10 +89,14 @@ impl RateLimit {
         let target = request.uri().path_and_query().map_or("", |target| target.as_str());
         let seen = Request::new(request.method().as_str(), target, client);
         let seen = request.uri().host().map_or(seen, |host| seen.with_host(host));
-        self.gate.plan_identified(seen.with_headers(request.headers()), || match &self.identify {
+        let mut verdict = self.gate.begin();
+        let identity = match &self.identify {
+            _ if !verdict.needs_identity() => None,
             Some(identify) => identify(request),
             None => request.extensions().get().cloned(),
-        })
+        };
+        verdict.plan(&seen.with_headers(request.headers()).with_identity(identity.as_ref()));
+        verdict
     }
 }
 

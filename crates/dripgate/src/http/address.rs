@@ -23,16 +23,30 @@ pub(super) fn is_from_trusted_proxy(client: Client, settings: &ClientIp) -> bool
     }
 }
 
+#[inline]
+pub(super) fn of_client(request: &Request<'_>, settings: &ClientIp) -> Option<Address> {
+    match request.client {
+        Client::Peer(peer) if settings.trusted_proxies.contains(peer) => {
+            behind(own(peer), request, settings)
+        }
+        Client::Peer(ip) | Client::Known(ip) => own(ip),
+        Client::Proxy => behind(None, request, settings),
+        Client::Unknown => None,
+    }
+}
+
+#[inline]
+fn own(ip: IpAddr) -> Option<Address> {
+    Some(Address { ip: ip.to_canonical(), is_clients_own: true })
+}
+
 /// Walks the configured header from the right, where proxies append, to the first untrusted hop.
 /// Whatever stands to the left of that is the client's own invention.
-pub(super) fn of_client(request: &Request<'_>, settings: &ClientIp) -> Option<Address> {
-    let own = |ip: IpAddr| Some(Address { ip: ip.to_canonical(), is_clients_own: true });
-    let mut nearest = match request.client {
-        Client::Peer(peer) if settings.trusted_proxies.contains(peer) => own(peer),
-        Client::Peer(ip) | Client::Known(ip) => return own(ip),
-        Client::Proxy => None,
-        Client::Unknown => return None,
-    };
+fn behind(
+    mut nearest: Option<Address>,
+    request: &Request<'_>,
+    settings: &ClientIp,
+) -> Option<Address> {
     let is_forwarded = settings.header == "forwarded";
     let lines = request.headers.lines(&settings.header);
     for hop in lines.iter().rev().flat_map(|line| split_from_right(line, b',')) {

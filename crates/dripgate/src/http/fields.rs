@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use crate::rules::HeaderStyle;
 use crate::{Decision, Limit, LimitStatus, Policy};
@@ -35,13 +35,36 @@ impl Advert {
         let limits = policy.limits().iter();
         let items: Vec<_> = limits.clone().map(|limit| quoted(limit) + &quota(limit)).collect();
         Self {
-            policy_field: field_value(items.join(", ").as_bytes()),
+            policy_field: field_value(items.join(", ").into()),
             names: limits.map(|limit| (limit.name().to_owned(), quoted(limit))).collect(),
         }
     }
 
+    /// The rule's item of the `RateLimit` field.
+    #[inline]
+    fn item(&self, decision: &Decision) -> Option<String> {
+        let limit = decision.tightest()?;
+        // The window of a violated limit must not outlast Retry-After.
+        let wait = decision.retry_after().filter(|_| !decision.allowed());
+        let window = whole_seconds(limit.refill_after().min(wait.unwrap_or(Duration::MAX)));
+        let mut digits = [itoa::Buffer::new(); 2];
+        let [available, seconds] = &mut digits;
+        let (available, seconds) = (available.format(limit.remaining()), seconds.format(window));
+        let name = self.quoted_name(limit)?;
+        // With no spare capacity, the text becomes a header value as it is.
+        let mut item = String::with_capacity(name.len() + available.len() + seconds.len() + 6);
+        item.push_str(name);
+        item.push_str(";a=");
+        item.push_str(available);
+        item.push_str(";w=");
+        item.push_str(seconds);
+        Some(item)
+    }
+
+    #[inline]
     pub(super) fn quoted_name(&self, limit: &LimitStatus) -> Option<&str> {
-        self.names.iter().find(|(name, _)| name == limit.name()).map(|(_, quoted)| quoted.as_str())
+        let is_it = |name: &String| self.names.len() == 1 || name == limit.name();
+        self.names.iter().find(|(name, _)| is_it(name)).map(|(_, quoted)| quoted.as_str())
     }
 }
 
@@ -63,8 +86,9 @@ pub(super) fn whole_seconds(wait: Duration) -> u64 {
     (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).max(1)
 }
 
-fn field_value(text: &[u8]) -> HeaderValue {
-    HeaderValue::from_bytes(text).expect("a policy's names are printable ASCII")
+#[inline]
+fn field_value(text: Vec<u8>) -> HeaderValue {
+    HeaderValue::from_maybe_shared(Bytes::from(text)).expect("a policy's names are printable ASCII")
 }
 
 /// The header lines for one response.
@@ -76,6 +100,7 @@ pub(crate) struct Fields {
 
 impl Fields {
     /// Describes each rule by its tightest limit. A rule that was decided blindly is left out.
+    #[inline]
     pub(super) fn new<'a>(
         style: HeaderStyle,
         overall: &Decision,
@@ -92,6 +117,7 @@ impl Fields {
     }
 
     /// Gives each line to `add`, with whether it is a list that may join the application's own.
+    #[inline]
     pub(crate) fn for_each(self, mut add: impl FnMut(HeaderName, HeaderValue, bool)) {
         if let Some([status, policy]) = self.ietf {
             add(RATE_LIMIT, status, true);
@@ -102,6 +128,7 @@ impl Fields {
         }
     }
 
+    #[inline]
     pub(crate) fn write(self, headers: &mut HeaderMap) {
         self.for_each(|name, value, is_list| match is_list {
             true => drop(headers.append(name, value)),
@@ -110,34 +137,19 @@ impl Fields {
     }
 }
 
+#[inline]
 fn ietf<'a>(rules: impl Iterator<Item = (&'a Advert, &'a Decision)>) -> Option<[HeaderValue; 2]> {
-    let mut status = SmallVec::<[u8; 128]>::new();
-    let mut policies = SmallVec::<[&HeaderValue; 4]>::new();
-    let mut digits = itoa::Buffer::new();
-    for (advert, decision) in rules {
-        let Some(limit) = decision.tightest() else { continue };
-        let Some(name) = advert.quoted_name(limit) else { continue };
-        // The window of a violated limit must not outlast Retry-After.
-        let wait = decision.retry_after().filter(|_| !decision.allowed());
-        let window = limit.refill_after().min(wait.unwrap_or(Duration::MAX));
-        let mut write = |text: &str| status.extend_from_slice(text.as_bytes());
-        if !policies.is_empty() {
-            write(", ");
-        }
-        write(name);
-        write(";a=");
-        write(digits.format(limit.remaining()));
-        write(";w=");
-        write(digits.format(whole_seconds(window)));
-        policies.push(&advert.policy_field);
+    let mut items = rules.filter_map(|(advert, decision)| Some((advert.item(decision)?, advert)));
+    let (mut status, first) = items.next()?;
+    let mut policies = Vec::new();
+    for (item, advert) in items {
+        status.extend([", ", &item]);
+        policies.extend_from_slice(b", ");
+        policies.extend_from_slice(advert.policy_field.as_bytes());
     }
-    let policy = match *policies {
-        [] => return None,
-        [only] => only.clone(),
-        _ => {
-            let lists: SmallVec<[_; 4]> = policies.iter().map(|list| list.as_bytes()).collect();
-            field_value(&lists.join(&b", "[..]))
-        }
+    let policy = match policies.is_empty() {
+        true => first.policy_field.clone(),
+        false => field_value([first.policy_field.as_bytes(), &policies].concat()),
     };
-    Some([field_value(&status), policy])
+    Some([field_value(status.into()), policy])
 }

@@ -15,7 +15,7 @@ use super::matching::Matcher;
 use super::telemetry::{self, Instruments};
 use super::{Explanation, Reason, Rejection, Request, Verdict, address, explain};
 use crate::rules::network::ClientIp;
-use crate::rules::{Rule, Rules};
+use crate::rules::{Pattern, Rule, Rules};
 use crate::{Decision, Key, RateLimiter};
 
 type RejectionHook = Arc<dyn Fn(&Rejection, &mut Response<Bytes>) + Send + Sync>;
@@ -32,6 +32,8 @@ pub(super) struct Active {
     pub(super) limiter: RateLimiter,
     pub(super) rules: Rules,
     pub(super) index: Index,
+    /// False if every pattern is `/**`, as with one limit for a whole site.
+    pub(super) reads_paths: bool,
     /// One for each rule.
     pub(super) states: Vec<RuleState>,
     pub(super) on_rejection: Option<RejectionHook>,
@@ -64,6 +66,11 @@ impl Active {
             limiter: limiter.clone(),
             rules: rules.clone(),
             index: Index::of(rules),
+            reads_paths: rules.iter().any(|rule| {
+                let is_narrow =
+                    |pattern: &Pattern| !pattern.is_open || !pattern.segments.is_empty();
+                !rule.exceptions().is_empty() || rule.patterns().iter().any(is_narrow)
+            }),
             states: rules.iter().map(state).collect(),
             on_rejection,
         }
@@ -87,10 +94,14 @@ impl Active {
             }
             matcher => matcher?,
         };
-        for position in matcher.rules() {
+        for &position in &matcher.rules() {
             let rule = self.rule(position);
             match matcher.key(rule) {
-                Ok(key) => charges.extend(Charge::new(position, rule, matcher.tier(), key)),
+                Ok(key) => {
+                    if let Some(charge) = Charge::new(position, rule, matcher.tier(), key) {
+                        charges.push(charge);
+                    }
+                }
                 Err(reason) if rule.is_shadow() => {
                     telemetry::report_lost(&Rejection::new(reason).detail())
                 }
@@ -139,25 +150,18 @@ impl Gate {
     /// This never sleeps. An allowed request may still have to [wait for its
     /// turn](Verdict::wait_for_turn).
     pub fn check(&self, request: &Request<'_>) -> impl Future<Output = Verdict> + Send + use<> {
-        let mut verdict = Verdict::planned(self.active.load_full(), request);
+        let mut verdict = self.begin();
+        verdict.plan(request);
         async move {
             verdict.decide().await;
             verdict
         }
     }
 
-    /// The first half of [`check`](Self::check), which needs the request but not the store.
-    /// `identify` is called only if the rules look at identities.
-    #[cfg(any(feature = "tower", feature = "actix"))]
+    /// A verdict that is yet to be planned and decided, under the rules now in force.
     #[inline]
-    pub(crate) fn plan_identified(
-        &self,
-        request: Request<'_>,
-        identify: impl FnOnce() -> Option<super::Identity>,
-    ) -> Verdict {
-        let active = self.active.load_full();
-        let identity = if active.rules.needs_identity() { identify() } else { None };
-        Verdict::planned(active, &request.with_identity(identity.as_ref()))
+    pub(crate) fn begin(&self) -> Verdict {
+        Verdict::new(self.active.load())
     }
 
     /// Counts and logs a decision that was made by a rule's name rather than by [`check`](Self::check).
@@ -171,7 +175,7 @@ impl Gate {
         key: Key,
         decision: Decision,
     ) -> Option<Verdict> {
-        let active = self.active.load_full();
+        let active = self.active.load();
         let position = active.rules.position(rule)?;
         let charge = Charge::new(position, active.rule(position), tier, key)?;
         Some(Verdict::recorded(active, charge, decision))

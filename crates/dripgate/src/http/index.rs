@@ -64,14 +64,16 @@ impl Index {
 
 fn add(rules: &[usize], found: &mut Candidates) {
     for rule in rules {
-        if let Err(at) = found.binary_search(rule) {
-            found.insert(at, *rule);
+        match found.binary_search(rule) {
+            Err(at) if at == found.len() => found.push(*rule),
+            Err(at) => found.insert(at, *rule),
+            Ok(_) => {}
         }
     }
 }
 
-/// Lengths go first, because they settle most comparisons.
+/// By length and then from the end, because sibling segments often start alike.
 fn compare(folded: &str, segment: &str) -> Ordering {
-    let lowered = segment.bytes().map(|byte| byte.to_ascii_lowercase());
-    folded.len().cmp(&segment.len()).then_with(|| folded.bytes().cmp(lowered))
+    let lowered = segment.bytes().rev().map(|byte| byte.to_ascii_lowercase());
+    folded.len().cmp(&segment.len()).then_with(|| folded.bytes().rev().cmp(lowered))
 }

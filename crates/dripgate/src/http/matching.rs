@@ -21,22 +21,26 @@ use crate::rules::{KeyPart, Pattern, Rule};
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
 
-/// A request beside the rules. What no rule asks about is never parsed.
+/// A request beside the rules. Its query and headers are parsed only if a rule asks about them.
 pub(super) struct Matcher<'a> {
     active: &'a Active,
     request: &'a Request<'a>,
     path: Path<'a>,
     methods: OnceCell<Methods>,
-    address: OnceCell<Option<Address>>,
+    address: Option<Address>,
 }
 
 impl<'a> Matcher<'a> {
+    #[inline]
     pub(super) fn new(active: &'a Active, request: &'a Request<'a>) -> Result<Self, Reason> {
-        let path = Path::read(request.path).ok_or(Reason::PathTooLong)?;
-        Ok(Self { active, request, path, methods: OnceCell::new(), address: OnceCell::new() })
+        let path = Path::read(if active.reads_paths { request.path } else { "" })
+            .ok_or(Reason::PathTooLong)?;
+        let address = address::of_client(request, active.client_ip());
+        Ok(Self { active, request, path, methods: OnceCell::new(), address })
     }
 
     /// The rules that the request matches and their guards, less those that allow-list the caller.
+    #[inline]
     pub(super) fn rules(&self) -> Candidates {
         let mut found = Candidates::new();
         for reading in self.path.readings() {
@@ -55,6 +59,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// Why a rule does not apply in its own right, if it does not.
+    #[inline]
     pub(super) fn skip(&self, rule: &Rule) -> Option<Skip> {
         if !rule.hosts().is_empty() && !self.has_host_among(rule.hosts()) {
             return Some(Skip::Host);
@@ -77,8 +82,9 @@ impl<'a> Matcher<'a> {
         self.request.identity?.tier()
     }
 
+    #[inline]
     pub(super) fn key(&self, rule: &Rule) -> Result<Key, Reason> {
-        let address = || self.address().map(|address| address.ip).ok_or(Reason::NoAddress);
+        let address = || self.address.map(|address| address.ip).ok_or(Reason::NoAddress);
         rule.0.recipe.assemble(address, |position, part| {
             let spelt = |value: &str| rule.0.recipe.part(position, value);
             match part {
@@ -124,10 +130,6 @@ impl<'a> Matcher<'a> {
             .filter_map(move |(field, value)| field.eq_ignore_ascii_case(name).then_some(value))
     }
 
-    fn address(&self) -> Option<Address> {
-        *self.address.get_or_init(|| address::of_client(self.request, self.active.client_ip()))
-    }
-
     fn has_method_of(&self, pattern: &Pattern) -> bool {
         pattern.methods == Methods::ANY || pattern.methods.has_any_of(self.methods())
     }
@@ -165,7 +167,7 @@ impl<'a> Matcher<'a> {
     fn is_allow_listed(&self, rule: &Rule) -> bool {
         let allow = &rule.0.allow;
         let has_listed_address = !allow.networks.is_empty()
-            && self.address().is_some_and(|a| a.is_clients_own && allow.networks.contains(a.ip));
+            && self.address.is_some_and(|a| a.is_clients_own && allow.networks.contains(a.ip));
         has_listed_address
             || self.request.identity.is_some_and(|identity| {
                 let is_own =

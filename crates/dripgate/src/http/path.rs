@@ -41,10 +41,16 @@ pub(super) struct Path<'a> {
 
 impl<'a> Path<'a> {
     /// `None` if reading the path would take more than [`MAX_READING_BYTES`].
+    #[inline]
     pub(super) fn read(raw: &'a str) -> Option<Self> {
-        if is_plain(raw) {
-            return Some(Self { raw, readings: Vec::new(), is_unambiguous: true });
+        match is_plain(raw) {
+            true => Some(Self { raw, readings: Vec::new(), is_unambiguous: true }),
+            false => Self::read_every_way(raw),
         }
+    }
+
+    #[cold]
+    fn read_every_way(raw: &'a str) -> Option<Self> {
         let decoded = percent_decode_str(raw).decode_utf8_lossy();
         let habits = habits_that_matter(raw, &decoded);
         if raw.len() > MAX_READING_BYTES >> habits.count_ones() {
@@ -82,16 +88,12 @@ pub fn canonical_path(path: &str) -> Cow<'_, str> {
     }
 }
 
+// With no early exit, both loops compile to vector instructions.
 fn is_plain(path: &str) -> bool {
-    let mut previous = 0;
-    path.bytes().all(|byte| {
-        let follows_slash = std::mem::replace(&mut previous, byte) == b'/';
-        match byte {
-            b'/' | b'.' => !follows_slash,
-            b'%' | b';' | b'\\' | b'#' => false,
-            _ => byte.is_ascii_graphic(),
-        }
-    })
+    let is_odd = |byte: &u8| !byte.is_ascii_graphic() | matches!(byte, b'%' | b';' | b'\\' | b'#');
+    let starts_oddly = |pair: &[u8]| (pair[0] == b'/') & matches!(pair[1], b'/' | b'.');
+    !path.as_bytes().iter().fold(false, |found, byte| found | is_odd(byte))
+        && !path.as_bytes().windows(2).fold(false, |found, pair| found | starts_oddly(pair))
 }
 
 fn habits_that_matter(raw: &str, decoded: &str) -> Habits {

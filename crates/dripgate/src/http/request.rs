@@ -110,6 +110,7 @@ impl<'a> Request<'a> {
     }
 
     /// A request from the types of the `http` crate.
+    #[inline]
     pub fn from_http(
         method: &'a Method,
         uri: &'a Uri,

@@ -84,6 +84,7 @@ pub(super) struct Instruments {
 }
 
 impl Instruments {
+    #[inline]
     pub(super) fn count(
         &self,
         rule: &str,
@@ -99,9 +100,14 @@ impl Instruments {
             let register = || counter!("dripgate_degraded_total", "rule" => label());
             self.degraded.get_or_init(register).increment(1);
         }
-        if outcome.is_violation()
-            && let Some(suppressed) = self.violations.admit(decision.decided_at())
-        {
+        if outcome.is_violation() {
+            self.log_violation(rule, key, outcome, decision);
+        }
+    }
+
+    #[cold]
+    fn log_violation(&self, rule: &str, key: &Key, outcome: Outcome, decision: &Decision) {
+        if let Some(suppressed) = self.violations.admit(decision.decided_at()) {
             tracing::warn!(
                 target: "dripgate::violation",
                 rule,
@@ -122,6 +128,7 @@ impl Instruments {
 }
 
 /// The start of a decision, if this one is to be timed.
+#[inline]
 pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
     thread_local!(static DECISIONS: Cell<u8> = const { Cell::new(0) });
     let is_due = || DECISIONS.replace((DECISIONS.get() + 1) % TIMED_IN_MEMORY) == 0;

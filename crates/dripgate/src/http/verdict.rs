@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::Guard;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response};
@@ -13,6 +14,7 @@ use super::charge::{Charge, Charges};
 use super::fields::{Fields, whole_seconds};
 use super::gate::Active;
 use super::{Headers, Outcome, Reason, Rejection, Request, grpc, telemetry};
+use crate::engine::{Operation, Step};
 use crate::rules::Rule;
 use crate::time::{Micros, micros};
 use crate::{Decision, Key, Reservation, Result};
@@ -24,7 +26,8 @@ use crate::{Decision, Key, Reservation, Result};
 /// result, and [`write_headers`](Self::write_headers).
 #[must_use = "a request that was rejected must not go ahead"]
 pub struct Verdict {
-    active: Arc<Active>,
+    // A guard spares all threads a shared count. When a thread has many, the rest become counts.
+    active: Guard<Arc<Active>>,
     charges: Charges,
     rejection: Option<Rejection>,
     /// The decision over the enforced rules, where there are several.
@@ -48,22 +51,32 @@ pub struct RuleOutcome<'a> {
 }
 
 impl Verdict {
-    fn new(active: Arc<Active>) -> Self {
+    #[inline]
+    pub(super) fn new(active: Guard<Arc<Active>>) -> Self {
         let (charges, holds) = (Charges::new(), Vec::new());
         Self { active, charges, rejection: None, combined: None, turn: None, holds }
     }
 
+    /// Whether an adapter has any need to ask who the caller is.
+    #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
-    pub(super) fn planned(active: Arc<Active>, request: &Request<'_>) -> Self {
-        let mut verdict = Self::new(active);
-        if let Err(reason) = verdict.active.plan(request, &mut verdict.charges) {
-            verdict.charges.clear();
-            verdict.reject(reason, None);
-        }
-        verdict
+    pub(crate) fn needs_identity(&self) -> bool {
+        self.active.rules.needs_identity()
     }
 
-    pub(super) fn recorded(active: Arc<Active>, mut charge: Charge, decision: Decision) -> Self {
+    /// The first half of [`Gate::check`](super::Gate::check), which reads the request.
+    pub(crate) fn plan(&mut self, request: &Request<'_>) {
+        if let Err(reason) = self.active.plan(request, &mut self.charges) {
+            self.charges.clear();
+            self.reject(reason, None);
+        }
+    }
+
+    pub(super) fn recorded(
+        active: Guard<Arc<Active>>,
+        mut charge: Charge,
+        decision: Decision,
+    ) -> Self {
         let mut verdict = Self::new(active);
         verdict.rejection = Rejection::of(&decision).filter(|_| !charge.is_shadow);
         charge.decision = Some(decision);
@@ -73,6 +86,7 @@ impl Verdict {
     }
 
     /// The second half of [`Gate::check`](super::Gate::check), which asks the store.
+    #[inline]
     pub(crate) async fn decide(&mut self) {
         if self.charges.is_empty() {
             return;
@@ -80,8 +94,9 @@ impl Verdict {
         let started = telemetry::start_timing(self.active.limiter.answers_at_once());
         let asked = match &mut *self.charges {
             [only] if !self.active.states[only.rule].needs_reservation && !only.is_shadow => {
-                let bucket = self.active.limiter.bucket(only.policy(&self.active), &only.key);
-                let decision = bucket.try_consume(self.active.rule(only.rule).cost()).await;
+                let operation = Operation::Take { cost: self.active.rule(only.rule).cost() };
+                let step = Step { policy: only.policy(&self.active), key: &only.key, operation };
+                let decision = self.active.limiter.decide(step).await;
                 decision.map(|decision| only.decision = Some(decision))
             }
             _ => self.ask_all().await,
@@ -117,6 +132,7 @@ impl Verdict {
         telemetry::report_undecided(rejection, cause);
     }
 
+    #[inline]
     fn report(&mut self, elapsed: Option<Duration>) {
         let is_refused = self.decision().is_some_and(|decision| !decision.allowed());
         for charge in &mut self.charges {

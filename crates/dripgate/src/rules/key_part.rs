@@ -115,19 +115,29 @@ impl KeyRecipe {
         Some(part)
     }
 
+    #[inline]
     fn address(&self, ip: IpAddr) -> Key {
         network::group(ip, self.ipv6_prefix).into()
     }
 
     /// Joins the parts that `find` gives. The client's address stands in for any that is missing.
+    #[inline]
     pub(crate) fn assemble<E>(
         &self,
         address: impl Fn() -> std::result::Result<IpAddr, E>,
         find: impl Fn(usize, &KeyPart) -> std::result::Result<Option<Key>, E>,
     ) -> std::result::Result<Key, E> {
-        if let [KeyPart::Ip] = *self.parts {
-            return Ok(self.address(address()?));
+        match *self.parts {
+            [KeyPart::Ip] => Ok(self.address(address()?)),
+            _ => self.assemble_parts(address, find),
         }
+    }
+
+    fn assemble_parts<E>(
+        &self,
+        address: impl Fn() -> std::result::Result<IpAddr, E>,
+        find: impl Fn(usize, &KeyPart) -> std::result::Result<Option<Key>, E>,
+    ) -> std::result::Result<Key, E> {
         let mut key = Key::global();
         let mut missing = 0u32;
         for (position, part) in self.parts.iter().enumerate() {

@@ -40,6 +40,7 @@ impl Networks {
         self.0.is_empty()
     }
 
+    #[inline]
     pub(crate) fn contains(&self, address: IpAddr) -> bool {
         self.0.iter().any(|network| network.contains(&address.to_canonical()))
     }
@@ -56,6 +57,7 @@ fn canonical(network: IpNet) -> IpNet {
 }
 
 /// The address that stands for a client: an IPv6 subscriber owns a whole prefix.
+#[inline]
 pub(super) fn group(address: IpAddr, ipv6_prefix: u8) -> IpAddr {
     match address.to_canonical() {
         // A NAT64 translator puts the whole IPv4 internet inside one prefix.

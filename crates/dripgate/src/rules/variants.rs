@@ -97,6 +97,7 @@ impl Variants {
         Ok(Some(self.policies.len() - 1))
     }
 
+    #[inline]
     pub(crate) fn choose(&self, tier: Option<&str>, key: &Key) -> Variant {
         let tier =
             tier.and_then(|tier| self.tiers.iter().position(|t| t.eq_ignore_ascii_case(tier)));

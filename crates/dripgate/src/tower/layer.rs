@@ -9,7 +9,7 @@ use http::{Extensions, Uri};
 use tower_layer::Layer;
 
 use super::RateLimit;
-use crate::http::{Client, Gate, Identity, Request, Verdict};
+use crate::http::{Client, Gate, Identity, Request};
 use crate::rules::Rules;
 use crate::{Policy, RateLimiter};
 
@@ -56,17 +56,22 @@ impl RateLimitLayer {
         &self.gate
     }
 
-    #[inline]
-    pub(super) fn plan(&self, parts: &Parts) -> Verdict {
-        let client = Client::of_socket(peer(&parts.extensions), self.is_behind_local_proxy);
-        let request = Request::from_http(&parts.method, whole_uri(parts), &parts.headers, client);
-        self.gate.plan_identified(request, || match &self.identify {
+    pub(super) fn identity(&self, parts: &Parts) -> Option<Identity> {
+        match &self.identify {
             Some(identify) => identify(parts),
             None => parts.extensions.get().cloned(),
-        })
+        }
+    }
+
+    /// The request as the gate sees it.
+    #[inline]
+    pub(super) fn view<'a, B>(&self, request: &'a http::Request<B>) -> Request<'a> {
+        let client = Client::of_socket(peer(request.extensions()), self.is_behind_local_proxy);
+        Request::from_http(request.method(), whole_uri(request), request.headers(), client)
     }
 }
 
+#[inline]
 fn peer(extensions: &Extensions) -> Option<SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::ConnectInfo(peer)) = extensions.get() {
@@ -84,12 +89,12 @@ fn peer(extensions: &Extensions) -> Option<SocketAddr> {
 }
 
 /// Inside a nested router, axum has cut off the prefix that the rules were written with.
-fn whole_uri(parts: &Parts) -> &Uri {
+fn whole_uri<B>(request: &http::Request<B>) -> &Uri {
     #[cfg(feature = "axum")]
-    if let Some(axum::extract::OriginalUri(uri)) = parts.extensions.get() {
+    if let Some(axum::extract::OriginalUri(uri)) = request.extensions().get() {
         return uri;
     }
-    &parts.uri
+    request.uri()
 }
 
 impl From<Gate> for RateLimitLayer {

@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use http::request::Parts;
 use http::{Request, Response};
 use tower_service::Service;
 
@@ -41,18 +40,26 @@ where
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (parts, body) = request.into_parts();
-        let mut verdict = self.layer.plan(&parts);
+    fn call(&mut self, mut request: Request<In>) -> Self::Future {
+        let mut verdict = self.layer.gate().begin();
+        let mut identity = None;
+        if verdict.needs_identity() {
+            let (parts, body) = request.into_parts();
+            identity = self.layer.identity(&parts);
+            request = Request::from_parts(parts, body);
+        }
+        verdict.plan(&self.layer.view(&request).with_identity(identity.as_ref()));
+
         // In memory the answer is there at once, so most requests need no box and no clone.
         let is_decided = self.layer.gate().limiter().answers_at_once()
             && pin!(verdict.decide()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
         if is_decided && !verdict.needs_response() && verdict.delay().is_zero() {
-            return match verdict.response_for(&parts.headers) {
+            return match verdict.response_for(request.headers()) {
                 Some(response) => ResponseFuture::rejected(response),
                 None => {
-                    let future = self.inner.call(admitted(parts, body, &verdict));
-                    ResponseFuture::passing(future, verdict.fields())
+                    share_decision(&verdict, &mut request);
+                    let fields = verdict.fields();
+                    ResponseFuture::passing(self.inner.call(request), fields)
                 }
             };
         }
@@ -64,11 +71,12 @@ where
             if !is_decided {
                 verdict.decide().await;
             }
-            if let Some(response) = verdict.response_for(&parts.headers) {
+            if let Some(response) = verdict.response_for(request.headers()) {
                 return Ok(own_response(response));
             }
             verdict.wait_for_turn().await;
-            let mut response = inner.call(admitted(parts, body, &verdict)).await?;
+            share_decision(&verdict, &mut request);
+            let mut response = inner.call(request).await?;
             verdict.finish(response.status().as_u16(), response.headers()).await;
             verdict.write_headers(response.headers_mut());
             Ok(response.map(ResponseBody::Left))
@@ -77,9 +85,8 @@ where
 }
 
 #[inline]
-fn admitted<B>(mut parts: Parts, body: B, verdict: &Verdict) -> Request<B> {
+fn share_decision<B>(verdict: &Verdict, request: &mut Request<B>) {
     if let Some(decision) = verdict.decision() {
-        parts.extensions.insert(decision.clone());
+        request.extensions_mut().insert(decision.clone());
     }
-    Request::from_parts(parts, body)
 }

@@ -111,7 +111,9 @@ fn a_shadow_rule_refuses_delays_bans_and_tells_no_one() {
 #[test]
 fn a_shadow_rule_rejects_no_one_by_its_guard_or_for_an_odd_request() {
     let guard = "[[rule]]\nname = 'guard'\nlimits.a = '1/min'";
-    let rules = everywhere("'1/min'", "key = 'query.k'\nguard = 'guard'\nshadow = true") + guard;
+    let rules =
+        everywhere("'1/min'", "except = '/a'\nkey = 'query.k'\nguard = 'guard'\nshadow = true")
+            + guard;
     on_both(&rules, |server| {
         for target in ["/?k=a", "/?k=a&k=b", &"/%2e;%2f%5c/".repeat(200)] {
             assert_eq!(server.repeat(2, &format!("GET {target}"), &[]), [200, 200]);
