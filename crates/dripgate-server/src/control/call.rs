@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use dripgate::rules::Rule;
+use dripgate::rules::{Rule, Rules};
 use dripgate::{Buckets, Decision, Key, Policy};
 use http::StatusCode;
 use serde::de::{Error, SeqAccess, Visitor};
@@ -104,7 +104,7 @@ impl Call {
         if self.buckets.is_some() {
             return Err(Problem::bad_request("expected one `rule` and `key`").at("buckets"));
         }
-        let rule = find_rule(self.rule.as_deref(), config).map_err(|it| it.at("rule"))?;
+        let rule = find_rule(self.rule.as_deref(), &config.rules).map_err(|it| it.at("rule"))?;
         let key = match (&self.key, self.address) {
             (Some(KeyValues(values)), None) => rule.key(values),
             (None, Some(address)) => rule.anonymous_key(address),
@@ -124,14 +124,14 @@ impl Call {
     }
 }
 
-fn find_rule<'a>(name: Option<&str>, config: &'a Config) -> Result<&'a Rule, Problem> {
+pub(crate) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a Rule, Problem> {
     let name = name.ok_or_else(|| {
-        let example = config.rules.iter().next().map_or("default", |rule| rule.name());
+        let example = rules.iter().next().map_or("default", |rule| rule.name());
         Problem::bad_request(format!("name a rule, such as {example:?}"))
     })?;
-    config.rules.get(name).ok_or_else(|| {
+    rules.get(name).ok_or_else(|| {
         let name = &name[..name.floor_char_boundary(80)];
-        let detail = match config.rules.closest_name(name) {
+        let detail = match rules.closest_name(name) {
             Some(closest) => format!("no rule is named {name:?}; did you mean {closest:?}?"),
             None => format!("no rule is named {name:?}"),
         };

@@ -3,6 +3,7 @@
 mod failure;
 mod forward;
 mod headers;
+mod multiplex;
 mod pool;
 mod tunnel;
 mod upload;

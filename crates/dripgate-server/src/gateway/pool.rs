@@ -10,12 +10,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::client::conn::{TrySendError, http1, http2};
+use hyper::client::conn::{TrySendError, http1};
 use tokio::task::spawn_local;
 
 use super::Failure;
+use super::multiplex::{Multiplexed, Seat};
 use super::upload::Upload;
-use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol, ThisThread};
+use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
 
 /// An idle connection lives for one to two of these: less than the five seconds after which Node
 /// and Apache close theirs, so that a request seldom meets a closing connection.
@@ -29,12 +30,13 @@ struct Idle {
 pub(super) struct Pool {
     origin: Arc<Origin>,
     idle: RefCell<Vec<Idle>>,
-    multiplexed: tokio::sync::Mutex<Option<http2::SendRequest<Upload>>>,
+    multiplexed: Multiplexed,
 }
 
 impl Pool {
     pub(super) fn new(origin: Arc<Origin>) -> Rc<Self> {
-        let pool = Rc::new(Self { origin, idle: RefCell::default(), multiplexed: None.into() });
+        let pool =
+            Rc::new(Self { origin, idle: RefCell::default(), multiplexed: Multiplexed::default() });
         spawn_local(sweep(Rc::downgrade(&pool)));
         pool
     }
@@ -44,7 +46,11 @@ impl Pool {
         mut request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
         let lend = |response: Response<Incoming>, sender| {
-            response.map(|body| Download { body, lease: Some((Rc::clone(self), sender)) })
+            response.map(|body| Download {
+                body,
+                lease: Some((Rc::clone(self), sender)),
+                _seat: None,
+            })
         };
         if let Some(mut sender) = self.take_idle() {
             let spare = spare_copy(&request);
@@ -64,14 +70,16 @@ impl Pool {
         request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
         let spare = spare_copy(&request);
-        let response = match self.multiplexed().await?.try_send_request(request).await {
+        let (mut sender, mut seat) = self.multiplexed.take_seat(&self.origin).await?;
+        let response = match sender.try_send_request(request).await {
             Ok(response) => response,
             Err(error) => {
                 let request = second_try(error, spare)?;
-                self.multiplexed().await?.send_request(request).await.map_err(Failure::Broken)?
+                (sender, seat) = self.multiplexed.take_seat(&self.origin).await?;
+                sender.send_request(request).await.map_err(Failure::Broken)?
             }
         };
-        Ok(response.map(|body| Download { body, lease: None }))
+        Ok(response.map(|body| Download { body, lease: None, _seat: Some(seat) }))
     }
 
     fn take_idle(&self) -> Option<http1::SendRequest<Upload>> {
@@ -95,32 +103,13 @@ impl Pool {
         spawn_local(connection.with_upgrades());
         Ok(sender)
     }
-
-    async fn multiplexed(&self) -> Result<http2::SendRequest<Upload>, Failure> {
-        let mut shared = self.multiplexed.lock().await;
-        if let Some(sender) = shared.as_ref().filter(|sender| !sender.is_closed()) {
-            return Ok(sender.clone());
-        }
-        let stream = self.origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
-        let (sender, connection) = http2::Builder::new(ThisThread)
-            .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .max_send_buf_size(MAX_BUFFER_BYTES)
-            // Clients share this connection. Its window is the largest there is, so that those who
-            // read slowly fill only the windows of their own streams.
-            .initial_stream_window_size(2 * MAX_BUFFER_BYTES as u32)
-            .initial_connection_window_size(i32::MAX as u32)
-            .handshake(stream)
-            .await
-            .map_err(Failure::Broken)?;
-        spawn_local(connection);
-        Ok(shared.insert(sender).clone())
-    }
 }
 
 async fn sweep(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
+        pool.multiplexed.sweep();
         pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
     }
 }
@@ -150,6 +139,7 @@ fn second_try(
 pub(crate) struct Download {
     body: Incoming,
     lease: Option<(Rc<Pool>, http1::SendRequest<Upload>)>,
+    _seat: Option<Seat>,
 }
 
 impl Drop for Download {

@@ -128,7 +128,7 @@ fn claim<'a>(claims: &'a Value, name: &str) -> Option<Cow<'a, str>> {
 
 impl JwtSection {
     /// Checks what can be known without reading a key.
-    fn check(&self, document: &Document) -> Result<()> {
+    pub(crate) fn check(&self, document: &Document) -> Result<()> {
         if let Some(secret) = &self.secret {
             let line = document.line_of(secret);
             bail!("{line} holds a secret: name a `secret_env` or a `secret_file` instead");

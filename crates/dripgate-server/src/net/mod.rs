@@ -11,7 +11,7 @@ use std::time::Duration;
 pub(crate) use client::Client;
 pub(crate) use connection::{Site, serve};
 pub(crate) use listener::{Accepted, Listener, parse_address};
-pub(crate) use origin::{Origin, Protocol};
+pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol};
 
 /// The most bytes in the request line and headers of one request or response.
 pub(crate) const MAX_HEAD_BYTES: usize = 64 * 1024;

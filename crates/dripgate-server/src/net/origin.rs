@@ -20,7 +20,7 @@ use tokio_util::either::Either;
 use super::tls;
 use crate::config::Files;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Stream = TokioIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 

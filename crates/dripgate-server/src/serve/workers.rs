@@ -16,6 +16,9 @@ use crate::control::Control;
 use crate::gateway::Gateway;
 use crate::net::{self, Accepted};
 
+/// A request takes several tasks, and each look at the sockets is a system call.
+const TASKS_BETWEEN_POLLS: u32 = 512;
+
 /// The address that a connection came in by.
 #[derive(Clone, Copy)]
 pub(super) enum Door {
@@ -37,6 +40,7 @@ impl Workers {
             thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 match Builder::new_current_thread()
                     .enable_all()
+                    .event_interval(TASKS_BETWEEN_POLLS)
                     .build_local(LocalOptions::default())
                 {
                     Ok(runtime) => {

@@ -5,7 +5,9 @@ mod support;
 
 use std::process::Command;
 
+use support::burst::two_servers_admit_exactly_the_limit;
 use support::proxies::Proxied;
+use testkit::{Cluster, Redis, Sentinel};
 
 #[test]
 fn traefik_ends_in_a_real_429() {
@@ -19,4 +21,13 @@ fn traefik_ends_in_a_real_429() {
         traefik
     });
     traefik.check_limiting();
+}
+
+/// The quick tests allow Redis more time, since they share the machine.
+#[test]
+fn a_burst_is_decided_by_redis_within_the_default_deadline() {
+    let (redis, sentinel, cluster) = (Redis::start(), Sentinel::start(), Cluster::start());
+    for url in [redis.url(), sentinel.url(), cluster.url()] {
+        two_servers_admit_exactly_the_limit(|launch| launch.args(&["--redis", &url]));
+    }
 }

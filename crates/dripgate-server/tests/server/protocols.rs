@@ -1,5 +1,6 @@
 use std::fs;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Request, Response};
 use http_body_util::BodyExt;
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 use testkit::Certificates;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 use tonic::Code;
 use tonic::transport::server::TcpIncoming;
@@ -91,9 +93,12 @@ async fn grpc_keeps_its_streams_and_trailers_and_is_refused_in_its_own_terms() {
     let url = format!("http://{}", listener.local_addr().unwrap());
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(
-        Server::builder().add_service(health).serve_with_incoming(TcpIncoming::from(listener)),
+        Server::builder()
+            .max_concurrent_streams(3)
+            .add_service(health)
+            .serve_with_incoming(TcpIncoming::from(listener)),
     );
-    let server = Launch::rules(&rule("3/day")).listening().args(&["--upstream", &url]).start();
+    let server = Launch::rules(&rule("12/day")).listening().args(&["--upstream", &url]).start();
     let endpoint = Endpoint::try_from(format!("http://127.0.0.1:{}", server.gateway)).unwrap();
     let mut client = HealthClient::new(endpoint.connect().await.unwrap());
     let of = |service: &str| HealthCheckRequest { service: service.into() };
@@ -101,7 +106,13 @@ async fn grpc_keeps_its_streams_and_trailers_and_is_refused_in_its_own_terms() {
     // A unary reply's metadata takes in the trailers.
     assert_eq!(client.check(of("")).await.unwrap().metadata().get("grpc-status").unwrap(), "0");
     assert_eq!(client.check(of("other")).await.unwrap_err().code(), Code::NotFound);
-    let mut updates = client.watch(of("")).await.unwrap().into_inner();
+    // More streams than the upstream allows on one connection.
+    let mut watches = Vec::new();
+    for _ in 0..10 {
+        let watch = timeout(Duration::from_secs(60), client.watch(of(""))).await.unwrap();
+        watches.push(watch.unwrap().into_inner());
+    }
+    let updates = &mut watches[0];
     assert_eq!(updates.message().await.unwrap().unwrap().status, 1);
     reporter.set_service_status("", ServingStatus::NotServing).await;
     assert_eq!(updates.message().await.unwrap().unwrap().status, 2);

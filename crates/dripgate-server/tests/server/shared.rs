@@ -3,43 +3,25 @@ use std::thread;
 use serde_json::json;
 use testkit::{Cluster, Redis, Sentinel, free_port, wait_until};
 
-use crate::support::{Launch, Upstream, Wire, assert_says, rule};
-
-/// Every connection is open before any request is sent, and every request before any reply is read.
-fn two_servers_admit_exactly_the_limit(url: &str) {
-    rlimit::increase_nofile_limit(u64::MAX).unwrap();
-    // One burst at a time keeps the test within common limits on open files.
-    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = TURN.lock();
-    let servers = [(); 2].map(|()| Launch::new(&["--limit", "1000/day"]).redis(url).start());
-    let calls =
-        servers.each_ref().map(|it| it.call("consume", &json!({"rule": "default", "key": "a"})));
-    let mut wires: Vec<_> = (0..5000).map(|index| Wire::to(servers[index % 2].control)).collect();
-    for (wire, call) in wires.iter_mut().zip(calls.iter().cycle()) {
-        wire.write(call.to_text());
-    }
-    let replies: Vec<_> = wires.iter_mut().map(Wire::reply).collect();
-    let count = |status| replies.iter().filter(|reply| reply.status == status).count();
-    assert_eq!([count(200), count(429)], [1000, 4000]);
-    assert!(replies.iter().all(|reply| reply.json()["degraded"] == false));
-}
+use crate::support::burst::two_servers_admit_exactly_the_limit;
+use crate::support::{Launch, Upstream, assert_says, rule};
 
 #[test]
 fn two_servers_share_one_limit_on_standalone_redis() {
     let redis = Redis::start();
-    two_servers_admit_exactly_the_limit(&redis.url());
+    two_servers_admit_exactly_the_limit(|launch| launch.redis(&redis.url()));
 }
 
 #[test]
 fn two_servers_share_one_limit_on_sentinel() {
     let sentinel = Sentinel::start();
-    two_servers_admit_exactly_the_limit(&sentinel.url());
+    two_servers_admit_exactly_the_limit(|launch| launch.redis(&sentinel.url()));
 }
 
 #[test]
 fn two_servers_share_one_limit_on_a_cluster() {
     let cluster = Cluster::start();
-    two_servers_admit_exactly_the_limit(&cluster.url());
+    two_servers_admit_exactly_the_limit(|launch| launch.redis(&cluster.url()));
 }
 
 #[test]

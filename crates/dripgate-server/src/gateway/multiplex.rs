@@ -1,0 +1,84 @@
+//! One thread's HTTP/2 connections to one upstream.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+
+use hyper::client::conn::http2;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::Failure;
+use super::upload::Upload;
+use crate::net::{CONNECT_TIMEOUT, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol, ThisThread};
+
+/// What RFC 9113 advises every server to allow.
+const USUAL_MAX_STREAMS: usize = 100;
+
+/// Counts as one of a connection's streams while it lives, and holds the most that it may have.
+#[derive(Clone)]
+pub(super) struct Seat(Rc<Cell<usize>>);
+
+struct Connection {
+    sender: http2::SendRequest<Upload>,
+    seat: Seat,
+}
+
+impl Connection {
+    fn open_streams(&self) -> usize {
+        Rc::strong_count(&self.seat.0) - 1
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Multiplexed(Mutex<Vec<Connection>>);
+
+impl Multiplexed {
+    /// Opens another connection when all are full, or long streams would hold up every later call.
+    pub(super) async fn take_seat(
+        &self,
+        origin: &Origin,
+    ) -> Result<(http2::SendRequest<Upload>, Seat), Failure> {
+        // The lock makes a burst share the first connection, rather than open one for each call.
+        let locked = timeout(CONNECT_TIMEOUT, self.0.lock()).await;
+        let mut connections = locked.map_err(|elapsed| Failure::Unreachable(elapsed.into()))?;
+        connections.retain(|it| !it.sender.is_closed());
+        let with_room = connections.iter().position(|it| it.open_streams() < it.seat.0.get());
+        let index = with_room.unwrap_or(connections.len());
+        if with_room.is_none() {
+            connections.push(connect(origin).await?);
+        }
+        Ok((connections[index].sender.clone(), connections[index].seat.clone()))
+    }
+
+    /// Closes the connections that carry nothing, but for the first.
+    pub(super) fn sweep(&self) {
+        let Ok(mut connections) = self.0.try_lock() else { return };
+        let mut is_first = true;
+        connections.retain(|it| std::mem::take(&mut is_first) || it.open_streams() > 0);
+    }
+}
+
+async fn connect(origin: &Origin) -> Result<Connection, Failure> {
+    let stream = origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
+    let (sender, mut connection) = http2::Builder::new(ThisThread)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .max_send_buf_size(MAX_BUFFER_BYTES)
+        // Clients share this connection. Its window has room for those of all its streams, so that
+        // a client who reads slowly holds up no other.
+        .initial_stream_window_size(2 * MAX_BUFFER_BYTES as u32)
+        .initial_connection_window_size((4 * MAX_BUFFER_BYTES * USUAL_MAX_STREAMS) as u32)
+        .handshake(stream)
+        .await
+        .map_err(Failure::Broken)?;
+    let seat = Seat(Rc::new(Cell::new(USUAL_MAX_STREAMS)));
+    let max_streams = Rc::downgrade(&seat.0);
+    tokio::task::spawn_local(poll_fn(move |context| {
+        if let Some(max_streams) = max_streams.upgrade() {
+            max_streams.set(connection.current_max_send_streams().clamp(1, USUAL_MAX_STREAMS));
+        }
+        Pin::new(&mut connection).poll(context)
+    }));
+    Ok(Connection { sender, seat })
+}
