@@ -182,6 +182,13 @@ impl Redis {
         *self.process.lock().unwrap() = Some(process);
     }
 
+    /// Like [`restart`](Self::restart), with one more line of configuration.
+    pub fn restart_with(&self, line: &str) {
+        let path = self.file("server.conf");
+        fs::write(&path, format!("{}{line}\n", fs::read_to_string(&path).unwrap())).unwrap();
+        self.restart();
+    }
+
     fn socket(&self) -> PathBuf {
         self.file("redis.sock")
     }

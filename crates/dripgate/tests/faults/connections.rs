@@ -33,16 +33,16 @@ fn limiting_resumes_after_a_restart() {
 
 #[test]
 fn calls_fail_while_redis_loads_its_data_and_then_find_it() {
-    let redis = Redis::builder().config("appendonly yes\nkey-load-delay 50").start();
+    let redis = Redis::builder().config("appendonly yes").start();
     let client = Client::connect(&redis.url(), PATIENT, PLENTY);
     let _ = client.take("saved", 4).unwrap();
     let ballast = "for i = 1, 300000 do redis.call('INCR', 'ballast') end";
     redis::cmd("EVAL").arg(ballast).arg(0).exec(&mut redis.connection()).unwrap();
 
-    redis.restart();
+    redis.restart_with("key-load-delay 50");
     let load = client.load(&keys(4));
     wait_for_error(&load, "loading");
-    redis.run("CONFIG SET key-load-delay 0");
+    redis.restart_with("key-load-delay 0");
     load.wait_for_decisions();
     load.stop().assert_charged_once();
     assert_eq!(client.used("saved"), 4);
