@@ -3,6 +3,7 @@ use std::time::Duration;
 use crate::bucket::Bucket;
 use crate::buckets::Buckets;
 use crate::decision::{Decision, LimitStatus};
+use crate::engine::{Operation, Outcome};
 use crate::error::Result;
 use crate::reservation::Reservation;
 
@@ -25,8 +26,25 @@ macro_rules! blocking_verbs {
     };
 }
 
+impl Blocking<&Bucket<'_>> {
+    /// [`Bucket::try_consume`], blocking.
+    #[inline(always)]
+    pub fn try_consume(&self, cost: u64) -> Result<Decision> {
+        let step = self.0.step(Operation::Take { cost });
+        // In memory, setting up a future would cost more than the decision.
+        match self.0.limiter.run_at_once(step) {
+            Some(outcome) => Ok(Decision::new(step.policy, &outcome)),
+            None => Ok(Decision::new(step.policy, &self.take_remotely(cost)?)),
+        }
+    }
+
+    #[inline(never)]
+    fn take_remotely(&self, cost: u64) -> Result<Outcome> {
+        self.0.limiter.block_on(self.0.limiter.run_one(self.0.step(Operation::Take { cost })))
+    }
+}
+
 blocking_verbs!(Bucket {
-    try_consume(cost: u64) -> Decision;
     estimate(cost: u64) -> Decision;
     consume_up_to(most: u64) -> Decision;
     consume(cost: u64, max_wait: Duration) -> Decision;

@@ -62,7 +62,7 @@ impl<'a> Bucket<'a> {
     }
 
     #[inline]
-    fn step(&self, operation: Operation) -> Step<'_> {
+    pub(crate) fn step(&self, operation: Operation) -> Step<'_> {
         Step { policy: &self.policy, key: &self.key, operation }
     }
 

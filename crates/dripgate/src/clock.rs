@@ -93,7 +93,7 @@ pub(crate) enum Clock {
 }
 
 impl Clock {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> Micros {
         match self {
             Self::Monotonic => MONOTONIC.now(),

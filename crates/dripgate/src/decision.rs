@@ -1,9 +1,8 @@
 use std::time::{Duration, SystemTime};
 
-use smol_str::SmolStr;
-
 use crate::clock::Clock;
 use crate::engine::{Outcome, Refusal, Source};
+use crate::limit::Name;
 use crate::policy::Policy;
 use crate::time::{Micros, system_time};
 
@@ -24,8 +23,8 @@ pub struct Decision {
 /// How one limit of a bucket stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LimitStatus {
-    policy: SmolStr,
-    name: SmolStr,
+    policy: Name,
+    name: Name,
     capacity: u64,
     remaining: u64,
     refill_after: Micros,
@@ -45,14 +44,17 @@ impl Decision {
             decided_at: outcome.now,
             wait: outcome.until(outcome.ready_at),
             full_after: outcome.until(outcome.full_at),
-            tightest: outcome.tightest.map(|reading| LimitStatus {
-                policy: enforced.name.clone(),
-                name: enforced.limit_names[usize::from(reading.index)].clone(),
-                capacity: enforced.specs[usize::from(reading.index)].shape.capacity,
-                remaining: reading.remaining,
-                refill_after: outcome.until(reading.refill_at),
-                full_after: outcome.until(reading.full_at),
-            }),
+            tightest: outcome.tightest.map(
+                #[inline(always)]
+                |reading| LimitStatus {
+                    policy: enforced.name,
+                    name: enforced.limit_names[usize::from(reading.index)],
+                    capacity: enforced.specs[usize::from(reading.index)].shape.capacity,
+                    remaining: reading.remaining,
+                    refill_after: outcome.until(reading.refill_at),
+                    full_after: outcome.until(reading.full_at),
+                },
+            ),
         }
     }
 

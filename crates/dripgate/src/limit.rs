@@ -3,7 +3,6 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-use smol_str::SmolStr;
 
 use crate::algorithm::{Kind, MAX_LOG, MAX_SIZE, Shape, Spec};
 #[cfg(feature = "calendar")]
@@ -11,6 +10,9 @@ use crate::calendar::{Calendar, Windows};
 use crate::error::{Error, Result, quoted};
 use crate::rate::{Rate, period_name};
 use crate::time::{DAY, micros};
+
+/// Held inline, so that a decision can carry names with nothing to count or free.
+pub(crate) type Name = arrayvec::ArrayString<64>;
 
 /// What "N per period" means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -64,7 +66,7 @@ impl fmt::Display for Algorithm {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Limit {
-    name: SmolStr,
+    name: String,
     algorithm: Algorithm,
     rate: Option<Rate>,
     by_interval: bool,
@@ -73,7 +75,7 @@ pub struct Limit {
     queue: Option<u64>,
     counts_calls: bool,
     #[cfg(feature = "calendar")]
-    calendar: Option<(Calendar, SmolStr)>,
+    calendar: Option<(Calendar, String)>,
 }
 
 impl Limit {
@@ -85,7 +87,7 @@ impl Limit {
     /// A token bucket. It needs a refill, and holds one refill unless it is given a capacity.
     pub fn token_bucket(name: impl AsRef<str>) -> Self {
         Self {
-            name: SmolStr::new(name),
+            name: name.as_ref().into(),
             algorithm: Algorithm::TokenBucket,
             rate: None,
             by_interval: false,
@@ -157,7 +159,7 @@ impl Limit {
 
     /// The same limit under another name.
     pub fn named(self, name: impl AsRef<str>) -> Self {
-        Self { name: SmolStr::new(name), ..self }
+        Self { name: name.as_ref().into(), ..self }
     }
 
     /// The limit's name.
@@ -178,13 +180,15 @@ impl Limit {
             queue: self.queue.unwrap_or(rate.count),
             counts_calls: self.counts_calls,
             #[cfg(feature = "calendar")]
-            calendar: self.calendar.as_ref().map(|(unit, zone)| (*unit, zone.to_string())),
+            calendar: self.calendar.clone(),
         })
     }
 
-    pub(crate) fn check(&self) -> Result<Spec> {
-        check_name("limit", &self.name)?;
-        self.to_spec().map_err(|why| Error::invalid(format!("limit {:?}: {why}", self.name)))
+    pub(crate) fn check(&self) -> Result<(Name, Spec)> {
+        let name = check_name("limit", &self.name)?;
+        let spec =
+            self.to_spec().map_err(|why| Error::invalid(format!("limit {name:?}: {why}")))?;
+        Ok((name, spec))
     }
 
     fn to_spec(&self) -> Result<Spec, String> {
@@ -309,13 +313,12 @@ pub(crate) fn check_period(what: &str, period: Duration) -> Result<(), String> {
 }
 
 /// Names go into HTTP headers, which carry only printable ASCII.
-pub(crate) fn check_name(of: &str, name: &str) -> Result<()> {
-    const LONGEST: usize = 128;
-    if (1..=LONGEST).contains(&name.len()) && name.bytes().all(|b| (b' '..=b'~').contains(&b)) {
-        return Ok(());
-    }
-    let name = quoted(name);
-    Err(Error::invalid(format!(
-        "the {of} name {name} must be 1 to {LONGEST} printable ASCII characters"
-    )))
+pub(crate) fn check_name(of: &str, name: &str) -> Result<Name> {
+    let is_printable = !name.is_empty() && name.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    Name::from(name).ok().filter(|_| is_printable).ok_or_else(|| {
+        let (name, longest) = (quoted(name), Name::new().capacity());
+        Error::invalid(format!(
+            "the {of} name {name} must be 1 to {longest} printable ASCII characters"
+        ))
+    })
 }

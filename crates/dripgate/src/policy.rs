@@ -3,11 +3,12 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
-use smol_str::SmolStr;
+use percent_encoding::utf8_percent_encode;
 
 use crate::algorithm::{Kind, Spec};
 use crate::error::{Error, Result};
-use crate::limit::{Limit, check_name, check_period};
+use crate::key::ESCAPED;
+use crate::limit::{Limit, Name, check_name, check_period};
 use crate::time::{DAY, HORIZON, HOUR, Micros, micros};
 
 const MAX_LIMITS: usize = 32;
@@ -37,10 +38,12 @@ pub enum OnOutage {
 pub struct Policy(Arc<Prepared>);
 
 pub(crate) struct Prepared {
-    pub(crate) name: SmolStr,
+    pub(crate) name: Name,
     pub(crate) name_hash: u64,
+    /// The name as it stands in a store's keys.
+    pub(crate) escaped_name: String,
     limits: Box<[Limit]>,
-    pub(crate) limit_names: Box<[SmolStr]>,
+    pub(crate) limit_names: Box<[Name]>,
     pub(crate) specs: Box<[Spec]>,
     /// 0 if the policy bans no one.
     pub(crate) ban: Micros,
@@ -74,7 +77,7 @@ impl Policy {
         limits: impl IntoIterator<Item = Limit>,
     ) -> PolicyBuilder {
         PolicyBuilder {
-            name: SmolStr::new(name),
+            name: name.as_ref().into(),
             limits: limits.into_iter().take(MAX_LIMITS + 1).collect(),
             ban: None,
             on_outage: OnOutage::default(),
@@ -160,7 +163,7 @@ impl fmt::Debug for Policy {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PolicyBuilder {
-    name: SmolStr,
+    name: String,
     limits: Box<[Limit]>,
     ban: Option<Duration>,
     on_outage: OnOutage,
@@ -183,20 +186,21 @@ impl PolicyBuilder {
     ///
     /// As [`Policy::new`], and if the ban or the number of instances is out of range.
     pub fn build(self) -> Result<Policy> {
-        check_name("policy", &self.name)?;
-        let specs =
-            self.check().map_err(|why| Error::invalid(format!("policy {:?}: {why}", self.name)))?;
+        let name = check_name("policy", &self.name)?;
+        let checked =
+            self.check().map_err(|why| Error::invalid(format!("policy {name:?}: {why}")))?;
         let share = match self.on_outage {
             OnOutage::Local { instances } if instances > 1 => {
-                let shares = specs.iter().map(|spec| divided(spec, instances.into()));
-                Some(self.clone().prepare(shares.collect(), None))
+                let shares =
+                    checked.iter().map(|(name, spec)| (*name, divided(spec, instances.into())));
+                Some(self.clone().prepare(name, shares.collect(), None))
             }
             _ => None,
         };
-        Ok(self.prepare(specs, share))
+        Ok(self.prepare(name, checked, share))
     }
 
-    fn check(&self) -> Result<Box<[Spec]>, String> {
+    fn check(&self) -> Result<Vec<(Name, Spec)>, String> {
         if self.limits.is_empty() {
             return Err("it has no limits, and needs at least one".into());
         }
@@ -218,14 +222,16 @@ impl PolicyBuilder {
         Ok(specs)
     }
 
-    fn prepare(self, specs: Box<[Spec]>, share: Option<Policy>) -> Policy {
+    fn prepare(self, name: Name, checked: Vec<(Name, Spec)>, share: Option<Policy>) -> Policy {
+        let (limit_names, specs): (Vec<_>, Vec<_>) = checked.into_iter().unzip();
         let slowest_fill = specs.iter().map(Spec::fill_time).max().unwrap_or(0).min(HORIZON);
         let starts_low = specs.iter().any(|spec| spec.initial < spec.shape.capacity);
         let costed = specs.iter().filter(|spec| !spec.counts_calls);
         Policy(Arc::new(Prepared {
             name_hash: foldhash::quality::FixedState::default().hash_one(&self.name),
-            name: self.name,
-            limit_names: self.limits.iter().map(|limit| limit.name().into()).collect(),
+            escaped_name: utf8_percent_encode(&self.name, ESCAPED).collect(),
+            name,
+            limit_names: limit_names.into(),
             limits: self.limits,
             ban: self.ban.map_or(0, micros),
             on_outage: self.on_outage,
@@ -233,7 +239,7 @@ impl PolicyBuilder {
             largest_cost: costed.map(|spec| spec.shape.capacity).min().unwrap_or(u64::MAX),
             linger: if specs.iter().any(Spec::remembers) { slowest_fill } else { 0 },
             grace: if starts_low { micros(HOUR) } else { 0 },
-            specs,
+            specs: specs.into(),
             #[cfg(feature = "redis")]
             packed: std::sync::OnceLock::new(),
         }))

@@ -16,7 +16,7 @@ pub(super) fn window(spec: &Spec, instant: Micros) -> Range<Micros> {
     start..start + spec.shape.period
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(spec: &Spec, usage: Usage, now: Micros) -> Usage {
     if now < usage.extra {
         return Usage { at: now, ..usage };

@@ -9,6 +9,7 @@ pub(super) fn room(spec: &Spec, usage: Usage) -> i64 {
     if usage.used == 0 { spec.shape.capacity as i64 } else { -1 }
 }
 
+#[inline(always)]
 pub(super) fn ready_at(spec: &Spec, usage: Usage) -> Micros {
     token_bucket::drained_at(spec, usage, 0)
 }

@@ -100,7 +100,7 @@ impl Spec {
     }
 
     /// The usage at `now`, which is no earlier than `usage.at`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(&self, usage: Usage, log: &Log, now: Micros) -> Usage {
         match self.shape.kind {
             Kind::Greedy | Kind::Interval | Kind::Leaky => token_bucket::advance(self, usage, now),
@@ -111,7 +111,7 @@ impl Spec {
     }
 
     /// Whole tokens that a call may take now. Below zero, not even a free call passes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn room(&self, usage: Usage) -> i64 {
         match self.shape.kind {
             Kind::Leaky => leaky_bucket::room(self, usage),
@@ -121,7 +121,7 @@ impl Spec {
     }
 
     /// The first instant with room for `amount`, which is at most the capacity.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready_at(&self, usage: Usage, log: &Log, amount: u64) -> Micros {
         if self.room(usage) >= amount as i64 {
             return usage.at;
@@ -205,13 +205,14 @@ impl Spec {
 }
 
 /// `(a * b + plus) / divisor` and its remainder. The quotient saturates.
-#[inline]
+#[inline(always)]
 fn mul_div(a: u64, b: u64, plus: u64, divisor: u64) -> (u64, u64) {
     let wide = u128::from(a) * u128::from(b) + u128::from(plus);
     match u64::try_from(wide) {
         Ok(narrow) if narrow < divisor => (0, narrow),
         Ok(narrow) => (narrow / divisor, narrow % divisor),
         Err(_) => {
+            std::hint::cold_path();
             let divisor = u128::from(divisor);
             (u64::try_from(wide / divisor).unwrap_or(u64::MAX), (wide % divisor) as u64)
         }

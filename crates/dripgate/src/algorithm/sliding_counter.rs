@@ -5,6 +5,7 @@
 use super::{Spec, Usage, mul_div};
 use crate::time::Micros;
 
+#[inline(always)]
 pub(super) fn advance(spec: &Spec, usage: Usage, now: Micros) -> Usage {
     match now / spec.shape.period - usage.at / spec.shape.period {
         0 => Usage { at: now, ..usage },
@@ -13,6 +14,7 @@ pub(super) fn advance(spec: &Spec, usage: Usage, now: Micros) -> Usage {
     }
 }
 
+#[inline(always)]
 pub(super) fn room(spec: &Spec, usage: Usage) -> i64 {
     let period = spec.shape.period;
     let (carried, _) = mul_div(usage.extra, period - usage.at % period, period - 1, period);
@@ -20,6 +22,7 @@ pub(super) fn room(spec: &Spec, usage: Usage) -> i64 {
 }
 
 /// The first instant at which the weighted use is at most `most_used`. It is more now.
+#[inline(always)]
 pub(super) fn ready_at(spec: &Spec, usage: Usage, most_used: u64) -> Micros {
     let period = spec.shape.period;
     let window_end = usage.at - usage.at % period + period;

@@ -35,6 +35,7 @@ impl Log {
         index.checked_sub(1).map_or(usage.extra, |previous| self.0[previous].total)
     }
 
+    #[inline(always)]
     pub(super) fn advance(&self, spec: &Spec, usage: Usage, now: Micros) -> Usage {
         let extra = self.total_before(usage, self.aged_out(spec, now));
         let used = (usage.extra + usage.used).saturating_sub(extra);
@@ -47,6 +48,7 @@ impl Log {
     }
 
     /// The first instant at which at most `most_used` tokens are in use. More are in use now.
+    #[inline(always)]
     pub(super) fn ready_at(&self, spec: &Spec, usage: Usage, most_used: u64) -> Micros {
         let must_age_out = usage.extra + usage.used - most_used;
         let index = self.0.partition_point(|record| record.total < must_age_out);

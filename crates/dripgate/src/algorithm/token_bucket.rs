@@ -8,7 +8,7 @@ use super::{Kind, MAX_USED, Spec, Usage, mul_div};
 use crate::time::Micros;
 
 /// How many tokens arrive in `elapsed`, and the progress left over.
-#[inline]
+#[inline(always)]
 fn arrivals(spec: &Spec, progress: u64, elapsed: Micros) -> (u64, u64) {
     if spec.shape.kind == Kind::Interval {
         let (periods, progress) = mul_div(elapsed, 1, progress, spec.shape.period);
@@ -18,7 +18,7 @@ fn arrivals(spec: &Spec, progress: u64, elapsed: Micros) -> (u64, u64) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(spec: &Spec, usage: Usage, now: Micros) -> Usage {
     let (arrived, progress) = arrivals(spec, usage.extra, now - usage.at);
     let mut usage = Usage { at: now, used: usage.used, extra: progress };
@@ -26,7 +26,7 @@ pub(super) fn advance(spec: &Spec, usage: Usage, now: Micros) -> Usage {
     usage
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn give_back(spec: &Spec, usage: &mut Usage, amount: u64) {
     usage.used = usage.used.saturating_sub(amount);
     // A full bucket holds no fraction, but an interval keeps its phase.
@@ -36,7 +36,7 @@ pub(super) fn give_back(spec: &Spec, usage: &mut Usage, amount: u64) {
 }
 
 /// The first instant at which at most `most_used` tokens are in use. More are in use now.
-#[inline]
+#[inline(always)]
 pub(super) fn drained_at(spec: &Spec, usage: Usage, most_used: u64) -> Micros {
     let (missing, period) = (usage.used - most_used, spec.shape.period);
     let until_next = period - usage.extra;

@@ -4,6 +4,7 @@
 mod changed_limits;
 pub(crate) mod codec;
 mod ledger;
+mod lone_take;
 mod operation;
 mod outcome;
 #[cfg(all(test, feature = "redis", feature = "calendar"))]
@@ -11,7 +12,8 @@ mod parity;
 mod visit;
 
 pub(crate) use ledger::Ledger;
+pub(crate) use lone_take::LoneTake;
 pub(crate) use operation::{Operation, Step};
 pub use outcome::Refusal;
 pub(crate) use outcome::{Outcome, Outcomes, Source};
-pub(crate) use visit::{apply, apply_one, take_from_lone_limit};
+pub(crate) use visit::{apply, apply_one};

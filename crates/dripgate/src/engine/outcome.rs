@@ -124,11 +124,7 @@ impl Outcome {
         let mut outcome = Self { remaining: u64::MAX, ..Self::blank(now) };
         let mut tightest = None;
         for (index, (spec, usage, log)) in limits.enumerate() {
-            // What is already so holds now, even if the bucket's time is ahead of the clock.
-            let when = |amount| match spec.ready_at(usage, log, amount).max(banned_until) {
-                instant if instant <= usage.at => now,
-                instant => instant,
-            };
+            let limit = Standing { spec, usage, log, banned_until, now };
             let room = spec.room(usage).max(0) as u64;
             let remaining = match (operation, spec.places(usage)) {
                 _ if banned_until > usage.at => 0,
@@ -139,9 +135,9 @@ impl Outcome {
             let blocks_until = match verdict {
                 Verdict::Pass { .. } => now,
                 Verdict::Refuse(_) if amount > spec.shape.capacity => Micros::MAX,
-                Verdict::Refuse(_) => when(amount),
+                Verdict::Refuse(_) => limit.ready_at(amount),
             };
-            let full_at = when(spec.shape.capacity);
+            let full_at = limit.ready_at(spec.shape.capacity);
             outcome.at = usage.at;
             outcome.ready_at = outcome.ready_at.max(blocks_until);
             outcome.remaining = outcome.remaining.min(remaining);
@@ -151,7 +147,8 @@ impl Outcome {
             if tightest.is_none_or(|tightest| rank > tightest) {
                 tightest = Some(rank);
                 let next = if banned_until > usage.at { 1 } else { room + 1 };
-                let refill_at = if next >= spec.shape.capacity { full_at } else { when(next) };
+                let refill_at =
+                    if next >= spec.shape.capacity { full_at } else { limit.ready_at(next) };
                 outcome.tightest =
                     Some(Reading { index: index as u8, remaining, refill_at, full_at });
             }
@@ -164,5 +161,23 @@ impl Outcome {
             Verdict::Refuse(refusal) => outcome.refusal = Some(refusal),
         }
         outcome
+    }
+}
+
+/// One limit after a call.
+struct Standing<'a> {
+    spec: &'a Spec,
+    usage: Usage,
+    log: &'a Log,
+    banned_until: Micros,
+    now: Micros,
+}
+
+impl Standing<'_> {
+    #[inline(always)]
+    fn ready_at(&self, amount: u64) -> Micros {
+        let instant = self.spec.ready_at(self.usage, self.log, amount).max(self.banned_until);
+        // What is already so holds now, even if the bucket's time is ahead of the clock.
+        if instant <= self.usage.at { self.now } else { instant }
     }
 }

@@ -36,34 +36,6 @@ pub(crate) fn apply_one(
     visit.act(operation, visit.judge(operation), true)
 }
 
-/// The commonest call, on a bucket that is nothing but [one usage](Ledger::to_lone_usage).
-/// `None` if the call needs the general path, to start a ban or to leave nothing stored.
-#[inline(always)]
-pub(crate) fn take_from_lone_limit(
-    stored: &mut Usage,
-    policy: &Policy,
-    cost: u64,
-    now: Micros,
-) -> Option<Outcome> {
-    let spec = policy.specs().first()?;
-    if !(1..=spec.shape.capacity).contains(&cost) {
-        return None;
-    }
-    let mut usage = spec.advance(*stored, Log::EMPTY, now.max(stored.at));
-    let verdict = if spec.room(usage) >= spec.amount(cost) as i64 {
-        usage.used += spec.amount(cost);
-        *stored = usage;
-        Verdict::Pass { cost, turn: usage.at }
-    } else if policy.prepared().ban == 0 {
-        Verdict::Refuse(Refusal::Exhausted)
-    } else {
-        return None;
-    };
-    let limit = std::iter::once((spec, usage, Log::EMPTY));
-    let outcome = Outcome::of(limit, Operation::Take { cost }, verdict, 0, now);
-    Some(Outcome { wrote: outcome.refusal.is_none(), ..outcome })
-}
-
 struct Visit<'a> {
     stored: &'a mut Ledger,
     /// Stands in for a ledger that another policy wrote, and replaces it only on a write.

@@ -136,7 +136,7 @@ impl RateLimiter {
     }
 
     /// A handle on the bucket of one policy and one key. It costs nothing until it is used.
-    #[inline]
+    #[inline(always)]
     pub fn bucket<'a>(&'a self, policy: &'a Policy, key: impl Into<Key>) -> Bucket<'a> {
         Bucket::new(self, policy, key.into())
     }
@@ -179,7 +179,7 @@ impl RateLimiter {
     pub(crate) async fn run(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
         match &self.0.backend {
             _ if steps.is_empty() => Ok(Outcomes::new()),
-            Backend::Memory(memory) => Ok(memory.apply_all(steps, self.0.clock.now())),
+            Backend::Memory(memory) => Ok(memory.apply_all(steps, &self.0.clock)),
             Backend::Remote(remote) => match remote.recall(steps, &self.0.clock) {
                 Some(refusal) => Ok(refusal),
                 // Boxed, so that calls in memory do not carry so large a future.
@@ -192,21 +192,25 @@ impl RateLimiter {
         Ok(self.run(&[step]).await?[0])
     }
 
-    /// [`run_one`](Self::run_one) for the hottest calls, with nothing copied on the way in memory.
+    /// The outcome, if it takes no call to a remote store.
+    #[inline(always)]
+    pub(crate) fn run_at_once(&self, step: Step<'_>) -> Option<Outcome> {
+        let Backend::Memory(memory) = &self.0.backend else { return None };
+        Some(memory.apply_one(step, &self.0.clock))
+    }
+
     #[inline(always)]
     pub(crate) async fn decide(&self, step: Step<'_>) -> Result<Decision> {
-        match &self.0.backend {
-            Backend::Memory(memory) => {
-                Ok(Decision::new(step.policy, &memory.apply_one(&step, self.0.clock.now())))
-            }
-            Backend::Remote(_) => Ok(Decision::new(step.policy, &self.run_one(step).await?)),
+        match self.run_at_once(step) {
+            Some(outcome) => Ok(Decision::new(step.policy, &outcome)),
+            None => Ok(Decision::new(step.policy, &self.run_one(step).await?)),
         }
     }
 
     /// Applies a step where outages are ridden out: in this process's memory.
     pub(crate) fn run_locally(&self, step: Step<'_>) -> Outcome {
         match &self.0.backend {
-            Backend::Memory(memory) => memory.apply_one(&step, self.0.clock.now()),
+            Backend::Memory(memory) => memory.apply_all(&[step], &self.0.clock)[0],
             Backend::Remote(remote) => remote.run_locally(&[step], &self.0.clock)[0],
         }
     }

@@ -102,7 +102,7 @@ impl Outage {
         local.follow(clock);
         let shares: SmallVec<[_; 4]> =
             steps.iter().map(|step| Step { policy: step.policy.local_share(), ..*step }).collect();
-        let mut outcomes = local.apply_all(&shares, clock.now());
+        let mut outcomes = local.apply_all(&shares, clock);
         for (step, outcome) in steps.iter().zip(&mut outcomes) {
             outcome.source = Source::Local;
             // A cost that is too much only for this instance's share can pass after the outage.

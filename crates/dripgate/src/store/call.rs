@@ -1,11 +1,8 @@
 use std::time::{Duration, SystemTime};
 
-use percent_encoding::utf8_percent_encode;
-
 use crate::clock::Clock;
 use crate::engine::{self, Ledger, Outcomes, Step, codec};
 use crate::error::{Error, Result};
-use crate::key::ESCAPED;
 use crate::time::{HOUR, Micros, SECOND, since_epoch};
 
 /// What a [`Store`](super::Store) is asked to do: one operation on each of one or more buckets.
@@ -93,6 +90,6 @@ pub(super) fn bucket_name(prefix: &str, Step { policy, key, .. }: &Step<'_>) -> 
         name.extend(part);
         name.push_str(if index == 0 { "}:" } else { ":" });
     }
-    name.extend(utf8_percent_encode(policy.name(), ESCAPED));
+    name.push_str(&policy.prepared().escaped_name);
     name
 }

@@ -1,106 +1,86 @@
-//! One bucket in memory: 56 bytes and nothing more, for a short key and a single limit.
+//! One bucket in memory: 48 bytes and nothing more, if its policy has a single limit.
 
 use std::borrow::Cow;
 
 use crate::algorithm::Usage;
-use crate::engine::{Ledger, Step};
+use crate::engine::Ledger;
 use crate::policy::Policy;
 use crate::time::Micros;
 
+/// A short key itself, or a keyed 120-bit digest of a longer one. No key has 0.
+pub(super) type Fingerprint = u128;
+
+#[derive(Default)]
 pub(super) struct Slot {
-    key: SlotKey,
+    pub(super) key: Fingerprint,
     pub(super) state: State,
 }
 
 /// A bucket's state, with the policy that wrote it last.
 pub(super) enum State {
     Lone(Policy, Usage),
-    Full(Box<(Policy, Ledger)>),
+    /// `None` in a vacant slot. A third variant would make every slot larger.
+    Full(Option<Box<(Policy, Ledger)>>),
 }
 
-const INLINE_KEY: usize = 22;
-
-enum SlotKey {
-    Inline(u8, [u8; INLINE_KEY]),
-    Boxed(Box<[u8]>),
-}
-
-impl Slot {
-    pub(super) fn new(step: &Step<'_>, ledger: Ledger) -> Self {
-        let bytes = step.key.as_bytes();
-        let mut inline = [0; INLINE_KEY];
-        let key = match inline.get_mut(..bytes.len()) {
-            Some(start) => {
-                start.copy_from_slice(bytes);
-                SlotKey::Inline(bytes.len() as u8, inline)
-            }
-            None => SlotKey::Boxed(bytes.into()),
-        };
-        let state = match ledger.to_lone_usage(step.policy) {
-            Some(usage) => State::Lone(step.policy.clone(), usage),
-            None => State::Full(Box::new((step.policy.clone(), ledger))),
-        };
-        Self { key, state }
+impl Default for State {
+    fn default() -> Self {
+        Self::Full(None)
     }
+}
 
-    #[inline]
-    pub(super) fn key(&self) -> &[u8] {
-        match &self.key {
-            SlotKey::Inline(length, bytes) => &bytes[..usize::from(*length)],
-            SlotKey::Boxed(bytes) => bytes,
+impl State {
+    pub(super) fn new(writer: &Policy, ledger: Ledger) -> Self {
+        match ledger.to_lone_usage(writer) {
+            Some(usage) => Self::Lone(writer.clone(), usage),
+            None => Self::Full(Some(Box::new((writer.clone(), ledger)))),
         }
     }
 
     #[inline]
-    pub(super) fn policy(&self) -> &Policy {
-        match &self.state {
-            State::Lone(policy, _) => policy,
-            State::Full(full) => &full.0,
+    pub(super) fn policy(&self) -> Option<&Policy> {
+        match self {
+            Self::Lone(policy, _) => Some(policy),
+            Self::Full(full) => full.as_ref().map(|full| &full.0),
         }
     }
 
     /// Moves the ledger out. It must come back through [`put_back`](Self::put_back).
     pub(super) fn take_ledger(&mut self) -> Ledger {
-        match &mut self.state {
-            State::Lone(policy, usage) => Ledger::from_lone_usage(policy, *usage),
-            State::Full(full) => std::mem::take(&mut full.1),
+        match self {
+            Self::Full(Some(full)) => std::mem::take(&mut full.1),
+            _ => self.ledger().into_owned(),
         }
     }
 
     /// Stores a ledger, with the policy that has just changed it, if one has.
     pub(super) fn put_back(&mut self, ledger: Ledger, writer: Option<&Policy>) {
         let lone_usage = writer.and_then(|writer| ledger.to_lone_usage(writer));
-        match (&mut self.state, writer, lone_usage) {
-            (State::Lone(..), None, _) => {}
-            (State::Lone(policy, usage), Some(writer), Some(new)) if policy.is(writer) => {
-                *usage = new
-            }
-            (state, Some(writer), Some(usage)) => *state = State::Lone(writer.clone(), usage),
-            (State::Full(full), writer, _) => {
-                full.1 = ledger;
-                if let Some(writer) = writer.filter(|writer| !writer.is(&full.0)) {
-                    full.0 = writer.clone();
+        let changed_hands = writer.filter(|writer| self.policy().is_none_or(|p| !p.is(writer)));
+        match (self, changed_hands, lone_usage) {
+            (Self::Lone(_, usage), None, Some(new)) => *usage = new,
+            (Self::Full(Some(full)), None, None) => full.1 = ledger,
+            (state, ..) => {
+                if let Some(writer) = writer {
+                    *state = Self::new(writer, ledger);
                 }
             }
-            (state, Some(writer), None) => *state = State::Full(Box::new((writer.clone(), ledger))),
         }
     }
 
-    fn ledger(&self) -> Cow<'_, Ledger> {
-        match &self.state {
-            State::Lone(policy, usage) => Cow::Owned(Ledger::from_lone_usage(policy, *usage)),
-            State::Full(full) => Cow::Borrowed(&full.1),
+    pub(super) fn ledger(&self) -> Cow<'_, Ledger> {
+        match self {
+            Self::Lone(policy, usage) => Cow::Owned(Ledger::from_lone_usage(policy, *usage)),
+            Self::Full(full) => {
+                full.as_ref().map(|full| Cow::Borrowed(&full.1)).unwrap_or_default()
+            }
         }
-    }
-
-    pub(super) fn has_expired(&self, now: Micros) -> bool {
-        self.ledger().expires() <= now
     }
 
     pub(super) fn worth(&self, now: Micros) -> Option<u64> {
-        self.ledger().worth(self.policy(), now)
+        self.ledger().worth(self.policy()?, now)
     }
 }
 
 #[cfg(target_pointer_width = "64")]
-const _: () = assert!(size_of::<Slot>() == 56);
+const _: () = assert!(size_of::<Slot>() == 48);

@@ -11,7 +11,6 @@ use crate::error::{Error, Result};
 /// What a batch's replies say about the node.
 #[derive(Default)]
 pub(super) struct Report {
-    pub(super) jobs: usize,
     /// The node refused work, so the topology may have changed.
     pub(super) troubled: bool,
     /// The node has become a replica. A new connection may lead to its successor.
@@ -38,7 +37,7 @@ pub(super) async fn send(
         }
     };
 
-    let mut report = Report { jobs: jobs.len(), ..Report::default() };
+    let mut report = Report::default();
     let mut verdicts: Vec<_> = jobs.iter().map(|_| None).collect();
     let mut replies = replies.into_iter();
     for call in &calls {

@@ -1,6 +1,7 @@
 //! The queue and the connection for one node.
 //!
-//! While batches are in flight the next one gathers. There is no timer, so a lone call leaves at once.
+//! While batches are in flight the next one gathers, until it is half as large as they are. There is
+//! no timer, so a lone call leaves at once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,18 +11,20 @@ use futures_util::stream::FuturesUnordered;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, mpsc};
+use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::batch;
 use super::connect::{Connection, command, unavailable, within};
-use super::job::Job;
+use super::job::{Job, Obstacle, Verdict};
 use super::settings::{Address, Settings};
 use super::supervisor::{Breaker, Ending};
 use crate::error::Result;
 
 const MAX_QUEUE: usize = 65_536;
 const MAX_BATCH: usize = 1024;
-const MAX_IN_FLIGHT: usize = 2;
+/// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
+const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
 /// An idle connection is tried this often, so that no call has to find out that it is dead.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
@@ -69,61 +72,93 @@ pub(super) struct Driver {
     pub(super) breaker: Arc<Breaker>,
 }
 
+/// The calls that have left the queue, and when the next batch of them is due.
+#[derive(Default)]
+struct Traffic {
+    gathered: Vec<Job>,
+    in_flight: usize,
+    /// The last batch answered several callers, who are likely to call again.
+    is_crowded: bool,
+}
+
+impl Traffic {
+    fn next_batch(&mut self) -> Option<Vec<Job>> {
+        let count = self.gathered.len();
+        if count == 0 || 2 * count < self.in_flight || self.in_flight >= MAX_IN_FLIGHT {
+            return None;
+        }
+        let mut batch = std::mem::replace(&mut self.gathered, Vec::with_capacity(count));
+        batch.retain(|job| !job.done.is_closed());
+        self.in_flight += batch.len();
+        (!batch.is_empty()).then_some(batch)
+    }
+
+    /// Returns the calls that a connection which has ended will not send.
+    fn hand_back(self, ending: &Ending) {
+        let (Ending::Lost(error) | Ending::Down(error)) = ending else { return };
+        for job in self.gathered {
+            job.finish(Verdict::NotRun(Obstacle::Down(error.clone())));
+        }
+    }
+}
+
 impl Driver {
     pub(super) async fn serve(&mut self, mut connection: Connection) -> Ending {
         let deadline = self.settings.deadline;
-        let mut in_flight = FuturesUnordered::new();
-        let mut jobs = Vec::new();
-        let mut ending = None;
+        let (mut traffic, mut batches) = (Traffic::default(), FuturesUnordered::new());
+        let (mut ending, mut was_used) = (None, false);
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (mut was_used, mut is_crowded) = (false, false);
         loop {
-            if let Some(ending) = ending.take_if(|_| in_flight.is_empty()) {
+            if let Some(ending) = ending.take_if(|_| batches.is_empty()) {
+                traffic.hand_back(&ending);
                 return ending;
             }
-            let has_room = ending.is_none() && in_flight.len() < MAX_IN_FLIGHT;
+            let is_open = ending.is_none();
+            if is_open && let Some(batch) = traffic.next_batch() {
+                let (sent, calls) = (Instant::now(), batch.len());
+                let sending = batch::send(connection.clone(), batch, deadline);
+                batches.push(async move { (sent, calls, sending.await) });
+                was_used = true;
+            }
+            let room = MAX_BATCH - traffic.gathered.len();
             tokio::select! {
                 biased;
-                Some((sent, result)) = in_flight.next() => match result {
-                    Ok(batch::Report { jobs, troubled, demoted }) => {
-                        is_crowded = jobs > 1;
-                        if troubled {
-                            self.breaker.trouble.notify_one();
-                        }
-                        ending = ending.or(demoted.map(Ending::Lost));
-                    }
-                    Err(error) => ending = Some(self.ending_for(error, sent)),
-                },
-                count = self.queue.recv_many(&mut jobs, MAX_BATCH), if has_room => {
+                Some((sent, calls, result)) = batches.next() => {
+                    traffic.in_flight -= calls;
+                    traffic.is_crowded = calls > 1;
+                    ending = self.heed(result, sent).or(ending);
+                }
+                count = self.queue.recv_many(&mut traffic.gathered, room), if is_open && room > 0 => {
                     if count == 0 {
                         ending = Some(Ending::Retired);
-                        continue;
-                    }
-                    if is_crowded {
-                        // Callers that have just been answered are about to call again.
-                        tokio::task::yield_now().await;
-                        let room = MAX_BATCH - jobs.len();
-                        jobs.extend(std::iter::from_fn(|| self.queue.try_recv().ok()).take(room));
-                    }
-                    jobs.retain(|job| !job.done.is_closed());
-                    was_used = true;
-                    if !jobs.is_empty() {
-                        let next = Vec::with_capacity(jobs.len());
-                        let batch = std::mem::replace(&mut jobs, next);
-                        let (sent, sending) = (Instant::now(), batch::send(connection.clone(), batch, deadline));
-                        in_flight.push(async move { (sent, sending.await) });
+                    } else if traffic.is_crowded {
+                        yield_now().await;
+                        let more = std::iter::from_fn(|| self.queue.try_recv().ok());
+                        traffic.gathered.extend(more.take(room - count));
                     }
                 }
-                _ = heartbeat.tick(), if ending.is_none() && in_flight.is_empty() => {
+                _ = heartbeat.tick(), if is_open && batches.is_empty() => {
                     if !std::mem::take(&mut was_used) {
                         let (sent, ping) = (Instant::now(), connection.ask([command(&["TIME"])]));
-                        if let Err(error) = within(deadline, &self.address, ping).await {
-                            return self.ending_for(error, sent);
-                        }
+                        let answer = within(deadline, &self.address, ping).await;
+                        ending = answer.err().map(|error| self.ending_for(error, sent));
                     }
                 }
             }
+        }
+    }
+
+    /// Why the connection is to be given up after this batch, if it is.
+    fn heed(&mut self, result: Result<batch::Report>, sent: Instant) -> Option<Ending> {
+        match result {
+            Ok(batch::Report { troubled, demoted }) => {
+                if troubled {
+                    self.breaker.trouble.notify_one();
+                }
+                demoted.map(Ending::Lost)
+            }
+            Err(error) => Some(self.ending_for(error, sent)),
         }
     }
 }

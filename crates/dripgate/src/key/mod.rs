@@ -1,5 +1,7 @@
+mod address;
+
+use std::cmp::Ordering;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sha2::{Digest, Sha256};
@@ -13,8 +15,18 @@ use smallvec::SmallVec;
 /// part share a slot.
 ///
 /// `Display` escapes the key, so it is safe in a log or on a terminal.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key(SmallVec<[u8; 64]>);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// The bytes, then zeros, unless they have spilled. Plain fields stay in registers, which those
+    /// of a `SmallVec` do not.
+    inline: [u8; INLINE],
+    length: usize,
+    spilled: Option<Box<[u8]>>,
+}
+
+const INLINE: usize = 64;
+/// A key up to this long fits two words together with its length.
+const SHORT: usize = 15;
 
 // None of these bytes occurs in UTF-8, so no text can pass for another key.
 const SEPARATOR: u8 = 0xFF;
@@ -31,7 +43,7 @@ impl Key {
     /// The key with no parts, for one bucket that every caller shares.
     #[inline]
     pub fn global() -> Self {
-        Self(SmallVec::from_slice(&[GLOBAL]))
+        Self::short(GLOBAL.into(), 1)
     }
 
     /// Appends the parts of another key.
@@ -41,8 +53,10 @@ impl Key {
         if self.is_global() {
             *self = parts;
         } else if !parts.is_global() {
-            self.0.push(SEPARATOR);
-            self.0.extend_from_slice(&parts.0);
+            let mut joined = SmallVec::<[u8; INLINE]>::from_slice(self.as_bytes());
+            joined.push(SEPARATOR);
+            joined.extend_from_slice(parts.as_bytes());
+            *self = Self::from_bytes(&joined);
         }
     }
 
@@ -51,31 +65,70 @@ impl Key {
         self.push(Self::digest(secret.as_ref()));
     }
 
-    #[cold]
     fn digest(bytes: &[u8]) -> Self {
-        let mut key = Self(SmallVec::from_slice(&[DIGEST]));
-        key.0.extend_from_slice(hex::encode(&Sha256::digest(bytes)[..16]).as_bytes());
-        key
+        let mut text = [DIGEST; 33];
+        hex::encode_to_slice(&Sha256::digest(bytes)[..16], &mut text[1..])
+            .expect("the sizes match");
+        Self::from_bytes(&text)
     }
 
     #[inline]
     pub(crate) fn is_global(&self) -> bool {
-        *self.0 == [GLOBAL]
+        self.length == 1 && self.inline[0] == GLOBAL
     }
 
     #[inline]
     pub(crate) fn as_bytes(&self) -> &[u8] {
-        &self.0
+        self.spilled.as_deref().unwrap_or_else(|| &self.inline[..self.length])
+    }
+
+    /// A short key as a number, whose highest byte is its length plus one.
+    #[inline(always)]
+    pub(crate) fn as_number(&self) -> Option<u128> {
+        let word = |index: usize| u64::from_le_bytes(self.inline.as_chunks().0[index]);
+        let high = word(1) | (self.length as u64 + 1) << 56;
+        (self.length <= SHORT).then_some(u128::from(word(0)) | u128::from(high) << 64)
     }
 
     /// The inverse of [`as_bytes`](Self::as_bytes).
+    #[inline(always)]
     pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
-        Self(SmallVec::from_slice(bytes))
+        // Two reads that overlap cover any length, and spare a call to `memcpy`.
+        fn ends<const N: usize>(bytes: &[u8], read: fn([u8; N]) -> u128) -> Option<u128> {
+            let (first, last) = (bytes.first_chunk()?, bytes.last_chunk()?);
+            Some(read(*first) | read(*last) << (8 * (bytes.len() - N)))
+        }
+        if bytes.len() > SHORT {
+            let Self { inline, length, spilled } = Self::long(bytes);
+            return Self { inline, length, spilled };
+        }
+        let text = ends(bytes, |chunk| u64::from_le_bytes(chunk).into())
+            .or_else(|| ends(bytes, |chunk| u32::from_le_bytes(chunk).into()))
+            .unwrap_or_else(|| bytes.iter().rfold(0, |text, &byte| text << 8 | u128::from(byte)));
+        Self::short(text, bytes.len())
+    }
+
+    #[inline(always)]
+    fn short(text: u128, length: usize) -> Self {
+        let mut inline = [0; INLINE];
+        inline[..8].copy_from_slice(&(text as u64).to_le_bytes());
+        inline[8..16].copy_from_slice(&((text >> 64) as u64).to_le_bytes());
+        Self { inline, length, spilled: None }
+    }
+
+    #[inline(never)]
+    fn long(bytes: &[u8]) -> Self {
+        let mut key = Self::short(0, bytes.len());
+        match key.inline.get_mut(..bytes.len()) {
+            Some(start) => start.copy_from_slice(bytes),
+            None => key.spilled = Some(bytes.into()),
+        }
+        key
     }
 
     /// Each part as printable ASCII without braces or colons, and never empty.
     pub(crate) fn escaped_parts(&self) -> impl Iterator<Item = impl Iterator<Item = &str>> {
-        self.0.split(|&byte| byte == SEPARATOR).map(|part| {
+        self.as_bytes().split(|&byte| byte == SEPARATOR).map(|part| {
             let (mark, text) = match part {
                 [] => ("%", part),
                 [GLOBAL, rest @ ..] => ("*", rest),
@@ -84,6 +137,18 @@ impl Key {
             };
             std::iter::once(mark).chain(percent_encode(text, ESCAPED))
         })
+    }
+}
+
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.as_bytes().cmp(other.as_bytes())
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -107,12 +172,12 @@ impl fmt::Debug for Key {
 }
 
 impl From<&str> for Key {
-    #[inline]
+    #[inline(always)]
     fn from(text: &str) -> Self {
         if text.len() > LONGEST_PART {
             return Self::digest(text.as_bytes());
         }
-        Self(SmallVec::from_slice(text.as_bytes()))
+        Self::from_bytes(text.as_bytes())
     }
 }
 
@@ -133,69 +198,13 @@ impl From<String> for Key {
 impl From<&Key> for Key {
     #[inline]
     fn from(key: &Key) -> Self {
-        Self(SmallVec::from_slice(&key.0))
+        Self::from_bytes(key.as_bytes())
     }
 }
 
 impl From<()> for Key {
     fn from((): ()) -> Self {
         Self::global()
-    }
-}
-
-/// The digits of each octet with a dot after them, and how many bytes that is.
-const OCTETS: [([u8; 4], usize); 256] = {
-    let mut octets = [([0; 4], 0); 256];
-    let mut octet = 0;
-    while octet < 256 {
-        let n = octet as u8;
-        let [hundreds, tens, ones] = [b'0' + n / 100, b'0' + n / 10 % 10, b'0' + n % 10];
-        octets[octet] = match n {
-            0..10 => ([ones, b'.', 0, 0], 2),
-            10..100 => ([tens, ones, b'.', 0], 3),
-            100.. => ([hundreds, tens, ones, b'.'], 4),
-        };
-        octet += 1;
-    }
-    octets
-};
-
-impl From<Ipv4Addr> for Key {
-    // `Display` alone takes longer than a whole decision in memory.
-    #[inline]
-    fn from(address: Ipv4Addr) -> Self {
-        let (mut text, mut length) = (0u128, 0);
-        for octet in address.octets() {
-            let (digits, count) = OCTETS[usize::from(octet)];
-            text |= u128::from(u32::from_le_bytes(digits)) << (8 * length);
-            length += count;
-        }
-        let mut inline = [0; 64];
-        inline[..16].copy_from_slice(&text.to_le_bytes());
-        Self(SmallVec::from_buf_and_len(inline, length - 1))
-    }
-}
-
-impl From<Ipv6Addr> for Key {
-    fn from(address: Ipv6Addr) -> Self {
-        if let Some(address) = address.to_ipv4_mapped() {
-            return address.into();
-        }
-        let mut text = std::io::Cursor::new([0; 64]);
-        std::io::Write::write_fmt(&mut text, format_args!("{address}"))
-            .expect("an address has at most 45 characters");
-        let length = text.position() as usize;
-        Self(SmallVec::from_buf_and_len(text.into_inner(), length))
-    }
-}
-
-impl From<IpAddr> for Key {
-    #[inline]
-    fn from(address: IpAddr) -> Self {
-        match address {
-            IpAddr::V4(address) => address.into(),
-            IpAddr::V6(address) => address.into(),
-        }
     }
 }
 
@@ -238,6 +247,8 @@ impl<Part: Into<Key>> FromIterator<Part> for Key {
 
 #[cfg(test)]
 mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+
     use super::*;
 
     #[test]
@@ -249,6 +260,10 @@ mod tests {
         }
         for text in ["::", "::1", "2001:db8::", "2001:db8:0:1:0:ab:cdef:0", "1::2:0:0:3"] {
             assert_eq!(Key::from(text.parse::<IpAddr>().unwrap()), Key::from(text));
+        }
+        for length in 0..=20 {
+            let text = &"abcdefghij\0lmnopqrstu"[..length];
+            assert_eq!(Key::from(text).as_bytes(), text.as_bytes());
         }
         assert_eq!(Key::from(-42), Key::from("-42"));
     }

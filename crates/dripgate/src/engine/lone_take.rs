@@ -1,0 +1,49 @@
+use super::operation::Operation;
+use super::outcome::{Outcome, Refusal, Verdict};
+use crate::algorithm::{Log, Spec, Usage};
+use crate::policy::Policy;
+use crate::time::Micros;
+
+/// The commonest call: a take from a bucket that is nothing but
+/// [one usage](super::Ledger::to_lone_usage). Its outcome can be worked out after the lock is let go.
+pub(crate) struct LoneTake<'a> {
+    spec: &'a Spec,
+    usage: Usage,
+    cost: u64,
+    passed: bool,
+    now: Micros,
+}
+
+impl<'a> LoneTake<'a> {
+    /// `None` if the call needs the general path, to start a ban or for an unusual cost.
+    #[inline(always)]
+    pub(crate) fn apply(
+        stored: &mut Usage,
+        policy: &'a Policy,
+        cost: u64,
+        now: Micros,
+    ) -> Option<Self> {
+        let spec = policy.specs().first()?;
+        if !(1..=spec.shape.capacity).contains(&cost) {
+            return None;
+        }
+        let mut usage = spec.advance(*stored, Log::EMPTY, now.max(stored.at));
+        let passed = spec.room(usage) >= spec.amount(cost) as i64;
+        if passed {
+            usage.used += spec.amount(cost);
+            *stored = usage;
+        }
+        (passed || policy.prepared().ban == 0).then_some(Self { spec, usage, cost, passed, now })
+    }
+
+    #[inline(always)]
+    pub(crate) fn outcome(self) -> Outcome {
+        let Self { spec, usage, cost, passed, now } = self;
+        let verdict = match passed {
+            true => Verdict::Pass { cost, turn: usage.at },
+            false => Verdict::Refuse(Refusal::Exhausted),
+        };
+        let limit = std::iter::once((spec, usage, Log::EMPTY));
+        Outcome { wrote: passed, ..Outcome::of(limit, Operation::Take { cost }, verdict, 0, now) }
+    }
+}

@@ -1,0 +1,60 @@
+//! Addresses as keys. A key is the address's usual text.
+
+use std::io::{Cursor, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::Key;
+
+/// Each octet's digits with a dot before them, and how many bits that is.
+static OCTETS: [(u32, u32); 256] = {
+    let mut octets = [(0, 0); 256];
+    let mut octet = 0;
+    while octet < 256 {
+        let n = octet as u8;
+        let [hundreds, tens, ones] = [b'0' + n / 100, b'0' + n / 10 % 10, b'0' + n % 10];
+        let (text, length) = match n {
+            0..10 => ([b'.', ones, 0, 0], 2),
+            10..100 => ([b'.', tens, ones, 0], 3),
+            100.. => ([b'.', hundreds, tens, ones], 4),
+        };
+        octets[octet] = (u32::from_le_bytes(text), 8 * length);
+        octet += 1;
+    }
+    octets
+};
+
+impl From<Ipv4Addr> for Key {
+    // `Display` alone takes longer than a whole decision in memory.
+    #[inline(always)]
+    fn from(address: Ipv4Addr) -> Self {
+        let [a, b, c, d] = address.octets().map(|octet| OCTETS[usize::from(octet)]);
+        let join = |(first, bits): (u32, u32), (second, more): (u32, u32)| {
+            (u64::from(first) | u64::from(second) << bits, bits + more)
+        };
+        let ((front, front_bits), (back, back_bits)) = (join(a, b), join(c, d));
+        // The first octet's dot is dropped.
+        let text = u128::from(front >> 8) | u128::from(back) << ((front_bits - 8) % 64);
+        Self::short(text, (front_bits + back_bits) as usize / 8 - 1)
+    }
+}
+
+impl From<Ipv6Addr> for Key {
+    fn from(address: Ipv6Addr) -> Self {
+        if let Some(address) = address.to_ipv4_mapped() {
+            return address.into();
+        }
+        let mut text = Cursor::new([0; 39]);
+        write!(text, "{address}").expect("an address has at most 39 characters");
+        Self::from_bytes(&text.get_ref()[..text.position() as usize])
+    }
+}
+
+impl From<IpAddr> for Key {
+    #[inline(always)]
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => address.into(),
+            IpAddr::V6(address) => address.into(),
+        }
+    }
+}

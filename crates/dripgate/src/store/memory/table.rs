@@ -1,0 +1,134 @@
+//! A hash table of slots, by linear probing.
+//!
+//! With many keys a decision is mostly a wait for memory. The usual table makes two dependent reads
+//! and doubles as it grows. This one makes one, and grows by a quarter.
+
+use std::hash::BuildHasher;
+
+use foldhash::quality::RandomState;
+
+use super::slot::{Fingerprint, Slot};
+use crate::policy::Policy;
+
+/// Up to this many buckets, the table is kept half empty, which costs little and shortens searches.
+const SMALL: usize = 64;
+
+pub(super) struct Table {
+    /// At least one is always vacant.
+    slots: Box<[Slot]>,
+    len: usize,
+    seed: RandomState,
+}
+
+/// The low half places a bucket in its table, and the high half is free for other uses.
+#[inline(always)]
+pub(super) fn hash_of(seed: &RandomState, policy: &Policy, key: Fingerprint) -> u64 {
+    seed.hash_one(key ^ u128::from(policy.prepared().name_hash) << 64)
+}
+
+/// How many slots to allocate for this many buckets.
+fn room_for(buckets: usize) -> usize {
+    if buckets <= SMALL { 3 * buckets + 1 } else { buckets * 7 / 5 }
+}
+
+impl Table {
+    pub(super) fn new(seed: RandomState) -> Self {
+        Self { slots: Box::new([Slot::default()]), len: 0, seed }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn home(&self, hash: u64) -> usize {
+        (((hash & u64::from(u32::MAX)) * self.slots.len() as u64) >> 32) as usize
+    }
+
+    #[inline(always)]
+    fn after(&self, place: usize) -> usize {
+        if place + 1 < self.slots.len() { place + 1 } else { 0 }
+    }
+
+    /// The place of a bucket, which holds until the table next changes.
+    #[inline(always)]
+    pub(super) fn find(&self, hash: u64, policy: &Policy, key: Fingerprint) -> Option<usize> {
+        let mut place = self.home(hash);
+        loop {
+            let slot = &self.slots[place];
+            if slot.key == key && slot.state.policy()?.shares_buckets_with(policy) {
+                return Some(place);
+            }
+            if slot.key == 0 {
+                return None;
+            }
+            place = self.after(place);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&mut self, place: usize) -> &mut Slot {
+        &mut self.slots[place]
+    }
+
+    /// Each bucket, with its place and its hash.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &Slot, u64)> {
+        self.slots
+            .iter()
+            .enumerate()
+            .filter_map(|(place, slot)| Some((place, slot, self.hash(slot)?)))
+    }
+
+    /// `None` for a vacant slot.
+    fn hash(&self, slot: &Slot) -> Option<u64> {
+        Some(hash_of(&self.seed, slot.state.policy()?, slot.key))
+    }
+
+    /// Adds a bucket that is not there yet.
+    pub(super) fn insert(&mut self, slot: Slot) {
+        self.len += 1;
+        let most = if self.len <= SMALL { self.slots.len() / 2 } else { self.slots.len() * 7 / 8 };
+        if self.len > most {
+            self.rebuild();
+        }
+        self.settle(slot);
+    }
+
+    fn settle(&mut self, slot: Slot) {
+        let Some(hash) = self.hash(&slot) else { return };
+        let mut place = self.home(hash);
+        while self.slots[place].key != 0 {
+            place = self.after(place);
+        }
+        self.slots[place] = slot;
+    }
+
+    fn rebuild(&mut self) {
+        let vacant = std::iter::repeat_with(Slot::default).take(room_for(self.len)).collect();
+        let old = std::mem::replace(&mut self.slots, vacant);
+        old.into_iter().for_each(|slot| self.settle(slot));
+    }
+
+    pub(super) fn remove(&mut self, mut place: usize) {
+        self.slots[place] = Slot::default();
+        self.len -= 1;
+        // A search stops at a vacant slot, so the buckets behind this one are placed again.
+        loop {
+            place = self.after(place);
+            let behind = std::mem::take(&mut self.slots[place]);
+            if behind.key == 0 {
+                return;
+            }
+            self.settle(behind);
+        }
+    }
+
+    /// Removes the buckets at these places, and gives their memory back.
+    pub(super) fn remove_all(&mut self, places: &[usize]) {
+        if !places.is_empty() {
+            places.iter().for_each(|&place| self.slots[place] = Slot::default());
+            self.len -= places.len();
+            self.rebuild();
+        }
+    }
+}
