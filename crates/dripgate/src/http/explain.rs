@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::gate::Active;
 use super::matching::Matcher;
-use super::{Rejection, Request};
+use super::{Reason, Rejection, Request};
 use crate::rules::{Pattern, Rule};
 use crate::{Key, Policy};
 
@@ -71,9 +71,11 @@ impl fmt::Display for Skip {
 }
 
 pub(super) fn explain(active: &Active, request: &Request<'_>) -> Vec<Explanation> {
-    let matcher = Matcher::new(active, request).map(|matcher| (matcher.rules(), matcher));
+    let path = active.read_path(request);
+    let matcher = path.as_ref().map(|path| Matcher::new(active, request, path));
+    let matcher = matcher.map(|matcher| (matcher.rules(), matcher));
     let find = |position, rule: &Rule| {
-        let (applying, matcher) = matcher.as_ref().map_err(|reason| *reason)?;
+        let (applying, matcher) = matcher.as_ref().ok_or(Reason::PathTooLong)?;
         let skip = matcher.skip(rule);
         if !applying.contains(&position) {
             return Ok(Finding::Skipped(skip.unwrap_or(Skip::Path)));

@@ -12,6 +12,7 @@ use super::charge::{Charge, Charges};
 use super::fields::Advert;
 use super::index::Index;
 use super::matching::Matcher;
+use super::path::Path;
 use super::telemetry::{self, Instruments};
 use super::{Explanation, Reason, Rejection, Request, Verdict, address, explain};
 use crate::rules::network::ClientIp;
@@ -33,7 +34,7 @@ pub(super) struct Active {
     pub(super) rules: Rules,
     pub(super) index: Index,
     /// False if every pattern is `/**`, as with one limit for a whole site.
-    pub(super) reads_paths: bool,
+    reads_paths: bool,
     /// One for each rule.
     pub(super) states: Vec<RuleState>,
     pub(super) on_rejection: Option<RejectionHook>,
@@ -84,16 +85,23 @@ impl Active {
         &self.rules.0.client_ip
     }
 
+    /// `None` if the path has too many readings.
+    #[inline]
+    pub(super) fn read_path<'a>(&self, request: &Request<'a>) -> Option<Path<'a>> {
+        Path::read(if self.reads_paths { request.path } else { "" })
+    }
+
     /// Lists the buckets that a request is to be charged to.
     pub(super) fn plan(&self, request: &Request<'_>, charges: &mut Charges) -> Result<(), Reason> {
-        let matcher = match Matcher::new(self, request) {
-            Err(_)
-                if self.rules.iter().all(|rule| rule.is_shadow() || rule.patterns().is_empty()) =>
-            {
-                return Ok(());
-            }
-            matcher => matcher?,
+        let Some(path) = &self.read_path(request) else {
+            let is_enforced = |rule: &Rule| !rule.is_shadow() && !rule.patterns().is_empty();
+            return if self.rules.iter().any(is_enforced) {
+                Err(Reason::PathTooLong)
+            } else {
+                Ok(())
+            };
         };
+        let matcher = Matcher::new(self, request, path);
         for &position in &matcher.rules() {
             let rule = self.rule(position);
             match matcher.key(rule) {

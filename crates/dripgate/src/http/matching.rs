@@ -25,18 +25,14 @@ const METHOD_OVERRIDES: [&str; 3] =
 pub(super) struct Matcher<'a> {
     active: &'a Active,
     request: &'a Request<'a>,
-    path: Path<'a>,
+    path: &'a Path<'a>,
     methods: OnceCell<Methods>,
-    address: Option<Address>,
 }
 
 impl<'a> Matcher<'a> {
     #[inline]
-    pub(super) fn new(active: &'a Active, request: &'a Request<'a>) -> Result<Self, Reason> {
-        let path = Path::read(if active.reads_paths { request.path } else { "" })
-            .ok_or(Reason::PathTooLong)?;
-        let address = address::of_client(request, active.client_ip());
-        Ok(Self { active, request, path, methods: OnceCell::new(), address })
+    pub(super) fn new(active: &'a Active, request: &'a Request<'a>, path: &'a Path<'a>) -> Self {
+        Self { active, request, path, methods: OnceCell::new() }
     }
 
     /// The rules that the request matches and their guards, less those that allow-list the caller.
@@ -84,7 +80,7 @@ impl<'a> Matcher<'a> {
 
     #[inline]
     pub(super) fn key(&self, rule: &Rule) -> Result<Key, Reason> {
-        let address = || self.address.map(|address| address.ip).ok_or(Reason::NoAddress);
+        let address = || self.address().map(|address| address.ip).ok_or(Reason::NoAddress);
         rule.0.recipe.assemble(address, |position, part| {
             let spelt = |value: &str| rule.0.recipe.part(position, value);
             match part {
@@ -130,6 +126,11 @@ impl<'a> Matcher<'a> {
             .filter_map(move |(field, value)| field.eq_ignore_ascii_case(name).then_some(value))
     }
 
+    #[inline]
+    fn address(&self) -> Option<Address> {
+        address::of_client(self.request, self.active.client_ip())
+    }
+
     fn has_method_of(&self, pattern: &Pattern) -> bool {
         pattern.methods == Methods::ANY || pattern.methods.has_any_of(self.methods())
     }
@@ -167,7 +168,7 @@ impl<'a> Matcher<'a> {
     fn is_allow_listed(&self, rule: &Rule) -> bool {
         let allow = &rule.0.allow;
         let has_listed_address = !allow.networks.is_empty()
-            && self.address.is_some_and(|a| a.is_clients_own && allow.networks.contains(a.ip));
+            && self.address().is_some_and(|a| a.is_clients_own && allow.networks.contains(a.ip));
         has_listed_address
             || self.request.identity.is_some_and(|identity| {
                 let is_own =
