@@ -1,4 +1,4 @@
-//! The control address: the decision API, forward auth, health checks and metrics.
+//! The control address: the decision API, forward auth, health checks, metrics and the status page.
 
 mod access;
 mod answer;
@@ -14,6 +14,7 @@ use std::sync::Arc;
 use access::Access;
 pub(crate) use access::{ControlOptions, Tokens};
 use api::Verb;
+pub(crate) use call::find_rule;
 pub(crate) use forward_auth::needs_a_response;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
@@ -23,6 +24,8 @@ use serde_json::json;
 use crate::net::{Client, Site};
 use crate::reply::{self, Problem, Reply};
 use crate::serve::{Current, Server};
+use crate::status;
+use crate::tools::buckets::{Action, Caller};
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -33,11 +36,15 @@ enum Route {
     Health,
     Readiness,
     Metrics,
+    StatusPage,
+    StatusState,
+    Buckets(Action),
 }
 
 /// The route at a path, with who may call it and how. A proxy may use any method.
 fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
     let post = |verb, access| (Route::Api(verb), access, Some(Method::POST));
+    let buckets = |action, access| (Route::Buckets(action), access, Some(Method::POST));
     let get = |route, access| (route, access, Some(Method::GET));
     Some(match path {
         "/v1/consume" => post(Verb::Consume, Access::Caller),
@@ -54,6 +61,11 @@ fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
         "/healthz" => get(Route::Health, Access::Anyone),
         "/readyz" => get(Route::Readiness, Access::Anyone),
         "/metrics" => get(Route::Metrics, Access::Caller),
+        "/" | "/status" => get(Route::StatusPage, Access::Caller),
+        "/status/state" => get(Route::StatusState, Access::Caller),
+        "/status/inspect" => buckets(Action::Inspect, Access::Caller),
+        "/status/add" => buckets(Action::Add, Access::Admin),
+        "/status/reset" => buckets(Action::Reset, Access::Admin),
         _ => return None,
     })
 }
@@ -77,7 +89,10 @@ impl Control {
         };
         let (server, current) = (&*self.server, self.current.get(&self.server));
         let config = &*current.config;
-        config.tokens.admit(&head, access)?;
+        match (config.tokens.admit(&head, access), route) {
+            (Err(problem), Route::StatusPage) => return Ok(status::page(Err(problem))),
+            (admission, _) => admission?,
+        }
         let used = if head.method == Method::HEAD { &Method::GET } else { &head.method };
         if let Some(method) = method.filter(|method| method != used) {
             return Ok(wrong_method(&method));
@@ -92,6 +107,14 @@ impl Control {
             Route::AuthRequest => Box::pin(forward_auth::auth_request(config, &head.headers)).await,
             Route::OpenApi => {
                 reply::content(StatusCode::OK, "application/json", include_str!("openapi.json"))
+            }
+            Route::StatusPage => status::page(Ok(())),
+            Route::StatusState => Box::pin(status::state(server, config)).await,
+            Route::Buckets(action) => {
+                let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
+                let caller: Caller = body::parse(&body)?;
+                let standing = Box::pin(caller.act(action, &config.rules, &server.store)).await?;
+                reply::json(StatusCode::OK, &standing)
             }
             Route::Health => reply::json(StatusCode::OK, &json!({"status": "ok"})),
             Route::Readiness => readiness(server),

@@ -1,0 +1,137 @@
+//! `dripgate inspect`, `reset` and `add`.
+
+mod caller;
+mod remote;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use caller::Standing;
+pub(crate) use caller::{Action, Caller};
+
+use super::output::{Sheet, print_json};
+use super::{block_on, read_rules};
+use crate::net::parse_address;
+use crate::store::StoreOptions;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  dripgate inspect alice --tier premium
+  dripgate inspect 203.0.113.7 --rule login --control 10.0.0.5:8081
+  dripgate inspect acme alice --rules limits.toml --redis redis://cache:6379")]
+pub(crate) struct Inspect {
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  dripgate reset 203.0.113.7 --rule login
+  dripgate reset alice --rules limits.toml --redis redis://cache:6379")]
+pub(crate) struct Reset {
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+A ban stays; `reset` lifts it.
+
+Example:
+  dripgate add alice --tokens 50 --rule api")]
+pub(crate) struct Add {
+    /// How many tokens to give
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    tokens: u64,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Inspect {
+    pub(crate) fn run(self) -> Result<()> {
+        self.options.run(Action::Inspect)
+    }
+}
+
+impl Reset {
+    pub(crate) fn run(self) -> Result<()> {
+        self.options.run(Action::Reset)
+    }
+}
+
+impl Add {
+    pub(crate) fn run(mut self) -> Result<()> {
+        self.options.caller.tokens = self.tokens;
+        self.options.run(Action::Add)
+    }
+}
+
+#[derive(clap::Args)]
+struct Options {
+    #[command(flatten)]
+    caller: Caller,
+
+    /// Write JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Ask the server with this control address [default: 127.0.0.1:8081]
+    #[arg(long, env = "DRIPGATE_CONTROL", value_name = "ADDR", value_parser = parse_address)]
+    control: Option<SocketAddr>,
+
+    /// A file with that server's token; or set DRIPGATE_ADMIN_TOKEN or DRIPGATE_TOKEN to the token
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// Ask no server, and go to Redis under these rules
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
+
+    #[command(flatten)]
+    store: StoreOptions,
+}
+
+impl Options {
+    fn run(self, action: Action) -> Result<()> {
+        let standing = block_on(self.act(action))?;
+        if self.json {
+            return print_json(&standing);
+        }
+        let mut sheet = Sheet::default();
+        sheet.line(format!("Store: {}", standing.store));
+        match action {
+            Action::Inspect => {}
+            Action::Reset => sheet.line("These buckets were reset:"),
+            Action::Add => sheet.line("Tokens were added to these buckets:"),
+        }
+        for bucket in &standing.buckets {
+            sheet.line("");
+            sheet.line(format!("{}, key {}: {}", bucket.rule, bucket.key, bucket.summary));
+            bucket.limits.iter().for_each(|limit| sheet.line(format!("  {}", limit.summary)));
+        }
+        sheet.print()
+    }
+
+    async fn act(&self, action: Action) -> Result<Standing> {
+        let has_redis = self.store.url()?.is_some();
+        let Some(rules) = &self.rules else {
+            ensure!(
+                !has_redis || self.control.is_some(),
+                "Redis holds usage but not limits: give --rules FILE too, \
+                 or ask a running server with --control ADDR"
+            );
+            return remote::ask(self.control, self.token_file.as_deref(), action, &self.caller)
+                .await;
+        };
+        ensure!(
+            has_redis,
+            "--rules needs --redis or REDIS_URL; for buckets in a server's memory, leave --rules out"
+        );
+        let (rules, store) = (read_rules(rules)?, self.store.open().await?);
+        self.caller.act(action, &rules, &store).await.map_err(|it| anyhow!("{}", it.detail()))
+    }
+}

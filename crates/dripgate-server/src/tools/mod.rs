@@ -1,0 +1,37 @@
+//! The commands for choosing, checking and mending limits.
+
+pub(crate) mod buckets;
+mod check;
+mod docs;
+mod explain;
+mod output;
+mod replay;
+mod words;
+
+use std::path::Path;
+
+use anyhow::Result;
+pub(crate) use check::Check;
+pub(crate) use docs::Docs;
+use dripgate::rules::Rules;
+pub(crate) use explain::Explain;
+pub(crate) use output::print;
+pub(crate) use replay::Replay;
+pub(crate) use words::allowance;
+
+use crate::config::{Document, Files};
+
+/// How a command that did its work ends.
+pub(crate) enum Ending {
+    Clean,
+    /// It found what a flag told it to fail on.
+    Objection,
+}
+
+fn read_rules(path: &Path) -> Result<Rules> {
+    Ok(Document::read(path, &mut Files::default())?.rules)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

@@ -1,0 +1,58 @@
+//! What the commands write. Nothing from a log, a request or a file can steer the terminal.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+/// A reader that stops early, as `head` does, is no failure.
+pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(text.as_ref()).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}
+
+pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub(super) fn warn(message: impl Display) {
+    // With standard error closed there is nobody to warn.
+    let _ = writeln!(io::stderr(), "warning: {}", printable(message));
+}
+
+/// Spells out control characters, and those that are invisible or turn the text around.
+pub(super) fn printable(text: impl Display) -> String {
+    let mut safe = String::new();
+    for character in text.to_string().chars() {
+        match character {
+            '"' | '\'' | '\\' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
+}
+
+/// Text in lines, where the cells of neighbouring rows line up.
+#[derive(Default)]
+pub(super) struct Sheet(String);
+
+impl Sheet {
+    pub(super) fn line(&mut self, text: impl Display) {
+        self.row(&[&text]);
+    }
+
+    pub(super) fn row(&mut self, cells: &[&dyn Display]) {
+        let cells: Vec<_> = cells.iter().map(printable).collect();
+        self.0.extend([cells.join("\t").trim_end(), "\n"]);
+    }
+
+    pub(super) fn print(self) -> Result<()> {
+        let mut aligned = TabWriter::new(Vec::new()).minwidth(0);
+        aligned.write_all(self.0.as_bytes())?;
+        print(aligned.into_inner()?)
+    }
+}

@@ -1,0 +1,117 @@
+//! What the rules need from a log beyond the request line, and whether the log has it.
+
+use std::sync::Arc;
+
+use dripgate::http::{Headers, Identity};
+use dripgate::rules::{KeyPart, Rule, Rules};
+
+use super::log_line::{Detail, Entry, Kind};
+
+const TIER: &str = "tier";
+
+/// Each detail that a rule reads, with what a replay does for want of it.
+fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
+    const BY_ADDRESS: &str = "its callers were keyed by address";
+    let need = |kind, name: &str, effect| (Detail { kind, name: name.to_owned() }, effect);
+    let mut needs = Vec::from_iter(rule.key_parts().iter().filter_map(|part| match part {
+        KeyPart::Identity(field) => Some(need(Kind::Identity, field, BY_ADDRESS)),
+        KeyPart::Header(name) => Some(need(Kind::Header, name, BY_ADDRESS)),
+        _ => None,
+    }));
+    if !rule.hosts().is_empty() {
+        needs.push(need(Kind::Header, "host", "it matched nothing; give --host"));
+    }
+    if rule.tiers().next().is_some() {
+        needs.push(need(Kind::Identity, TIER, "every caller had its base limits"));
+    }
+    let cost_header = rule.cost_header();
+    needs.extend(cost_header.map(|it| need(Kind::ResponseHeader, it, "no cost was settled")));
+    needs
+}
+
+pub(super) struct Details {
+    pub(super) wanted: Arc<[Detail]>,
+    seen: Vec<bool>,
+    default_host: Option<String>,
+}
+
+/// The details of one kind in one line.
+pub(super) struct View<'a> {
+    details: &'a Details,
+    entry: &'a Entry,
+    kind: Kind,
+}
+
+impl Details {
+    pub(super) fn new(rules: &Rules, default_host: Option<String>) -> Self {
+        let mut wanted = vec![Detail { kind: Kind::Header, name: rules.client_ip_header().into() }];
+        // Allow-lists can name these without any rule being keyed by them.
+        let listed = ["user", TIER].into_iter().filter(|_| rules.needs_identity());
+        let listed = listed.map(|name| Detail { kind: Kind::Identity, name: name.into() });
+        for detail in rules.iter().flat_map(needs).map(|(detail, _)| detail).chain(listed) {
+            if !wanted.contains(&detail) {
+                wanted.push(detail);
+            }
+        }
+        let is_given =
+            |it: &Detail| default_host.is_some() && (it.kind, &*it.name) == (Kind::Header, "host");
+        Self { seen: wanted.iter().map(is_given).collect(), wanted: wanted.into(), default_host }
+    }
+
+    pub(super) fn note(&mut self, entry: &Entry) {
+        entry.details.iter().for_each(|(position, _)| self.seen[*position] = true);
+    }
+
+    /// Whether the line has the header in which a proxy names its client, which is wanted first.
+    pub(super) fn is_forwarded(entry: &Entry) -> bool {
+        entry.details.iter().any(|(position, _)| *position == 0)
+    }
+
+    pub(super) fn view<'a>(&'a self, entry: &'a Entry, kind: Kind) -> View<'a> {
+        View { details: self, entry, kind }
+    }
+
+    pub(super) fn identity(&self, entry: &Entry) -> Option<Identity> {
+        self.view(entry, Kind::Identity).iter().fold(None, |identity, (name, value)| {
+            let identity: Identity = identity.unwrap_or_default();
+            Some(if name == TIER { identity.with_tier(value) } else { identity }.with(name, value))
+        })
+    }
+
+    /// Sentences on what a rule needed and no line gave.
+    pub(super) fn missed_by(&self, rule: &Rule) -> Vec<String> {
+        let is_seen =
+            |detail: &Detail| self.wanted.iter().zip(&self.seen).any(|it| it == (detail, &true));
+        let missed = needs(rule).into_iter().filter(|(detail, _)| !is_seen(detail));
+        let sentence = |(Detail { kind, name }, effect)| {
+            let what = match kind {
+                Kind::Header => " header",
+                Kind::ResponseHeader => " response header",
+                Kind::Identity => "",
+            };
+            format!("No line gives the {name}{what}, so {effect}.")
+        };
+        missed.map(sentence).collect()
+    }
+}
+
+impl<'a> View<'a> {
+    fn iter(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.entry.details.iter().filter_map(|(position, value)| {
+            let detail = &self.details.wanted[*position];
+            (detail.kind == self.kind).then_some((&*detail.name, &**value))
+        })
+    }
+
+    pub(super) fn last(&self, name: &str) -> Option<&'a str> {
+        self.iter().filter(|(known, _)| *known == name).last().map(|(_, value)| value.trim())
+    }
+}
+
+impl Headers for View<'_> {
+    fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        let mut values = self.iter().filter(|(known, _)| *known == name).map(|(_, value)| value);
+        let default = self.details.default_host.as_deref().filter(|_| name == "host");
+        values.next().or(default).into_iter().chain(values).for_each(|it| visit(it.as_bytes()));
+    }
+}

@@ -1,0 +1,222 @@
+//! One JSON object, with the field names of nginx's variables, of Caddy or of Traefik.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+use super::time::Written;
+use super::{Fields, Flaw, Kind, is_given, parse_address};
+
+/// What a value means.
+#[derive(Clone, Copy)]
+enum Place {
+    Line,
+    /// nginx's request line, or Caddy's object.
+    Request,
+    Headers(Kind),
+    Detail(usize),
+    Logger,
+    Method,
+    Status,
+    Query,
+    /// A log may have several fields for each of these. The highest rank is the truest.
+    Time(u8),
+    Address(u8),
+    Target(u8),
+}
+
+/// The rank of a target that has its query.
+const WHOLE_TARGET: u8 = 3;
+
+struct Reader<'f, 'a> {
+    fields: &'f mut Fields<'a>,
+    time_rank: u8,
+    address_rank: u8,
+    target_rank: u8,
+    query: Option<Cow<'a, str>>,
+    is_another_log: bool,
+}
+
+pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Flaw> {
+    let mut reader = Reader {
+        fields,
+        time_rank: 0,
+        address_rank: 0,
+        target_rank: 0,
+        query: None,
+        is_another_log: false,
+    };
+    let mut json = serde_json::Deserializer::from_str(line);
+    let read = Value(&mut reader, Place::Line).deserialize(&mut json).and_then(|()| json.end());
+    read.map_err(|_| Flaw::UnknownFormat)?;
+    if reader.target_rank < WHOLE_TARGET
+        && let (Some(path), Some(query)) = (&mut reader.fields.target, reader.query)
+        && !path.contains('?')
+    {
+        path.to_mut().extend(["?", query.trim_start_matches('?')]);
+    }
+    if reader.is_another_log { Err(Flaw::NoRequest) } else { Ok(()) }
+}
+
+impl<'a> Reader<'_, 'a> {
+    fn place_of(&self, name: &str, parent: Place) -> Option<Place> {
+        let detail = |kind, name| self.fields.position(kind, name).map(Place::Detail);
+        Some(match (parent, name) {
+            (Place::Headers(kind), _) => return detail(kind, name),
+            (_, "msec" | "ts" | "StartUTC" | "StartLocal") => Place::Time(2),
+            (_, "time" | "time_local" | "time_iso8601" | "timestamp" | "@timestamp") => {
+                Place::Time(1)
+            }
+            (_, "client_ip" | "ClientHost") => Place::Address(2),
+            (_, "remote_addr" | "remote_ip" | "ClientAddr") => Place::Address(1),
+            (_, "method" | "request_method" | "RequestMethod") => Place::Method,
+            (_, "request_uri" | "RequestPath") => Place::Target(WHOLE_TARGET),
+            (_, "uri") => Place::Target(2),
+            (_, "path" | "url") => Place::Target(1),
+            (_, "args" | "query_string" | "request_query") => Place::Query,
+            (_, "status" | "DownstreamStatus") => Place::Status,
+            (_, "host" | "vhost" | "RequestHost") => return detail(Kind::Header, "host"),
+            (_, "remote_user" | "user_id" | "ClientUsername") => {
+                return detail(Kind::Identity, name).or_else(|| detail(Kind::Identity, "user"));
+            }
+            (Place::Line, "request") => Place::Request,
+            (Place::Line, "logger") => Place::Logger,
+            (Place::Line, "resp_headers") => Place::Headers(Kind::ResponseHeader),
+            (Place::Request, "headers") => Place::Headers(Kind::Header),
+            _ => {
+                let header = |kind, prefixes: &[&str]| {
+                    detail(kind, prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))?)
+                };
+                return header(Kind::Header, &["http_", "request_"])
+                    .or_else(|| {
+                        header(
+                            Kind::ResponseHeader,
+                            &["sent_http_", "upstream_http_", "downstream_"],
+                        )
+                    })
+                    .or_else(|| detail(Kind::Identity, name));
+            }
+        })
+    }
+
+    fn take_text(&mut self, place: Place, text: Cow<'a, str>) {
+        let fields = &mut *self.fields;
+        match place {
+            _ if !is_given(&text) => {}
+            Place::Request => fields.request_line = Some(text),
+            Place::Detail(position) => fields.keep(position, &text),
+            // Caddy's error log tells again of requests that its access log has.
+            Place::Logger => {
+                self.is_another_log =
+                    text.starts_with("http.") && !text.starts_with("http.log.access");
+            }
+            Place::Method => fields.method = Some(text),
+            Place::Status => fields.status = text.parse().unwrap_or_default(),
+            Place::Query => self.query = Some(text),
+            Place::Time(rank) => self.take_time(rank, Written::Text(text)),
+            Place::Target(rank) if rank > self.target_rank => {
+                (self.target_rank, fields.target) = (rank, Some(text));
+            }
+            Place::Address(rank) if rank > self.address_rank => match parse_address(&text) {
+                Some(address) => (self.address_rank, fields.address) = (rank, Some(address)),
+                // Traefik puts the whole of a trusted proxy's list here.
+                None if text.contains(',') => {
+                    if let Some(position) = fields.position(Kind::Header, "x-forwarded-for") {
+                        fields.keep(position, &text);
+                    }
+                }
+                None => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn take_time(&mut self, rank: u8, time: Written<'a>) {
+        if rank > self.time_rank {
+            (self.time_rank, self.fields.time) = (rank, Some(time));
+        }
+    }
+
+    fn take_number(&mut self, place: Place, number: f64, exact: impl fmt::Display) {
+        match place {
+            Place::Time(rank) => self.take_time(rank, Written::SinceEpoch(number)),
+            Place::Status => self.fields.status = number as u16,
+            Place::Detail(position) => self.fields.keep(position, &exact.to_string()),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Hands one value to the reader. A value of a type that its place has no use for is passed over.
+struct Value<'r, 'f, 'a>(&'r mut Reader<'f, 'a>, Place);
+
+impl<'a> DeserializeSeed<'a> for Value<'_, '_, 'a> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for Value<'_, '_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("any value")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
+        let Self(reader, parent) = self;
+        let has_fields = matches!(parent, Place::Line | Place::Request | Place::Headers(_));
+        while let Some(Name(name)) = map.next_key()? {
+            match reader.place_of(&name, parent).filter(|_| has_fields) {
+                Some(place) => map.next_value_seed(Value(reader, place))?,
+                None => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<(), A::Error> {
+        while list.next_element_seed(Value(self.0, self.1))?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<(), E> {
+        self.0.take_text(self.1, text.into());
+        Ok(())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<(), E> {
+        self.0.take_text(self.1, text.to_owned().into());
+        Ok(())
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<(), E> {
+        self.0.take_number(self.1, number, number);
+        Ok(())
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<(), E> {
+        self.0.take_number(self.1, number as f64, number);
+        Ok(())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<(), E> {
+        self.0.take_number(self.1, number as f64, number);
+        Ok(())
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+}

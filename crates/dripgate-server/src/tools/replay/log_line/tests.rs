@@ -1,0 +1,102 @@
+use super::*;
+
+/// 2026-03-01T12:00:00Z
+const NOON: u64 = 1_772_366_400_000_000;
+
+/// Each tells of the same request.
+const LINES: [&str; 10] = [
+    r#"203.0.113.7 - alice [01/Mar/2026:12:00:00 +0000] "POST /a?b=c HTTP/1.1" 201 5"#,
+    r#"203.0.113.7 - alice [01/Mar/2026:13:30:00 +0130] "POST /a?b=c HTTP/2.0" 201 - "-" "x \"y\"""#,
+    r#"app.test:443 203.0.113.7 - alice [01/Mar/2026:07:00:00 -0500] "POST /\x61?b=c" 201 5 "-" "x""#,
+    "\u{feff}10.0.0.1:80 203.0.113.7 - alice [2026-03-01T12:00:00+00:00] \"POST /a?b=c HTTP/1.1\" 201 5\r",
+    r#"{"time_local":"01/Mar/2026:12:00:00 +0000","remote_addr":"203.0.113.7","remote_user":"alice","request":"POST /a?b=c HTTP/1.1","status":"201"}"#,
+    r#"{"time":"2026-03-01T09:00:00Z","msec":"1772366400.000","remote_addr":"203.0.113.7","user":"alice","request_method":"POST","uri":"/a","args":"b=c","status":201}"#,
+    r#"{"timestamp":1772366400000,"remote_addr":"203.0.113.7","remote_user":"alice","method":"POST","request_uri":"\/a?b=c","uri":"/index.php","status":201,"geo":{"status":0}}"#,
+    r#"{"ts":1772366400.0,"logger":"http.log.access.log0","request":{"remote_ip":"10.0.0.1","client_ip":"203.0.113.7","method":"POST","uri":"/a?b=c","tls":{"resumed":false}},"user_id":"alice","status":201}"#,
+    r#"{"ts":"2026-03-01T12:00:00.000Z","request":{"remote_addr":"203.0.113.7:4711","method":"POST","uri":"/a?b=c"},"user_id":"alice","status":201}"#,
+    r#"{"ClientAddr":"10.0.0.1:4711","ClientHost":"203.0.113.7","ClientUsername":"alice","DownstreamStatus":201,"RequestMethod":"POST","RequestPath":"/a?b=c","StartUTC":"2026-03-01T12:00:00.000000001Z","time":"2026-03-01T12:00:09Z"}"#,
+];
+
+fn parse(line: impl AsRef<[u8]>, kind: Kind, name: &str) -> Result<Entry, Flaw> {
+    Parser::new(&[Detail { kind, name: name.into() }]).parse(line.as_ref())
+}
+
+fn detail(line: &str, kind: Kind, name: &str) -> Vec<SmolStr> {
+    parse(line, kind, name).unwrap().details.into_iter().map(|(_, value)| value).collect()
+}
+
+#[test]
+fn every_format_gives_the_same_request() {
+    for line in LINES {
+        let expected = Entry {
+            time: NOON,
+            address: [203, 0, 113, 7].into(),
+            method: "POST".into(),
+            target: "/a?b=c".into(),
+            status: 201,
+            details: vec![(0, "alice".into())],
+        };
+        assert_eq!(parse(line, Kind::Identity, "user"), Ok(expected), "{line}");
+    }
+}
+
+#[test]
+fn headers_are_found_under_each_servers_names() {
+    let with = |fields: &str| LINES[4].replace("\"status\"", &format!("{fields},\"status\""));
+    for (kind, fields) in [
+        (Kind::Header, r#""http_x_a":"7""#),
+        (Kind::Header, r#""request_X-A":"7""#),
+        (Kind::Header, r#""request":{"headers":{"X-A":["7","REDACTED"],"X-B":["8"]}}"#),
+        (Kind::ResponseHeader, r#""sent_http_x_a":7,"http_x_a":"8""#),
+        (Kind::ResponseHeader, r#""downstream_X-A":"7""#),
+        (Kind::ResponseHeader, r#""resp_headers":{"X-A":["7"]}"#),
+    ] {
+        assert_eq!(detail(&with(fields), kind, "x-a"), ["7"], "{fields}");
+    }
+    let proxied = format!("{} \"198.51.100.9, 10.0.0.2\"", LINES[1]);
+    assert_eq!(detail(&proxied, Kind::Header, "x-forwarded-for"), ["198.51.100.9, 10.0.0.2"]);
+    assert_eq!(detail(LINES[1], Kind::Header, "user-agent"), ["x \"y\""]);
+    assert_eq!(detail(LINES[2], Kind::Header, "host"), ["app.test:443"]);
+}
+
+#[test]
+fn a_user_name_cannot_forge_a_time_or_stand_after_a_wrong_password() {
+    let forged = r"a [01/Jan/2030:00:00:00 +0000] \x22GET /";
+    let entry = parse(LINES[0].replace("alice", forged), Kind::Identity, "user").unwrap();
+    assert_eq!((entry.time, &*entry.target), (NOON, "/a?b=c"));
+    assert!(detail(&LINES[0].replace("201", "401"), Kind::Identity, "user").is_empty());
+    assert!(detail(&LINES[0].replace("alice", "\"\""), Kind::Identity, "user").is_empty());
+}
+
+#[test]
+fn a_line_that_is_no_request_says_why() {
+    for (line, old, new, flaw) in [
+        (0, LINES[0], "2026/03/01 12:00:00 [error] 7#7: failed", Flaw::UnknownFormat),
+        (0, "HTTP/1.1\" 201 5", "", Flaw::UnknownFormat),
+        (0, "POST /a?b=c HTTP/1.1", "-", Flaw::NoRequest),
+        (0, "POST /a?b=c HTTP/1.1", r"\x16\x03 /\x01", Flaw::NoRequest),
+        (0, "01/Mar", "31/Feb", Flaw::NoTime),
+        (0, "2026", "9999", Flaw::NoTime),
+        (0, " +0000", "", Flaw::NoTime),
+        (0, "203.0.113.7", "client.example.com", Flaw::NoAddress),
+        (0, "203.0.113.7", "198.51.100.9, 10.0.0.2", Flaw::NoAddress),
+        (4, "}", "", Flaw::UnknownFormat),
+        (7, "log.access", "log.error", Flaw::NoRequest),
+    ] {
+        assert_eq!(parse(LINES[line].replace(old, new), Kind::Header, "host"), Err(flaw), "{new}");
+    }
+}
+
+#[test]
+fn no_cut_or_changed_byte_causes_a_panic_or_an_implausible_time() {
+    for line in LINES.map(str::as_bytes) {
+        for at in 0..line.len() {
+            let changed =
+                b"\"\\[] \xff\xc3".map(|byte| [&line[..at], &[byte], &line[at + 1..]].concat());
+            for line in changed.iter().map(Vec::as_slice).chain([&line[..at], &line[at..]]) {
+                let time = parse(line, Kind::Identity, "user").map_or(NOON, |entry| entry.time);
+                assert!((NOON / 20..NOON * 5).contains(&time));
+            }
+        }
+    }
+}

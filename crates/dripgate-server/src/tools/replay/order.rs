@@ -1,0 +1,122 @@
+//! Puts requests in order of time: each log within a window, and then all logs together.
+
+use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::log_line::Entry;
+use super::skipped::{Reason, Skipped};
+use super::source::Source;
+use super::timeline::timestamp;
+
+/// A log holds back this many lines for each second of the window, and for a minute at least.
+/// Past that the window narrows, so that memory does not follow the rate of requests.
+const HELD_PER_SECOND: u64 = 4000;
+
+/// One log, in order.
+struct Ordered {
+    source: Source,
+    /// Most lines come in order, and a queue is all that they need.
+    in_order: VecDeque<Entry>,
+    /// By time and line. Each came after every line of `in_order` that has the same time.
+    stragglers: BTreeMap<(u64, u64), Entry>,
+    window: u64,
+    most_held: usize,
+    /// The time of the line read last, rather than the latest of all: one wild date must not make
+    /// the rest of a log late.
+    reading_at: u64,
+}
+
+impl Ordered {
+    /// The time of the next request, after reading as far ahead as the window asks.
+    fn next_time(&mut self, now: u64) -> Result<Option<u64>> {
+        loop {
+            let queued = self.in_order.front().map(|entry| entry.time);
+            let straggler = self.stragglers.first_key_value().map(|((time, _), _)| *time);
+            let earliest = queued.into_iter().chain(straggler).min();
+            if earliest.is_some_and(|time| time.saturating_add(self.window) < self.reading_at)
+                || self.in_order.len() + self.stragglers.len() >= self.most_held
+            {
+                return Ok(earliest);
+            }
+            let Some((line, entry)) = self.source.next()? else {
+                self.reading_at = u64::MAX;
+                return Ok(earliest);
+            };
+            self.hold(line, entry, now);
+        }
+    }
+
+    fn hold(&mut self, line: u64, entry: Entry, now: u64) {
+        if entry.time < now {
+            let Entry { time, address, method, target, .. } = entry;
+            // The query may hold a credential.
+            let path = target.split('?').next().unwrap_or_default();
+            let text = || format!("{} {address} {method} {path}", timestamp(time)).into();
+            return self.source.skipped.add(Reason::Late, line, text);
+        }
+        self.reading_at = entry.time;
+        // A straggler is earlier than the back of the queue, so the queue never empties before it.
+        if self.in_order.back().is_none_or(|last| last.time <= entry.time) {
+            self.in_order.push_back(entry);
+        } else {
+            self.stragglers.insert((entry.time, line), entry);
+        }
+    }
+
+    fn release(&mut self, time: u64) -> Option<Entry> {
+        (self.in_order.pop_front_if(|entry| entry.time == time))
+            .or_else(|| self.stragglers.pop_first().map(|(_, entry)| entry))
+    }
+}
+
+/// All the logs as one, whether they follow each other or cover the same hours.
+pub(super) struct Merged {
+    logs: Vec<Option<Ordered>>,
+    /// A time that each log's next request is not before, with the log's position.
+    due: BinaryHeap<Reverse<(u64, usize)>>,
+    /// The time of the last request given out. A line from before it comes too late.
+    now: u64,
+    pub(super) skipped: Skipped,
+}
+
+impl Merged {
+    pub(super) fn new(sources: Vec<Source>, window: Duration) -> Self {
+        let most_held = HELD_PER_SECOND.saturating_mul(window.as_secs().max(60)) as usize;
+        let window = window.as_micros().try_into().unwrap_or(u64::MAX);
+        // A log is read no further until the replay comes near its start.
+        let starts = sources.iter().map(|source| source.earliest_ahead().saturating_sub(window));
+        let due = starts.zip(0..).map(Reverse).collect();
+        let ordered = |source| {
+            let (in_order, stragglers) = Default::default();
+            Some(Ordered { source, in_order, stragglers, window, most_held, reading_at: 0 })
+        };
+        let logs = sources.into_iter().map(ordered).collect();
+        Self { logs, due, now: 0, skipped: Skipped::default() }
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Entry>> {
+        while let Some(mut soonest) = self.due.peek_mut() {
+            let Reverse((due, position)) = *soonest;
+            let log = self.logs[position].as_mut().expect("a log that is due has not ended");
+            match log.next_time(self.now)? {
+                Some(time) if time > due => soonest.0.0 = time,
+                Some(time) => {
+                    self.now = time;
+                    return Ok(log.release(time));
+                }
+                None => {
+                    let Source { name, skipped, .. } = &mut log.source;
+                    self.skipped
+                        .absorb(std::mem::take(skipped), |sample| sample.file.clone_from(name));
+                    self.logs[position] = None;
+                    PeekMut::pop(soonest);
+                }
+            }
+        }
+        Ok(None)
+    }
+}

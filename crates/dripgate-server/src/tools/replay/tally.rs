@@ -1,0 +1,185 @@
+//! Sends a log's requests through the gate, and counts what becomes of them.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use dripgate::http::{Client, Gate, Outcome, Request, RuleOutcome};
+use dripgate::rules::{Rule, Rules};
+use dripgate::store::MemoryStore;
+use dripgate::{Key, ManualClock, RateLimiter};
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use http::StatusCode;
+use indexmap::IndexMap;
+
+use super::details::Details;
+use super::log_line::{Entry, Kind};
+use super::spool::{Charge, Spool};
+use super::timeline::{Span, Timeline};
+
+/// A limiter on a log's clock.
+pub(super) struct Past {
+    pub(super) limiter: RateLimiter,
+    clock: ManualClock,
+    now: u64,
+}
+
+impl Past {
+    pub(super) fn new() -> Self {
+        let clock = ManualClock::at(SystemTime::UNIX_EPOCH);
+        // An eviction would pardon a client that Redis would not.
+        let store = MemoryStore::with_max_buckets(usize::MAX);
+        Self { limiter: RateLimiter::new(store).with_clock(clock.clone()), clock, now: 0 }
+    }
+
+    pub(super) fn move_to(&mut self, time: u64) {
+        if std::mem::replace(&mut self.now, time) != time {
+            self.clock.set(SystemTime::UNIX_EPOCH + Duration::from_micros(time));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ClientTally {
+    pub(super) requests: u64,
+    pub(super) refused: u64,
+    pub(super) first_refused: u64,
+    pub(super) last_refused: u64,
+}
+
+pub(super) struct RuleTally {
+    pub(super) rule: Rule,
+    pub(super) clients: IndexMap<Key, ClientTally, RandomState>,
+    pub(super) timeline: Timeline,
+    pub(super) banned: u64,
+    pub(super) delayed: u64,
+    /// The charges under the rule's base limits, if limits are to be suggested.
+    pub(super) spool: Option<Spool>,
+}
+
+#[derive(Default)]
+pub(super) struct Totals {
+    pub(super) requests: u64,
+    pub(super) refused: u64,
+    /// Passed, though a shadow rule would have refused them.
+    pub(super) would_refuse: u64,
+    /// Turned away as malformed, such as for giving two values for a key.
+    pub(super) rejected: u64,
+    pub(super) unmatched: u64,
+    pub(super) from_untrusted_proxies: u64,
+    /// From a trusted proxy, on a line that does not say for whom.
+    pub(super) from_unnamed_clients: u64,
+}
+
+pub(super) struct Tally {
+    pub(super) totals: Totals,
+    pub(super) rules: Vec<RuleTally>,
+    pub(super) span: Span,
+    pub(super) details: Details,
+    positions: HashMap<String, usize>,
+    in_force: Rules,
+    gate: Gate,
+    past: Past,
+}
+
+impl Tally {
+    pub(super) fn new(rules: Rules, details: Details, start: u64, is_suggesting: bool) -> Self {
+        let past = Past::new();
+        let tally = |rule: &Rule| RuleTally {
+            rule: rule.clone(),
+            clients: IndexMap::default(),
+            timeline: Timeline::default(),
+            banned: 0,
+            delayed: 0,
+            spool: is_suggesting.then(Spool::default),
+        };
+        Self {
+            totals: Totals::default(),
+            rules: rules.iter().map(tally).collect(),
+            span: Span::at(start),
+            details,
+            positions: rules.iter().map(|rule| rule.name().to_owned()).zip(0..).collect(),
+            gate: Gate::new(past.limiter.clone(), rules.clone()),
+            in_force: rules,
+            past,
+        }
+    }
+
+    pub(super) async fn replay(&mut self, entry: &Entry) -> Result<()> {
+        if entry.time != self.span.last {
+            self.span.extend_to(entry.time);
+        }
+        self.past.move_to(entry.time);
+        self.details.note(entry);
+        let totals = &mut self.totals;
+        let is_forwarded = Details::is_forwarded(entry);
+        let client = if self.in_force.trusts(entry.address) {
+            totals.from_unnamed_clients += u64::from(!is_forwarded);
+            Client::Peer(entry.address)
+        } else {
+            totals.from_untrusted_proxies += u64::from(is_forwarded && is_private(entry));
+            Client::Known(entry.address)
+        };
+        let identity = self.details.identity(entry);
+        let headers = self.details.view(entry, Kind::Header);
+        let request = Request::new(&entry.method, &entry.target, client).with_headers(&headers);
+        let mut verdict = self.gate.check(&request.with_identity(identity.as_ref())).await;
+        let response = self.details.view(entry, Kind::ResponseHeader);
+        if verdict.needs_response() {
+            verdict.finish(entry.status, &response).await;
+        }
+
+        totals.requests += 1;
+        match verdict.rejection().map(|rejection| rejection.status()) {
+            Some(StatusCode::TOO_MANY_REQUESTS) => totals.refused += 1,
+            Some(_) => totals.rejected += 1,
+            None if verdict.outcomes().next().is_none() => totals.unmatched += 1,
+            None => {
+                totals.would_refuse +=
+                    u64::from(verdict.outcomes().any(|it| it.outcome.is_violation()))
+            }
+        }
+        for RuleOutcome { rule, key, outcome, .. } in verdict.outcomes() {
+            let tally = &mut self.rules[self.positions[rule.name()]];
+            let client = tally.count(key, outcome, &self.span);
+            let Some(spool) = &mut tally.spool else { continue };
+            let policy = rule.policy(identity.as_ref().and_then(|it| it.tier()), key);
+            if policy.is_some_and(|policy| std::ptr::eq(policy, rule.base_policy())) {
+                let settled = rule.cost_header().and_then(|name| response.last(name)?.parse().ok());
+                let kept = (!rule.refunds(entry.status)).then(|| settled.unwrap_or(rule.cost()));
+                spool.push(Charge { time: entry.time, client, kept }, rule.cost())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Such an address that names another client is a proxy of the operator's own.
+fn is_private(entry: &Entry) -> bool {
+    match entry.address.to_canonical() {
+        std::net::IpAddr::V4(address) => address.is_private() || address.is_loopback(),
+        std::net::IpAddr::V6(address) => address.is_unique_local() || address.is_loopback(),
+    }
+}
+
+impl RuleTally {
+    /// Counts a request at the end of `span`, and returns its client's number.
+    fn count(&mut self, key: &Key, outcome: Outcome, span: &Span) -> usize {
+        let known = self.clients.get_index_of(key);
+        let number =
+            known.unwrap_or_else(|| self.clients.insert_full(key.into(), ClientTally::default()).0);
+        let client = &mut self.clients[number];
+        client.requests += 1;
+        if outcome.is_violation() {
+            if client.refused == 0 {
+                client.first_refused = span.last;
+            }
+            client.refused += 1;
+            client.last_refused = span.last;
+        }
+        self.banned += u64::from(outcome == Outcome::Banned);
+        self.delayed += u64::from(outcome == Outcome::Delayed);
+        self.timeline.count(span, outcome.is_violation());
+        number
+    }
+}

@@ -1,0 +1,120 @@
+//! `inspect`, `reset` and `add`.
+
+use serde_json::{Value, json};
+use testkit::{Redis, free_port};
+
+use crate::command::{Folder, Ran};
+use crate::support::{Dripgate, Launch, assert_says};
+
+const RULES: &str = r#"
+[[rule]]
+name = "api"
+match = ["/**"]
+key = ["identity.user"]
+limits.day = "10/day"
+limits.week = "50/week"
+tiers.premium.day = "20/day"
+
+[[rule]]
+name = "login"
+match = ["/login"]
+limits.day = "1/day"
+ban = "1h"
+
+[[rule]]
+name = "site"
+key = []
+limits.day = "100/day"
+"#;
+
+/// Each bucket's rule, its key, and what is left of its limits.
+fn left(standing: &Value) -> Vec<String> {
+    let describe = |bucket: &Value| {
+        let limits =
+            bucket["limits"].as_array().unwrap().iter().map(|it| it["remaining"].as_u64().unwrap());
+        format!("{} {} {:?}", bucket["rule"], bucket["key"], Vec::from_iter(limits))
+            .replace('"', "")
+    };
+    standing["buckets"].as_array().unwrap().iter().map(describe).collect()
+}
+
+fn find_and_unblock_callers(server: &Dripgate, flags: &str) {
+    let folder = Folder::new(RULES);
+    let run = |arguments: &str| folder.run(&format!("{arguments} {flags}"));
+    let left = |arguments: &str| left(&run(&format!("{arguments} --json")).json());
+    let consume = |call: Value| server.api("consume", call).status;
+    let (alice, visitor) =
+        (json!({"rule": "api", "key": "alice"}), json!({"rule": "login", "key": "203.0.113.7"}));
+    consume(json!({"rule": "api", "key": "alice", "cost": 10}));
+    consume(json!({"rule": "api", "address": "203.0.113.7", "cost": 2}));
+    consume(json!({"rule": "site", "cost": 7}));
+    assert_eq!([&alice, &visitor, &visitor].map(|it| consume(it.clone())), [429, 200, 429]);
+
+    assert_says(&run("inspect alice").exits(0), "api, key alice: over the limit for 2h 2");
+    assert_eq!(left("inspect alice"), ["api alice [0, 40]"]);
+    assert_eq!(left("inspect alice --tier premium"), ["api alice [10, 40]"]);
+    assert_eq!(left("add alice --tokens 3"), ["api alice [3, 43]"]);
+    assert_eq!(consume(alice), 200);
+
+    assert_says(&run("inspect 203.0.113.7").exits(0), "login, key 203.0.113.7: banned for ");
+    assert_eq!(left("reset 203.0.113.7 --rule login"), ["login 203.0.113.7 [1]"]);
+    assert_eq!(consume(visitor), 200);
+    assert_eq!(left("inspect 203.0.113.7")[0], "api 203.0.113.7 anonymous [8, 48]");
+    assert_eq!(left("inspect 203.0.113.7 anonymous"), ["api 203.0.113.7 anonymous [8, 48]"]);
+
+    assert_eq!(left("reset alice"), ["api alice [10, 50]"]);
+    assert_eq!(left("inspect --rule site"), ["site * [93]"]);
+    assert_says(&run("reset alice --rule site").exits(1), "all callers share this rule");
+    assert_says(&run("inspect alice --rule logn").exits(1), "did you mean \"login\"?");
+    run("reset").exits(2);
+}
+
+#[test]
+fn callers_are_found_and_unblocked_through_a_server() {
+    let server = Launch::rules(RULES).start();
+    find_and_unblock_callers(&server, &format!("--control {}", server.control));
+}
+
+#[test]
+fn callers_are_found_and_unblocked_straight_on_redis() {
+    let redis = Redis::start();
+    let server = Launch::rules(RULES).redis(&redis.url()).start();
+    let flags = format!("--rules limits.toml --redis {} --redis-timeout 20s", redis.url());
+    find_and_unblock_callers(&server, &flags);
+}
+
+#[test]
+fn mending_needs_the_admin_token() {
+    let server = Launch::rules(RULES)
+        .env("DRIPGATE_TOKEN", "look")
+        .env("DRIPGATE_ADMIN_TOKEN", "mend")
+        .start();
+    let folder = Folder::new("").file("token", "mend\r\n");
+    let command = |arguments: &str| {
+        folder.command(&format!("{arguments} alice --control {}", server.control))
+    };
+    let looking = |arguments| Ran::of(command(arguments).env("DRIPGATE_TOKEN", "look"));
+    assert_says(&Ran::of(&mut command("inspect")).exits(1), "set DRIPGATE_TOKEN");
+    looking("inspect").exits(0);
+    assert_says(&looking("reset").exits(1), "needs the admin token");
+    assert_says(&looking("add --tokens 1").exits(1), "needs the admin token");
+    looking("reset --token-file token").exits(0);
+}
+
+#[test]
+fn no_answer_is_made_up_without_the_real_store() {
+    let (folder, nobody) = (Folder::new(RULES), free_port());
+    let redis = format!("redis://:hunter2@127.0.0.1:{nobody}");
+    let stranded = Launch::rules(RULES).args(&["--redis", &redis]).start();
+    for (flags, cause) in [
+        (format!("--control {nobody}"), "no server answers"),
+        (format!("--control {}", stranded.control), "Redis"),
+        (format!("--rules limits.toml --redis {redis}"), "Redis"),
+        (format!("--redis {redis}"), "give --rules"),
+        ("--rules limits.toml".to_owned(), "needs --redis"),
+    ] {
+        let text = folder.run(&format!("reset alice {flags}")).exits(1);
+        assert_says(&text, cause);
+        assert!(!text.contains("hunter2"));
+    }
+}

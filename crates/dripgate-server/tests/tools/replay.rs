@@ -1,0 +1,211 @@
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+
+use crate::command::{Folder, NOON, hit, line, replay};
+use crate::support::{assert_says, rule};
+
+const ALICE: &str = "203.0.113.7";
+const BOB: &str = "203.0.113.8";
+
+fn totals(report: &Value) -> [u64; 3] {
+    ["requests", "refused", "skipped"].map(|name| report[name].as_u64().unwrap())
+}
+
+fn hits(seconds: impl IntoIterator<Item = i64>) -> String {
+    seconds.into_iter().map(|second| hit(second, ALICE)).collect()
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn it_tells_who_would_have_been_refused_and_when() {
+    let log = hits([0, 1, 2, 3]) + &hit(3, BOB) + &hits([30, 31, 200]);
+    let report = replay(&rule("2/min"), &log, "");
+    assert_eq!(totals(&report), [8, 3, 0]);
+    let all = &report["rules"][0];
+    assert_eq!([&all["clients"], &all["refused_clients"], &report["slice_seconds"]], [2, 1, 5]);
+    let alice = json!({
+        "key": ALICE, "requests": 7, "refused": 3,
+        "first_refused": "2026-03-01T12:00:02Z", "last_refused": "2026-03-01T12:00:31Z",
+    });
+    assert_eq!(all["most_refused"], json!([alice]));
+    assert_eq!(
+        all["timeline"][0],
+        json!({"start": "2026-03-01T12:00:00Z", "requests": 5, "refused": 2})
+    );
+    assert_eq!(all["timeline"][6]["refused"], 1);
+
+    let folder = Folder::new(&rule("2/min")).file("log", log);
+    let text = folder.run("replay limits.toml log --max-refused 3").exits(0);
+    assert_says(&text, "all: refused 3 (37.5%) of 8 requests, from 1 (50.0%) of 2 clients");
+    assert_says(&text, "refused   █·····▄···");
+    folder.run("replay limits.toml log --max-refused 2").exits(3);
+}
+
+#[test]
+fn a_log_reads_the_same_however_it_is_stored() {
+    // Enough for several blocks.
+    let (early, late) = (hits(0..4000), hits(4000..8000));
+    let whole = early.clone() + &late;
+    let folder = Folder::new(&rule("10/min"))
+        .file("plain", &whole)
+        .file("packed", [gzip(&early), gzip(&late)].concat())
+        .file("windows", format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n").trim_end()))
+        .file("log", &late)
+        .file("log.1.gz", gzip(&early))
+        .file("empty", "")
+        .file("odd", hits((0..8000).skip(1).step_by(2)))
+        .file("even", hits((0..8000).step_by(2)));
+    let report = |logs| folder.run(&format!("replay limits.toml --json {logs}")).json();
+    let expected = report("plain");
+    assert_eq!(totals(&expected), [8000, 8000 - 10 - 7999 / 6, 0]);
+    for logs in ["packed", "windows", "<plain", "- <packed", "empty log log.1.gz", "odd even"] {
+        assert_eq!(report(logs), expected, "{logs}");
+    }
+}
+
+#[test]
+fn lines_are_put_in_order_within_the_window_and_skipped_beyond_it() {
+    let rules = rule("1/10s");
+    assert_eq!(totals(&replay(&rules, hits([50, 0, 20, 10, 60, 40, 30]), "")), [7, 0, 0]);
+
+    let log = hits([100, 200, 300, 90, 400]);
+    let report = replay(&rules, &log, "");
+    assert_eq!(totals(&report), [4, 0, 1]);
+    assert_eq!(report["skipped_lines"][0]["reason"], "late");
+    assert_eq!(report["skipped_lines"][0]["samples"][0]["line"], 4);
+    assert_eq!(totals(&replay(&rules, &log, "--window 5m")), [5, 0, 0]);
+}
+
+#[test]
+fn lines_of_one_second_keep_their_order() {
+    let rules = rule("1/day") + "key = []";
+    let report = replay(
+        &(rules + "\nrefund_on = [404]"),
+        hit(5, BOB) + &line(1, ALICE, "GET /", 404) + &hit(1, ALICE),
+        "",
+    );
+    assert_eq!(totals(&report), [3, 1, 0]);
+}
+
+#[test]
+fn one_wild_date_does_not_cost_the_rest_of_the_log() {
+    let wild = 20 * 365 * 86_400;
+    for seconds in [[0, 100, wild, 200, 300, 400], [wild, 0, 100, 200, 300, 400]] {
+        let folder =
+            Folder::new(&rule("1/s")).file("a", hits(seconds)).file("b", hits([50, 250, 450]));
+        assert_eq!(totals(&folder.run("replay limits.toml a b --json").json()), [9, 0, 0]);
+    }
+}
+
+#[test]
+fn junk_is_counted_apart_and_shown_as_text() {
+    let hostile = "\x1b]0;owned\x07\u{9b}2J\u{202e}\t";
+    let user = line(2, ALICE, "GET /", 200).replace("- - [", "- \\x1b[2J<b> [");
+    let log = [
+        hits(0..3000),
+        format!("{hostile}\n"),
+        line(2999, BOB, "\\x16\\x03", 400),
+        "x".repeat(2 << 20),
+    ];
+    let rules = rule("1/min") + "key = ['identity.user']";
+    let folder = Folder::new(&rules).file("log", user.repeat(2) + &log.concat());
+    let report = folder.run("replay limits.toml log --json").json();
+    assert_eq!([&report["requests"], &report["skipped"]], [3002, 3]);
+    let reasons = report["skipped_lines"].as_array().unwrap().iter().map(|it| &it["reason"]);
+    assert_eq!(Vec::from_iter(reasons), ["unknown_format", "no_request", "too_long"]);
+
+    let text = folder.run("replay limits.toml log").exits(0);
+    assert_says(&text, r"log:3003: \u{1b}]0;owned\u{7}\u{9b}2J\u{202e}");
+    assert_says(&text, "%1B[2J<b>");
+    assert!(!text.contains(|it: char| it.is_control() && it != '\n'), "{text:?}");
+}
+
+#[test]
+fn input_that_cannot_be_replayed_is_an_error_that_names_the_cause() {
+    let packed = gzip(&hits(0..100));
+    let folder = Folder::new(&rule("1/s"))
+        .file("good", hits([0]))
+        .file("errors", "\n2026/03/01 12:00:00 [error] \x1b[2J\n")
+        .file("wide", hits([0]).encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+        .file("cut.gz", &packed[..packed.len() - 12])
+        .file("empty", "");
+    for (logs, cause) in [
+        ("good errors", "Line 2 is in no known format:\n  2026/03/01 12:00:00 [error] \\u{1b}[2J"),
+        ("errors", "the JSON lines of nginx, Caddy and Traefik"),
+        ("wide", "must be UTF-8"),
+        ("cut.gz", "cannot read cut.gz"),
+        ("empty", "no line to replay"),
+        ("absent", "cannot read absent"),
+        ("good ./good", "given twice"),
+        ("/dev/zero", "not a log"),
+    ] {
+        assert_says(&folder.run(&format!("replay limits.toml {logs}")).exits(1), cause);
+    }
+}
+
+#[test]
+fn refunds_bans_queues_and_shadows_work_as_in_the_gateway() {
+    let rules = "
+        [[rule]]\nname = 'login'\nmatch = ['POST /login']\nlimits.a = '2/min'\nrefund_on = ['2xx']\nban = '1h'
+        [[rule]]\nname = 'paced'\nmatch = ['/paced']\nlimits.a = { rate = '1/min', algorithm = 'leaky-bucket' }
+        [[rule]]\nname = 'trial'\nmatch = ['/trial']\nlimits.a = '1/min'\nshadow = true";
+    let log = [
+        line(0, ALICE, "POST /login", 200).repeat(5),
+        line(1, ALICE, "POST //LOGIN", 401).repeat(3),
+        line(600, ALICE, "POST /login", 200),
+        line(600, ALICE, "GET /paced", 200).repeat(3),
+        line(600, ALICE, "GET /trial", 200).repeat(5),
+        hit(600, ALICE),
+    ];
+    let report = replay(rules, log.concat(), "");
+    assert_eq!(totals(&report), [18, 3, 0]);
+    assert_eq!([&report["would_refuse"], &report["unmatched"]], [4, 1]);
+    let [login, paced, trial] = [0, 1, 2].map(|position| &report["rules"][position]);
+    assert_eq!([&login["refused"], &paced["refused"], &trial["refused"]], [2, 1, 4]);
+    assert_eq!(paced["delayed"], 1);
+    assert_ne!(login["banned"], 0);
+}
+
+#[test]
+fn a_json_log_gives_identities_tiers_and_true_costs() {
+    let rules = rule("10/day")
+        + "key = ['identity.tenant']\ntiers.gold.main = '100/day'\ncost_header = 'x-used'";
+    let entry = |tenant, tier| {
+        let entry = json!({
+            "msec": NOON, "remote_addr": ALICE, "request": "GET / HTTP/1.1", "status": 200,
+            "tenant": tenant, "tier": tier, "upstream_http_x_used": "5",
+        });
+        format!("{entry}\n").repeat(3)
+    };
+    let report = replay(&rules, entry("acme", "") + &entry("globex", "gold"), "");
+    assert_eq!(totals(&report), [6, 1, 0]);
+    assert_eq!(report["rules"][0]["most_refused"][0]["key"], "acme");
+    assert_eq!(report["rules"][0]["notes"], json!([]));
+}
+
+#[test]
+fn what_a_log_lacks_is_said() {
+    let rules = rule("1/day") + "hosts = ['app.test']\nkey = ['identity.user']";
+    let notes = replay(&rules, hits([0, 1]), "")["rules"][0]["notes"].to_string();
+    assert_says(&notes, "No line gives the user, so its callers were keyed by address.");
+    assert_says(&notes, "give --host");
+    assert_eq!(totals(&replay(&rules, hits([0, 1]), "--host app.test")), [2, 1, 0]);
+}
+
+#[test]
+fn a_forwarded_address_counts_only_from_a_trusted_proxy() {
+    let log =
+        [ALICE, BOB].map(|it| hit(0, "10.0.0.1").replace('\n', &format!(" \"{it}\"\n"))).concat();
+    let untrusted = replay(&rule("1/day"), &log, "");
+    assert_eq!(untrusted["refused"], 1);
+    assert_says(&untrusted["notes"].to_string(), "not among `trusted_proxies`");
+    let trusting = rule("1/day") + "[client_ip]\ntrusted_proxies = ['10.0.0.0/8']";
+    assert_eq!(replay(&trusting, &log, "")["refused"], 0);
+}
