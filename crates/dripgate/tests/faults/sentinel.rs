@@ -40,7 +40,8 @@ fn a_demoted_primary_whose_connections_stay_open_is_left() {
 fn a_failover_is_found_by_polling_if_its_announcement_is_missed() {
     let group = Sentinel::start();
     for sentinel in group.sentinels() {
-        sentinel.run("ACL SETUSER deaf on >secret +sentinel");
+        sentinel
+            .run("ACL SETUSER deaf on >secret +sentinel|master +sentinel|get-master-addr-by-name");
     }
     let url = format!("{}?sentinel_username=deaf&sentinel_password=secret", group.url());
     assert_a_failover_is_followed(&group, &url);
