@@ -4,12 +4,15 @@
 //! [`report::Table`], and holds each ratio to its target through the [`Scorecard`].
 
 mod algorithms;
+mod api;
+mod gateway;
 mod layer;
 mod memory;
 mod options;
 mod redis;
 mod report;
 mod traffic;
+mod web;
 mod worker;
 
 use std::process::ExitCode;
@@ -40,6 +43,10 @@ enum Suite {
     Memory,
     /// The tower layer on axum, against tower_governor
     Layer,
+    /// The gateway, against nginx with limit_req
+    Gateway,
+    /// The decision API, against a bare hyper server
+    Api,
     /// Every algorithm on both stores
     Algorithms,
 }
@@ -58,6 +65,8 @@ fn main() -> ExitCode {
             Suite::Redis => redis::run(&options, &mut scorecard),
             Suite::Memory => memory::run(&options, &mut scorecard),
             Suite::Layer => layer::run(&options, &mut scorecard),
+            Suite::Gateway => gateway::run(&options, &mut scorecard),
+            Suite::Api => api::run(&options, &mut scorecard),
             Suite::Algorithms => algorithms::run(&options, &mut scorecard),
         }
     }
