@@ -50,7 +50,7 @@ impl Route<'_> {
                 headers::frame_for_http2(&mut head, origin.url()).or(Err(Failure::BadRequest))?;
                 Box::pin(self.pool.send_http2(Request::from_parts(head, upload))).await
             } else {
-                headers::frame_for_http1(&mut head, !upload.is_end_stream());
+                headers::frame_for_http1(&mut head, upload.size_hint().exact());
                 self.pool.send_http1(Request::from_parts(head, upload)).await
             }
         };

@@ -152,13 +152,19 @@ pub(super) fn prepare_request(head: &mut Parts, sender: &Sender<'_>) {
     headers.append(VIA, via);
 }
 
-pub(super) fn frame_for_http1(head: &mut Parts, has_body: bool) {
+/// Frames by the body's own `length`. A client's word for it that was wrong would have the
+/// upstream read part of the next client's request as this one's body, or the other way round.
+pub(super) fn frame_for_http1(head: &mut Parts, length: Option<u64>) {
+    let headers = &mut head.headers;
     if head.version == Version::HTTP_2 {
-        join_lines(&mut head.headers, COOKIE, b"; ");
+        join_lines(headers, COOKIE, b"; ");
+        if let (Some(_), Some(length)) = (headers.remove(CONTENT_LENGTH), length) {
+            headers.insert(CONTENT_LENGTH, length.into());
+        }
     }
     // Left to itself, hyper would drop a GET's body of unknown length.
-    if has_body && !head.headers.contains_key(CONTENT_LENGTH) {
-        head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    if length.is_none() {
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     head.version = Version::HTTP_11;
 }

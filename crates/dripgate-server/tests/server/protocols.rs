@@ -77,6 +77,33 @@ async fn an_http2_client_reaches_an_http1_upstream() {
 }
 
 #[tokio::test]
+async fn a_length_that_an_http2_client_made_up_never_reaches_the_upstream() {
+    let (server, upstream) = gateway(&rule("9/day"));
+    let (sender, connection) = hyper::client::conn::http2::handshake(
+        TokioExecutor::new(),
+        TokioIo::new(tcp(server.gateway).await),
+    )
+    .await
+    .unwrap();
+    tokio::spawn(connection);
+    for (lengths, body) in [(&["5", "2"][..], "hello"), (&["0", "5"], ""), (&["5"], "")] {
+        let request = Request::post("http://app.test/");
+        let request =
+            lengths.iter().fold(request, |it, &length| it.header("content-length", length));
+        let sent = sender.clone().send_request(request.body(body.to_owned()).unwrap()).await;
+        // To reset the stream is as good as to mend it.
+        if let Ok(response) = sent {
+            let echo = response.into_body().collect().await.unwrap().to_bytes();
+            let echo: Value = serde_json::from_slice(&echo).unwrap();
+            assert_eq!(echo["body"], body);
+            assert!(!echo["headers"]["content-length"].to_string().contains('|'), "{echo}");
+        }
+    }
+    assert_eq!(server.get("/next").send().json()["method"], "GET");
+    assert_eq!(upstream.ask("/seen").as_array().unwrap().last().unwrap(), "/next");
+}
+
+#[tokio::test]
 async fn an_http1_client_reaches_an_http2_upstream() {
     let (inner, _upstream) =
         gateway(&(rule("9/day") + "[client_ip]\ntrusted_proxies = ['127.0.0.1']"));
