@@ -50,7 +50,10 @@ impl<'a> Target<'a> {
 
     /// Counts and logs a decision as the gate does its own.
     pub(super) fn record(&self, config: &Config, decision: Decision) {
-        config.gate.record(self.rule.name(), self.tier.as_deref(), self.key.clone(), decision);
+        let (rule, tier) = (self.rule.name(), self.tier.as_deref());
+        if let Some(verdict) = config.gate.record(rule, tier, self.key.clone(), decision) {
+            crate::status::note(&verdict);
+        }
     }
 
     pub(super) fn join(&self, buckets: Buckets<'a>) -> Buckets<'a> {

@@ -63,6 +63,7 @@ async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
     }
 
     let verdict = gate.check(&request).await;
+    crate::status::note(&verdict);
     if let Some(refusal) = verdict.response() {
         return Ok(refusal.map(reply::body));
     }

@@ -100,6 +100,7 @@ impl Site for Gateway {
         let peer = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, peer);
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
+        crate::status::note(&verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {
             return refusal.map(reply::body);
         }

@@ -30,6 +30,7 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     if local.ip().is_unspecified() {
         local.set_ip(Ipv4Addr::LOCALHOST.into());
     }
+    lines.push(format!("Status:  http://{local}/"));
     let token = if config.tokens.guards_every_call() {
         " -H \"Authorization: Bearer $DRIPGATE_TOKEN\""
     } else {
