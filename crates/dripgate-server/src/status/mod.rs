@@ -21,7 +21,6 @@ const CLIENTS_SHOWN: usize = 10;
 static MOST_REFUSED: LazyLock<MostRefused> = LazyLock::new(|| MostRefused::new(Instant::now()));
 
 /// Counts a verdict's violations against their clients.
-#[allow(dead_code)]
 #[inline]
 pub(crate) fn note(verdict: &Verdict) {
     for violation in verdict.outcomes().filter(|it| it.outcome.is_violation()) {

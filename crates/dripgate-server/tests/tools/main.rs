@@ -4,8 +4,11 @@
 mod support;
 
 mod alerts;
+mod browser;
 mod buckets;
 mod command;
 mod describing;
+mod real_logs;
 mod replay;
+mod status_page;
 mod suggest;

@@ -57,6 +57,7 @@ fn a_log_reads_the_same_however_it_is_stored() {
         .file("plain", &whole)
         .file("packed", [gzip(&early), gzip(&late)].concat())
         .file("windows", format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n").trim_end()))
+        .file("returns", whole.replace('\n', "\r"))
         .file("log", &late)
         .file("log.1.gz", gzip(&early))
         .file("empty", "")
@@ -65,7 +66,9 @@ fn a_log_reads_the_same_however_it_is_stored() {
     let report = |logs| folder.run(&format!("replay limits.toml --json {logs}")).json();
     let expected = report("plain");
     assert_eq!(totals(&expected), [8000, 8000 - 10 - 7999 / 6, 0]);
-    for logs in ["packed", "windows", "<plain", "- <packed", "empty log log.1.gz", "odd even"] {
+    for logs in
+        ["packed", "windows", "returns", "<plain", "- <packed", "empty log log.1.gz", "odd even"]
+    {
         assert_eq!(report(logs), expected, "{logs}");
     }
 }
@@ -81,6 +84,14 @@ fn lines_are_put_in_order_within_the_window_and_skipped_beyond_it() {
     assert_eq!(report["skipped_lines"][0]["reason"], "late");
     assert_eq!(report["skipped_lines"][0]["samples"][0]["line"], 4);
     assert_eq!(totals(&replay(&rules, &log, "--window 5m")), [5, 0, 0]);
+}
+
+#[test]
+fn a_busy_log_keeps_the_window_that_its_disorder_needs() {
+    let second = |at: i64| hit(at, ALICE).repeat(10_000) + &hit(at - 30, BOB);
+    let log: String = (0..32).map(second).collect();
+    let report = replay(&rule("1/s").replace("/**", "/none"), log, "");
+    assert_eq!(totals(&report), [320_032, 0, 0]);
 }
 
 #[test]

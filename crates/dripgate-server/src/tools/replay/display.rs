@@ -48,11 +48,12 @@ pub(super) fn display(report: &Report) -> Sheet {
 }
 
 fn display_rule(rule: &RuleReport, slice: Duration, sheet: &mut Sheet) {
-    let name = format!("{}{}", rule.name, if rule.shadow { " (shadow)" } else { "" });
+    let name = &rule.name;
+    let verb = if rule.shadow { "in shadow, would have refused" } else { "refused" };
     sheet.line(match rule.requests {
         0 => format!("{name}: no requests"),
         requests => format!(
-            "{name}: refused {} of {}, from {} of {}",
+            "{name}: {verb} {} of {}, from {} of {}",
             share(rule.refused, requests),
             counted(requests, "request"),
             share(rule.refused_clients, rule.clients),

@@ -12,9 +12,10 @@ use super::skipped::{Reason, Skipped};
 use super::source::Source;
 use super::timeline::timestamp;
 
-/// A log holds back this many lines for each second of the window, and for a minute at least.
-/// Past that the window narrows, so that memory does not follow the rate of requests.
-const HELD_PER_SECOND: u64 = 4000;
+/// Past this many lines, a log holds back only what its disorder so far calls for. A whole window
+/// of a very busy log would take much memory, most often for nothing.
+const HELD_FREELY: usize = 250_000;
+const MOST_HELD: usize = 5_000_000;
 
 /// One log, in order.
 struct Ordered {
@@ -24,7 +25,8 @@ struct Ordered {
     /// By time and line. Each came after every line of `in_order` that has the same time.
     stragglers: BTreeMap<(u64, u64), Entry>,
     window: u64,
-    most_held: usize,
+    /// The furthest step back in time from one line to the next, of those within the window.
+    disorder: u64,
     /// The time of the line read last, rather than the latest of all: one wild date must not make
     /// the rest of a log late.
     reading_at: u64,
@@ -37,9 +39,16 @@ impl Ordered {
             let queued = self.in_order.front().map(|entry| entry.time);
             let straggler = self.stragglers.first_key_value().map(|((time, _), _)| *time);
             let earliest = queued.into_iter().chain(straggler).min();
-            if earliest.is_some_and(|time| time.saturating_add(self.window) < self.reading_at)
-                || self.in_order.len() + self.stragglers.len() >= self.most_held
-            {
+            let is_older =
+                |age| earliest.is_some_and(|it| self.reading_at.saturating_sub(it) > age);
+            let is_due = match self.in_order.len() + self.stragglers.len() {
+                ..HELD_FREELY => is_older(self.window),
+                HELD_FREELY..MOST_HELD if self.disorder > 0 => {
+                    is_older(self.window.min(2 * self.disorder))
+                }
+                _ => true,
+            };
+            if is_due {
                 return Ok(earliest);
             }
             let Some((line, entry)) = self.source.next()? else {
@@ -51,6 +60,10 @@ impl Ordered {
     }
 
     fn hold(&mut self, line: u64, entry: Entry, now: u64) {
+        let step_back = self.reading_at.saturating_sub(entry.time);
+        if step_back <= self.window {
+            self.disorder = self.disorder.max(step_back);
+        }
         if entry.time < now {
             let Entry { time, address, method, target, .. } = entry;
             // The query may hold a credential.
@@ -85,14 +98,13 @@ pub(super) struct Merged {
 
 impl Merged {
     pub(super) fn new(sources: Vec<Source>, window: Duration) -> Self {
-        let most_held = HELD_PER_SECOND.saturating_mul(window.as_secs().max(60)) as usize;
         let window = window.as_micros().try_into().unwrap_or(u64::MAX);
         // A log is read no further until the replay comes near its start.
         let starts = sources.iter().map(|source| source.earliest_ahead().saturating_sub(window));
         let due = starts.zip(0..).map(Reverse).collect();
         let ordered = |source| {
             let (in_order, stragglers) = Default::default();
-            Some(Ordered { source, in_order, stragglers, window, most_held, reading_at: 0 })
+            Some(Ordered { source, in_order, stragglers, window, disorder: 0, reading_at: 0 })
         };
         let logs = sources.into_iter().map(ordered).collect();
         Self { logs, due, now: 0, skipped: Skipped::default() }

@@ -37,7 +37,7 @@ impl Reason {
             }
             Self::Flawed(Flaw::NoAddress) => ("no_address", "has no IP address for its client"),
             Self::TooLong => ("too_long", "is longer than 1 MiB"),
-            Self::Late => ("late", "is further out of order than --window allows"),
+            Self::Late => ("late", "is too far out of order (see --window)"),
         }
     }
 }

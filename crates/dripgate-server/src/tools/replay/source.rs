@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail};
 use flate2::read::MultiGzDecoder;
 use indicatif::ProgressBar;
-use memchr::{memchr_iter, memrchr};
+use memchr::{memchr2_iter, memrchr};
 
 use super::log_line::{Detail, Entry, Flaw, KNOWN_FORMATS, Parser};
 use super::skipped::{Reason, Skipped};
@@ -54,7 +54,8 @@ impl Blocks {
             }
             let old = block.len();
             self.failure = self.input.by_ref().take(BLOCK_BYTES as u64).read_to_end(block).err();
-            if let Some(end) = memrchr(b'\n', &block[old..]) {
+            let last = |ending| memrchr(ending, &block[old..]);
+            if let Some(end) = last(b'\n').or_else(|| last(b'\r')) {
                 self.rest.extend(block.drain(old + end + 1..));
                 return Ok(true);
             }
@@ -72,8 +73,9 @@ fn parse(block: &[u8], wanted: &[Detail]) -> Batch {
     let mut parser = Parser::new(wanted);
     let (mut entries, mut skipped) = (Vec::with_capacity(block.len() / 128), Skipped::default());
     let (mut start, mut lines) = (0, 0);
-    let unended = (!block.ends_with(b"\n")).then_some(block.len());
-    for end in memchr_iter(b'\n', block).chain(unended) {
+    let endings = memchr2_iter(b'\n', b'\r', block).filter(|&at| !block[at..].starts_with(b"\r\n"));
+    let unended = (!matches!(block.last(), Some(b'\n' | b'\r'))).then_some(block.len());
+    for end in endings.chain(unended) {
         let line = block[start..end].trim_ascii_end();
         (start, lines) = (end + 1, lines + 1);
         let parsed = match line.len() {

@@ -1,0 +1,130 @@
+//! Logs that real servers wrote in front of the live gateway.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use testkit::{Process, free_port, wait_for_port, wait_until};
+
+use crate::command::replay;
+use crate::support::{Call, Dripgate, gateway};
+
+/// No token arrives while the test runs, so a clock of whole seconds is enough.
+const RULES: &str = r#"
+[client_ip]
+trusted_proxies = ["127.0.0.1"]
+
+[[rule]]
+name = "api"
+match = ["/**"]
+except = ["/health"]
+limits.day = "6/day"
+
+[[rule]]
+name = "login"
+match = ["POST /login"]
+limits.failures = { rate = "2/day", algorithm = "sliding-log" }
+refund_on = ["2xx"]
+"#;
+const REQUESTS: usize = 90;
+
+/// Returns how often the gateway refused each client.
+fn send_traffic(port: u16) -> BTreeMap<String, u64> {
+    let clients =
+        ["203.0.113.7", "203.0.113.8", "203.0.113.7", "198.51.100.1", "203.0.113.7", "2001:db8::"];
+    let requests = [
+        ("POST", "/login"),
+        ("GET", "/health"),
+        ("POST", "/x/../%6Cogin?status=401"),
+        ("GET", "/search?q=%22a%22"),
+        ("POST", "/login?status=401"),
+    ];
+    let mut refusals = BTreeMap::new();
+    for (client, (method, target)) in
+        clients.iter().cycle().zip(requests.iter().cycle()).take(REQUESTS)
+    {
+        let reply = Call::get(port, target).method(method).header("X-Forwarded-For", client).send();
+        if reply.status == 429 {
+            *refusals.entry(client.to_string()).or_default() += 1;
+        }
+    }
+    refusals
+}
+
+fn assert_replays_to(refusals: &BTreeMap<String, u64>, server: &Dripgate, log: &str) {
+    let read = || fs::read_to_string(server.path(log)).unwrap_or_default();
+    wait_until("the log is written", || read().matches('\n').count() == REQUESTS);
+    let report = replay(RULES, read(), "");
+    let refused: u64 = refusals.values().sum();
+    assert!((10..REQUESTS as u64 - 10).contains(&refused), "{refusals:?}");
+    assert_eq!(
+        [&report["requests"], &report["refused"], &report["skipped"]],
+        [REQUESTS as u64, refused, 0],
+        "{log}"
+    );
+
+    let (metrics, rules) = (server.metrics(), report["rules"].as_array().unwrap());
+    for rule in rules {
+        let line = format!("{{rule={},outcome=\"refused\"}} {}\n", rule["name"], rule["refused"]);
+        assert!(metrics.contains(&line), "{log}: no {line} in {metrics}");
+    }
+    let clients = rules.iter().flat_map(|rule| rule["most_refused"].as_array().unwrap());
+    let keys = clients.map(|client: &Value| client["key"].as_str().unwrap());
+    assert!(std::collections::BTreeSet::from_iter(keys).into_iter().eq(refusals.keys()), "{log}");
+}
+
+#[test]
+fn the_logs_of_nginx_replay_to_the_refusals_that_the_gateway_made() {
+    let ((server, _upstream), port) = (gateway(RULES), free_port());
+    let config = format!(
+        r#"daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+          client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
+          log_format json escape=json '{{"time":"$time_iso8601","remote_addr":"$remote_addr",'
+            '"remote_user":"$remote_user","request":"$request","status":$status}}';
+          access_log combined.log combined;
+          access_log json.log json;
+          set_real_ip_from 127.0.0.1;
+          real_ip_header X-Forwarded-For;
+          server {{
+            listen 127.0.0.1:{port};
+            location / {{
+              proxy_pass http://127.0.0.1:{};
+              proxy_set_header X-Forwarded-For $remote_addr;
+            }}
+          }}
+        }}"#,
+        server.gateway
+    );
+    fs::write(server.path("nginx.conf"), config).unwrap();
+    let mut nginx = Command::new("nginx");
+    let _nginx = Process::spawn(nginx.arg("-p").arg(server.path("")).args([
+        "-c",
+        "nginx.conf",
+        "-e",
+        "stderr",
+    ]));
+    wait_for_port(port);
+    let refusals = send_traffic(port);
+    assert_replays_to(&refusals, &server, "combined.log");
+    assert_replays_to(&refusals, &server, "json.log");
+}
+
+#[test]
+fn the_log_of_caddy_replays_to_the_refusals_that_the_gateway_made() {
+    let ((server, _upstream), port) = (gateway(RULES), free_port());
+    let config = format!(
+        "{{\n admin off\n default_bind 127.0.0.1\n}}
+         :{port} {{\n log {{\n output file caddy.log\n }}
+           reverse_proxy 127.0.0.1:{} {{\n trusted_proxies 127.0.0.1\n }}\n}}\n",
+        server.gateway
+    );
+    fs::write(server.path("Caddyfile"), config).unwrap();
+    let (mut caddy, directory) = (Command::new("caddy"), server.path(""));
+    caddy.arg("run").current_dir(&directory).stderr(std::process::Stdio::null());
+    let _caddy =
+        Process::spawn(caddy.env("XDG_CONFIG_HOME", &directory).env("XDG_DATA_HOME", &directory));
+    wait_for_port(port);
+    assert_replays_to(&send_traffic(port), &server, "caddy.log");
+}
