@@ -7,6 +7,7 @@ mod algorithms;
 mod api;
 mod gateway;
 mod layer;
+mod local;
 mod memory;
 mod options;
 mod redis;
@@ -47,6 +48,8 @@ enum Suite {
     Gateway,
     /// The decision API, against a bare hyper server
     Api,
+    /// A flood of refused calls, with the local first pass and without
+    Local,
     /// Every algorithm on both stores
     Algorithms,
 }
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
             Suite::Layer => layer::run(&options, &mut scorecard),
             Suite::Gateway => gateway::run(&options, &mut scorecard),
             Suite::Api => api::run(&options, &mut scorecard),
+            Suite::Local => local::run(&options, &mut scorecard),
             Suite::Algorithms => algorithms::run(&options, &mut scorecard),
         }
     }

@@ -1,1 +1,17 @@
-//! Compiles and runs the Rust snippets of the README and the guides.
+//! Compiles and runs the Rust snippets of the README and the manual.
+#![cfg(all(feature = "actix", feature = "axum", feature = "redis", feature = "reqwest"))]
+
+macro_rules! pages {
+    ($($page:ident: $path:literal),+ $(,)?) => {$(
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $page {}
+    )+};
+}
+
+pages! {
+    readme: "README.md",
+    library: "docs/library.md",
+    middleware: "docs/middleware.md",
+    redis: "docs/redis.md",
+    rules: "docs/rules.md",
+}

@@ -11,13 +11,6 @@ fn instances(redis: &Redis) -> (Fixture, RateLimiter) {
     (f, other)
 }
 
-fn script_calls(redis: &Redis) -> u64 {
-    let stats = redis.info("cmdstat_evalsha").unwrap_or_default();
-    let stats = if stats.is_empty() { redis.query("INFO commandstats") } else { stats };
-    let calls = stats.rsplit("cmdstat_evalsha:").next().unwrap().strip_prefix("calls=").unwrap();
-    calls.split(',').next().unwrap().parse().unwrap()
-}
-
 #[test]
 fn a_flood_stays_off_redis_and_gets_the_right_wait() {
     let redis = Redis::start();
@@ -25,11 +18,11 @@ fn a_flood_stays_off_redis_and_gets_the_right_wait() {
     let bucket = f.bucket([rate("3/min")]);
     bucket.take(2).leaves(1);
     bucket.take(2).waits(20 * SECOND);
-    let before = script_calls(&redis);
+    let before = redis.info("cmdstat_evalsha").unwrap();
     f.clock.advance(SECOND / 2);
     (0..100).for_each(|_| bucket.take(2).waits(19 * SECOND + SECOND / 2));
     assert!(!bucket.take(3).allowed());
-    assert_eq!(script_calls(&redis), before);
+    assert_eq!(redis.info("cmdstat_evalsha").unwrap(), before);
 
     assert_eq!(bucket.take(4).refusal(), Some(Refusal::TooCostly));
     bucket.take(1).leaves(0);
