@@ -29,8 +29,14 @@ refund_on = ["2xx"]
 "#;
 const REQUESTS: usize = 90;
 
+fn wait_for_lines(server: &Dripgate, log: &str, lines: usize) -> String {
+    let read = || fs::read_to_string(server.path(log)).unwrap_or_default();
+    wait_until("the log is written", || read().matches('\n').count() == lines);
+    read()
+}
+
 /// Returns how often the gateway refused each client.
-fn send_traffic(port: u16) -> BTreeMap<String, u64> {
+fn send_traffic(port: u16, server: &Dripgate, log: &str) -> BTreeMap<String, u64> {
     let clients =
         ["203.0.113.7", "203.0.113.8", "203.0.113.7", "198.51.100.1", "203.0.113.7", "2001:db8::"];
     let requests = [
@@ -41,10 +47,11 @@ fn send_traffic(port: u16) -> BTreeMap<String, u64> {
         ("POST", "/login?status=401"),
     ];
     let mut refusals = BTreeMap::new();
-    for (client, (method, target)) in
-        clients.iter().cycle().zip(requests.iter().cycle()).take(REQUESTS)
-    {
+    let traffic = clients.iter().cycle().zip(requests.iter().cycle());
+    for (sent, (client, (method, target))) in (1..=REQUESTS).zip(traffic) {
         let reply = Call::get(port, target).method(method).header("X-Forwarded-For", client).send();
+        // On a busy machine, the next request could otherwise be logged first.
+        wait_for_lines(server, log, sent);
         if reply.status == 429 {
             *refusals.entry(client.to_string()).or_default() += 1;
         }
@@ -53,9 +60,7 @@ fn send_traffic(port: u16) -> BTreeMap<String, u64> {
 }
 
 fn assert_replays_to(refusals: &BTreeMap<String, u64>, server: &Dripgate, log: &str) {
-    let read = || fs::read_to_string(server.path(log)).unwrap_or_default();
-    wait_until("the log is written", || read().matches('\n').count() == REQUESTS);
-    let report = replay(RULES, read(), "");
+    let report = replay(RULES, wait_for_lines(server, log, REQUESTS), "");
     let refused: u64 = refusals.values().sum();
     assert!((10..REQUESTS as u64 - 10).contains(&refused), "{refusals:?}");
     assert_eq!(
@@ -106,7 +111,7 @@ fn the_logs_of_nginx_replay_to_the_refusals_that_the_gateway_made() {
         "stderr",
     ]));
     wait_for_port(port);
-    let refusals = send_traffic(port);
+    let refusals = send_traffic(port, &server, "combined.log");
     assert_replays_to(&refusals, &server, "combined.log");
     assert_replays_to(&refusals, &server, "json.log");
 }
@@ -126,5 +131,5 @@ fn the_log_of_caddy_replays_to_the_refusals_that_the_gateway_made() {
     let _caddy =
         Process::spawn(caddy.env("XDG_CONFIG_HOME", &directory).env("XDG_DATA_HOME", &directory));
     wait_for_port(port);
-    assert_replays_to(&send_traffic(port), &server, "caddy.log");
+    assert_replays_to(&send_traffic(port, &server, "caddy.log"), &server, "caddy.log");
 }
