@@ -87,11 +87,11 @@ fn lines_are_put_in_order_within_the_window_and_skipped_beyond_it() {
 }
 
 #[test]
-fn a_busy_log_keeps_the_window_that_its_disorder_needs() {
-    let second = |at: i64| hit(at, ALICE).repeat(10_000) + &hit(at - 30, BOB);
-    let log: String = (0..32).map(second).collect();
-    let report = replay(&rule("1/s").replace("/**", "/none"), log, "");
-    assert_eq!(totals(&report), [320_032, 0, 0]);
+fn a_heavy_log_is_held_back_only_as_far_as_its_disorder_needs() {
+    let heavy = |second| line(second, ALICE, &format!("GET /?{}", "x".repeat(900_000)), 200);
+    let log = (0..50).map(heavy).collect::<String>() + &hit(1, BOB);
+    assert_eq!(totals(&replay(&rule("9/s"), &log, "")), [50, 0, 1]);
+    assert_eq!(totals(&replay(&rule("9/s"), hits([0, -50]) + &log, "")), [53, 0, 0]);
 }
 
 #[test]

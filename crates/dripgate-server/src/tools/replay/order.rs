@@ -12,10 +12,16 @@ use super::skipped::{Reason, Skipped};
 use super::source::Source;
 use super::timeline::timestamp;
 
-/// Past this many lines, a log holds back only what its disorder so far calls for. A whole window
+/// Past this many bytes, a log holds back only what its disorder so far calls for. A whole window
 /// of a very busy log would take much memory, most often for nothing.
-const HELD_FREELY: usize = 250_000;
-const MOST_HELD: usize = 5_000_000;
+const HELD_FREELY: usize = 32 << 20;
+const MOST_HELD: usize = 192 << 20;
+
+/// About how many bytes a held line takes.
+fn weight(entry: &Entry) -> usize {
+    let details = entry.details.iter().map(|detail| size_of_val(detail) + detail.1.len());
+    size_of::<Entry>() + entry.method.len() + entry.target.len() + details.sum::<usize>()
+}
 
 /// One log, in order.
 struct Ordered {
@@ -24,6 +30,7 @@ struct Ordered {
     in_order: VecDeque<Entry>,
     /// By time and line. Each came after every line of `in_order` that has the same time.
     stragglers: BTreeMap<(u64, u64), Entry>,
+    held_bytes: usize,
     window: u64,
     /// The furthest step back in time from one line to the next, of those within the window.
     disorder: u64,
@@ -41,7 +48,7 @@ impl Ordered {
             let earliest = queued.into_iter().chain(straggler).min();
             let is_older =
                 |age| earliest.is_some_and(|it| self.reading_at.saturating_sub(it) > age);
-            let is_due = match self.in_order.len() + self.stragglers.len() {
+            let is_due = match self.held_bytes {
                 ..HELD_FREELY => is_older(self.window),
                 HELD_FREELY..MOST_HELD if self.disorder > 0 => {
                     is_older(self.window.min(2 * self.disorder))
@@ -72,6 +79,7 @@ impl Ordered {
             return self.source.skipped.add(Reason::Late, line, text);
         }
         self.reading_at = entry.time;
+        self.held_bytes += weight(&entry);
         // A straggler is earlier than the back of the queue, so the queue never empties before it.
         if self.in_order.back().is_none_or(|last| last.time <= entry.time) {
             self.in_order.push_back(entry);
@@ -83,6 +91,7 @@ impl Ordered {
     fn release(&mut self, time: u64) -> Option<Entry> {
         (self.in_order.pop_front_if(|entry| entry.time == time))
             .or_else(|| self.stragglers.pop_first().map(|(_, entry)| entry))
+            .inspect(|entry| self.held_bytes -= weight(entry))
     }
 }
 
@@ -104,7 +113,15 @@ impl Merged {
         let due = starts.zip(0..).map(Reverse).collect();
         let ordered = |source| {
             let (in_order, stragglers) = Default::default();
-            Some(Ordered { source, in_order, stragglers, window, disorder: 0, reading_at: 0 })
+            Some(Ordered {
+                source,
+                in_order,
+                stragglers,
+                held_bytes: 0,
+                window,
+                disorder: 0,
+                reading_at: 0,
+            })
         };
         let logs = sources.into_iter().map(ordered).collect();
         Self { logs, due, now: 0, skipped: Skipped::default() }
