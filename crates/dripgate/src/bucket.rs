@@ -152,4 +152,14 @@ impl<'a> Bucket<'a> {
         }
         Ok(statuses)
     }
+
+    /// The same bucket, under only the limit that sets its pace.
+    #[cfg(any(feature = "reqwest", feature = "tower-client"))]
+    pub(crate) fn quickest_limit(&self) -> Result<Self> {
+        let limits = self.policy.limits().iter().zip(self.policy.specs());
+        let quickest = limits.min_by_key(|(_, spec)| spec.shape.fill_time());
+        let policy = Policy::builder(self.policy.name(), quickest.map(|(limit, _)| limit.clone()));
+        let policy = policy.on_outage(self.policy.on_outage()).build()?;
+        Ok(Self { policy: Cow::Owned(policy), ..self.clone() })
+    }
 }

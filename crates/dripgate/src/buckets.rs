@@ -98,6 +98,9 @@ impl<'a> Buckets<'a> {
 
     /// As [`reserve`](Self::reserve), but a leaky bucket books a turn in its queue rather than
     /// refusing. Follow it with [`Reservation::wait_for_turn`].
+    ///
+    /// Each bucket books its own turn and the call goes at the latest, so one caller's queue never
+    /// holds up a shared one. Every bucket keeps its rate, but only the slowest its exact spacing.
     pub async fn queue(&self, cost: u64) -> Result<Reservation> {
         self.hold(cost, Operation::queue_or_take).await
     }

@@ -13,6 +13,9 @@ use crate::time::{DAY, HORIZON, HOUR, Micros, micros};
 
 const MAX_LIMITS: usize = 32;
 
+/// The policy of the buckets that the library keeps for itself.
+pub(crate) const HOUSEKEEPING_NAME: &str = "dripgate.internal";
+
 /// What a call gets while the store cannot answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnOutage {
@@ -224,8 +227,9 @@ impl PolicyBuilder {
 
     fn prepare(self, name: Name, checked: Vec<(Name, Spec)>, share: Option<Policy>) -> Policy {
         let (limit_names, specs): (Vec<_>, Vec<_>) = checked.into_iter().unzip();
-        let slowest_fill = specs.iter().map(Spec::fill_time).max().unwrap_or(0).min(HORIZON);
-        let starts_low = specs.iter().any(|spec| spec.initial < spec.shape.capacity);
+        let slowest_fill =
+            specs.iter().map(|spec| spec.shape.fill_time()).max().unwrap_or(0).min(HORIZON);
+        let starts_low = specs.iter().any(|spec| spec.shape.starts_low);
         let costed = specs.iter().filter(|spec| !spec.counts_calls);
         Policy(Arc::new(Prepared {
             name_hash: foldhash::quality::FixedState::default().hash_one(&self.name),
@@ -252,13 +256,14 @@ fn divided(spec: &Spec, instances: u64) -> Spec {
     let mut share = spec.clone();
     share.shape.capacity = part(spec.shape.capacity);
     share.initial = part(spec.initial);
+    share.shape.starts_low = share.initial < share.shape.capacity;
     share.queue = part(spec.queue);
     // A longer period divides a steady rate exactly, however few its tokens.
     let longer = spec.shape.period.saturating_mul(instances);
     if matches!(spec.shape.kind, Kind::Greedy | Kind::Leaky) && longer <= micros(DAY * 366) {
         share.shape.period = longer;
     } else {
-        share.tokens = part(spec.tokens);
+        share.shape.tokens = part(spec.shape.tokens);
     }
     share
 }

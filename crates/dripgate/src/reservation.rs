@@ -13,7 +13,8 @@ use crate::time::Micros;
 ///
 /// A refund goes only to the store and the window that paid, never above a capacity, and only
 /// within one fill time of the charge. So hoarding reservations and cancelling them together frees
-/// at most what was reserved in the last fill time.
+/// at most what was reserved in the last fill time. A limit refunds nothing while a waiter has a
+/// later turn booked in it.
 ///
 /// A refused call gives a reservation too. It holds nothing, and settling it does nothing.
 ///

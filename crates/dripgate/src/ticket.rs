@@ -129,6 +129,6 @@ fn read_receipt(
     let source = *SOURCES.get(reader.number(1)? as usize)?;
     let is_estimate = reader.number(1)? == 1;
     let (taken, at, turn) = (reader.number(8)?, reader.number(8)?, reader.number(8)?);
-    let outcome = Outcome { source, taken, at, ..Outcome::blank(turn) };
+    let outcome = Outcome { source, taken, at, previous_turn: turn, ..Outcome::blank(turn) };
     Some(policy_for(name, &key).map(|policy| Receipt { policy, key, outcome, is_estimate }))
 }

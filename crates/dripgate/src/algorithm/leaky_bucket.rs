@@ -13,8 +13,3 @@ pub(super) fn room(spec: &Spec, usage: Usage) -> i64 {
 pub(super) fn ready_at(spec: &Spec, usage: Usage) -> Micros {
     token_bucket::drained_at(spec, usage, 0)
 }
-
-/// One token of `used` is the call that left last, which holds no place in the queue.
-pub(super) fn places(spec: &Spec, usage: Usage) -> u64 {
-    (spec.queue + 1).saturating_sub(usage.used)
-}

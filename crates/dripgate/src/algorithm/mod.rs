@@ -45,15 +45,31 @@ pub(crate) struct Shape {
     /// A digest of the limit's name and algorithm.
     pub(crate) id: u64,
     pub(crate) capacity: u64,
+    /// Tokens per period.
+    pub(crate) tokens: u64,
     pub(crate) period: Micros,
+    /// Whether a new bucket holds less than the capacity.
+    pub(crate) starts_low: bool,
+}
+
+impl Shape {
+    /// How long the limit takes to fill from empty.
+    pub(crate) fn fill_time(&self) -> Micros {
+        match self.kind {
+            Kind::Greedy | Kind::Leaky => {
+                mul_div(self.capacity, self.period, self.tokens - 1, self.tokens).0
+            }
+            Kind::Interval => self.capacity.div_ceil(self.tokens).saturating_mul(self.period),
+            Kind::Counter => 2 * self.period,
+            Kind::Fixed | Kind::Calendar | Kind::Log => self.period,
+        }
+    }
 }
 
 /// A limit that has been checked.
 #[derive(Clone, Debug)]
 pub(crate) struct Spec {
     pub(crate) shape: Shape,
-    /// Tokens per period.
-    pub(crate) tokens: u64,
     pub(crate) initial: u64,
     pub(crate) queue: u64,
     pub(crate) counts_calls: bool,
@@ -81,17 +97,7 @@ impl Spec {
 
     /// Whether a new bucket differs from one that has rested, so that forgetting it would show.
     pub(crate) fn remembers(&self) -> bool {
-        self.shape.kind == Kind::Interval || self.initial < self.shape.capacity
-    }
-
-    /// How long this limit takes to fill from empty.
-    pub(crate) fn fill_time(&self) -> Micros {
-        let empty = Usage { used: self.shape.capacity, ..Usage::default() };
-        match self.shape.kind {
-            Kind::Counter => 2 * self.shape.period,
-            kind if kind.refills() => token_bucket::drained_at(self, empty, 0),
-            _ => self.shape.period,
-        }
+        self.shape.kind == Kind::Interval || self.shape.starts_low
     }
 
     pub(crate) fn fresh(&self, now: Micros) -> Usage {
@@ -165,7 +171,7 @@ impl Spec {
     pub(crate) fn refund(&self, usage: &mut Usage, log: &mut Log, amount: u64, paid_at: Micros) {
         let still_counts = match self.shape.kind {
             Kind::Greedy | Kind::Interval | Kind::Leaky => {
-                usage.at < paid_at.saturating_add(self.fill_time())
+                usage.at < paid_at.saturating_add(self.shape.fill_time())
             }
             Kind::Fixed | Kind::Calendar => fixed_window::window(self, usage.at).contains(&paid_at),
             Kind::Counter => return sliding_counter::refund(self, usage, amount, paid_at),
@@ -186,21 +192,27 @@ impl Spec {
         }
     }
 
-    /// Prepares a refilling limit for a charge as of the later instant `turn`.
-    pub(crate) fn hold_until(&self, usage: &mut Usage, turn: Micros) {
-        token_bucket::hold_until(self, usage, turn);
+    /// The tokens that weigh on the limit.
+    pub(crate) fn load(&self, usage: Usage) -> u64 {
+        match self.shape.kind {
+            Kind::Counter => self.shape.capacity.saturating_sub_signed(self.room(usage)),
+            _ => usage.used,
+        }
     }
 
-    /// Whether a refilling limit has promised a turn after `turn`, which was booked for `amount`.
-    pub(crate) fn is_booked_after(&self, usage: Usage, turn: Micros, amount: u64) -> bool {
-        let most_used = if self.shape.kind == Kind::Leaky { amount } else { self.shape.capacity };
-        token_bucket::advance(self, usage, turn).used > most_used
+    /// Prepares a refilling limit for a charge as of the later instant `turn`. Gives the tokens to
+    /// give back if that charge is withdrawn.
+    pub(crate) fn hold_until(&self, usage: &mut Usage, turn: Micros) -> u64 {
+        token_bucket::hold_until(self, usage, turn)
     }
 
-    /// How many more calls may wait. Only a leaky bucket has a queue.
-    #[inline]
-    pub(crate) fn places(&self, usage: Usage) -> Option<u64> {
-        (self.shape.kind == Kind::Leaky).then(|| leaky_bucket::places(self, usage))
+    /// The first instant at which a refilling limit has at most `most_used` tokens in use.
+    pub(crate) fn drained_at(&self, usage: Usage, most_used: u64) -> Micros {
+        if usage.used > most_used {
+            token_bucket::drained_at(self, usage, most_used)
+        } else {
+            usage.at
+        }
     }
 }
 

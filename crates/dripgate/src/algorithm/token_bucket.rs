@@ -12,9 +12,9 @@ use crate::time::Micros;
 fn arrivals(spec: &Spec, progress: u64, elapsed: Micros) -> (u64, u64) {
     if spec.shape.kind == Kind::Interval {
         let (periods, progress) = mul_div(elapsed, 1, progress, spec.shape.period);
-        (periods.saturating_mul(spec.tokens), progress)
+        (periods.saturating_mul(spec.shape.tokens), progress)
     } else {
-        mul_div(elapsed, spec.tokens, progress, spec.shape.period)
+        mul_div(elapsed, spec.shape.tokens, progress, spec.shape.period)
     }
 }
 
@@ -41,25 +41,28 @@ pub(super) fn drained_at(spec: &Spec, usage: Usage, most_used: u64) -> Micros {
     let (missing, period) = (usage.used - most_used, spec.shape.period);
     let until_next = period - usage.extra;
     let (wait, _) = if spec.shape.kind == Kind::Interval {
-        mul_div((missing - 1) / spec.tokens, period, until_next, 1)
+        mul_div((missing - 1) / spec.shape.tokens, period, until_next, 1)
     } else {
-        mul_div(missing - 1, period, until_next + spec.tokens - 1, spec.tokens)
+        mul_div(missing - 1, period, until_next + spec.shape.tokens - 1, spec.shape.tokens)
     };
     usage.at.saturating_add(wait)
 }
 
 /// Counts as used the tokens that would overflow before `turn`. A charge made now then leaves the
 /// bucket, at `turn`, as if it had been made then.
-pub(super) fn hold_until(spec: &Spec, usage: &mut Usage, turn: Micros) {
+pub(super) fn hold_until(spec: &Spec, usage: &mut Usage, turn: Micros) -> u64 {
     let (arrived, _) = arrivals(spec, usage.extra, turn - usage.at);
-    if arrived < usage.used {
-        return;
+    let before = usage.used;
+    if arrived < before {
+        return 0;
     }
     if spec.shape.kind == Kind::Interval {
         usage.used = arrived.min(MAX_USED);
-    } else {
-        let period = spec.shape.period;
-        let (whole, part) = mul_div(turn - usage.at, spec.tokens, period - 1, period);
-        (usage.used, usage.extra) = (whole.min(MAX_USED), period - 1 - part);
+        return usage.used.saturating_sub(before);
     }
+    let period = spec.shape.period;
+    let (whole, part) = mul_div(turn - usage.at, spec.shape.tokens, period - 1, period);
+    (usage.used, usage.extra) = (whole.min(MAX_USED), period - 1 - part);
+    // The fraction has changed too, so one token is kept back.
+    usage.used.saturating_sub(before + 1)
 }

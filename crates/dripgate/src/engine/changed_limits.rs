@@ -1,71 +1,87 @@
 //! Carries usage over when a bucket meets a policy other than the one that wrote it last.
 //!
 //! Each version of a limit keeps an entry of its own, and is told what the others charge. So when
-//! two versions alternate, the smaller or shorter one cannot erase what the other still counts.
+//! two versions alternate, the smaller, shorter or quicker one cannot erase what the other counts.
+
+use std::cmp::Reverse;
 
 use super::ledger::{Entry, Ledger};
-use crate::algorithm::{Kind, Log, MAX_USED, Shape, Spec, Usage};
+use super::standing::Booking;
+use crate::algorithm::{Kind, MAX_USED, Shape, Spec, Usage};
 use crate::policy::Policy;
-use crate::time::Micros;
+use crate::time::{HORIZON, Micros};
 
 /// The count of entries is stored in one byte.
 const MAX_ENTRIES: usize = 255;
 
 impl Shape {
-    /// A window counts use the same way whatever its capacity, so that is no part of its version.
+    /// A window counts use the same way whatever its size, so that is no part of its version.
+    #[inline]
     fn is_same_version(&self, other: &Self) -> bool {
-        (self.id, self.kind, self.period) == (other.id, other.kind, other.period)
-            && (self.capacity == other.capacity || !self.kind.refills())
+        self == other
+            || (!self.kind.refills()
+                && (self.id, self.kind, self.period) == (other.id, other.kind, other.period))
     }
 }
 
+/// A ledger that starts with an entry for each of a policy's limits.
+pub(super) struct Draft {
+    pub(super) ledger: Ledger,
+    /// One of them is a new version, which has taken its usage from others.
+    pub(super) adopts: bool,
+}
+
 impl Ledger {
-    /// Whether the entries are the policy's limits and nothing else.
+    /// Whether the entries start with the policy's limits, and those are up to date.
     #[inline]
     pub(super) fn fits(&self, policy: &Policy) -> bool {
         let specs = policy.specs();
-        self.entries.len() == specs.len()
+        self.entries.len() >= specs.len()
             && std::iter::zip(&self.entries, specs)
                 .all(|(entry, spec)| entry.shape.is_same_version(&spec.shape) && entry.unseen == 0)
     }
 
-    /// A copy with an entry for each of the policy's limits, followed by the other live entries.
-    pub(super) fn arranged_for(&self, policy: &Policy, now: Micros) -> Self {
+    pub(super) fn arranged_for(&self, policy: &Policy, now: Micros) -> Draft {
         let live = || self.entries.iter().filter(move |entry| entry.expires > now);
-        let specs = policy.specs();
+        let (specs, mut adopts) = (policy.specs(), false);
         let own = specs.iter().map(|spec| {
-            let newest = live().find(|entry| entry.shape.id == spec.shape.id);
-            let same = live().find(|entry| entry.shape.is_same_version(&spec.shape));
-            let (usage, log, expires) = match newest {
-                Some(newest) => {
-                    let (usage, log) = carry_over(spec, same, newest);
-                    (usage, log, Micros::MAX)
+            let versions = || live().filter(|entry| entry.shape.id == spec.shape.id);
+            let Some(newest) = versions().next() else { return Entry::absent(spec.shape) };
+            let carried = |source| carry_over(spec, source, newest, now);
+            match versions().find(|entry| entry.shape.is_same_version(&spec.shape)) {
+                Some(same) => carried(same),
+                None => {
+                    // A small or short version has forgotten some of the use.
+                    adopts = true;
+                    let fullest = |entry: &Entry| Reverse(spec.load(entry.usage));
+                    versions().map(carried).min_by_key(fullest).unwrap_or_else(|| carried(newest))
                 }
-                None => (Usage::default(), Log::default(), 0),
-            };
-            Entry { shape: spec.shape, unseen: 0, expires, usage, log }
+            }
         });
-        let others = live()
-            .filter(|entry| !specs.iter().any(|spec| entry.shape.is_same_version(&spec.shape)));
-        let entries = own.chain(others.cloned()).take(MAX_ENTRIES).collect();
-        Self { banned_until: self.banned_until, entries }
+        let is_own =
+            |entry: &Entry| specs.iter().any(|spec| entry.shape.is_same_version(&spec.shape));
+        let others = live().filter(|entry| !is_own(entry)).cloned();
+        let entries = own.chain(others).take(MAX_ENTRIES).collect();
+        Draft { ledger: Self { banned_until: self.banned_until, entries }, adopts }
     }
 }
 
-/// The usage of a limit as of the last write to any version of it.
-fn carry_over(spec: &Spec, same: Option<&Entry>, newest: &Entry) -> (Usage, Log) {
-    // Once its window is over, an entry knows less than the newest one.
+/// A limit's entry at `now`, from that of one of its versions. `newest` is the one written last.
+fn carry_over(spec: &Spec, source: &Entry, newest: &Entry, now: Micros) -> Entry {
+    let is_same_version = source.shape.is_same_version(&spec.shape);
     let is_window = matches!(spec.shape.kind, Kind::Fixed | Kind::Calendar);
-    let same = same.filter(|same| !is_window || newest.usage.at < same.usage.extra);
-    let source = same.unwrap_or(newest);
+    let last_write = newest.usage.at.max(source.usage.at);
     let mut log = source.log.clone();
-    let mut usage = match same {
-        Some(same) => spec.advance(same.usage, &log, newest.usage.at.max(same.usage.at)),
-        None => spec.adopt(newest.shape, newest.usage),
-    };
-    if same.is_some() {
+    let mut usage = if !is_same_version {
+        spec.adopt(source.shape, source.usage)
+    } else if is_window && last_write >= source.usage.extra {
+        Usage { at: last_write, ..Usage::default() }
+    } else {
+        let usage = spec.advance(source.usage, &log, last_write);
         log.trim(spec, usage);
-    }
+        usage
+    };
+
     let debt = (usage.used.saturating_sub(source.shape.capacity))
         .max(newest.usage.used.saturating_sub(newest.shape.capacity));
     match u64::try_from(source.unseen) {
@@ -76,14 +92,24 @@ fn carry_over(spec: &Spec, same: Option<&Entry>, newest: &Entry) -> (Usage, Log)
     if spec.shape.kind.refills() {
         usage.used = usage.used.min(spec.shape.capacity + debt);
     }
-    (usage, log)
+    let usage = spec.advance(usage, &log, now);
+    log.trim(spec, usage);
+
+    let is_own_booking = is_same_version && std::ptr::eq(source, newest);
+    let padding = if is_own_booking { newest.booking.padding } else { 0 };
+    let booking = Booking { padding, ..newest.booking };
+    Entry { expires: Micros::MAX, usage, booking, log, ..Entry::absent(spec.shape) }
 }
 
-/// Passes a charge on to the other versions of a limit. The entry that made it lasts as long as they
-/// do, or their usage would be carried over to it a second time.
-pub(super) fn tell_other_versions(entry: &mut Entry, others: &mut [Entry], charged: i64) {
-    for other in others.iter_mut().filter(|other| other.shape.id == entry.shape.id) {
+/// Passes a charge on to the other versions of a limit.
+///
+/// Each of them then lasts one fill time from its own last write, so that the charge can reach it.
+/// The writer lasts as long as they do, or it would adopt their usage a second time.
+pub(super) fn tell_other_versions(writer: &mut Entry, others: &mut [Entry], charged: i64) {
+    for other in others.iter_mut().filter(|other| other.shape.id == writer.shape.id) {
         other.unseen = (other.unseen + charged).clamp(-(MAX_USED as i64), MAX_USED as i64);
-        entry.expires = entry.expires.max(other.expires);
+        let one_fill_on = other.usage.at.saturating_add(other.shape.fill_time());
+        other.expires = other.expires.max(one_fill_on.min(HORIZON));
+        writer.expires = writer.expires.max(other.expires);
     }
 }

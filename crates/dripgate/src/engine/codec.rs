@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::ledger::{Entry, Ledger};
+use super::standing::Booking;
 use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Record, Shape, Usage};
 use crate::error::{Error, Result};
 use crate::time::HORIZON;
@@ -14,10 +15,14 @@ const MAGIC: &[u8] = b"\xD7g";
 const VERSION: u8 = 1;
 const RECORD_SIZE: usize = 14;
 
-/// The size of a value with this many entries, if none is a log.
+// An entry's flags.
+const STARTS_LOW: u64 = 1;
+const HAS_NOTES: u64 = 2;
+
+/// The size of a value with this many entries, if none is a log or has notes.
 #[cfg(feature = "redis")]
-pub(crate) fn size_without_logs(entries: usize) -> usize {
-    11 + 53 * entries
+pub(crate) fn plain_size(entries: usize) -> usize {
+    11 + 52 * entries
 }
 
 /// Appends the low `width` bytes of `value`.
@@ -25,10 +30,13 @@ pub(crate) fn put(out: &mut Vec<u8>, value: u64, width: usize) {
     out.extend_from_slice(&value.to_le_bytes()[..width]);
 }
 
-pub(crate) fn put_shape(out: &mut Vec<u8>, shape: Shape) {
+/// `has_notes` says that the entry ends with what is unseen and what is booked, which few have.
+pub(crate) fn put_shape(out: &mut Vec<u8>, shape: Shape, has_notes: bool) {
     put(out, shape.kind as u64, 1);
+    put(out, u64::from(shape.starts_low) * STARTS_LOW + u64::from(has_notes) * HAS_NOTES, 1);
     put(out, shape.id, 6);
     put(out, shape.capacity, 5);
+    put(out, shape.tokens, 5);
     put(out, shape.period, 6);
 }
 
@@ -41,11 +49,12 @@ pub(crate) fn put_header(out: &mut Vec<u8>, entries: usize, banned_until: u64) {
 pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
     let mut out = Vec::new();
     put_header(&mut out, ledger.entries.len(), ledger.banned_until);
-    for Entry { shape, unseen, expires, usage, log } in &ledger.entries {
-        put_shape(&mut out, *shape);
-        for field in [*unseen as u64, *expires, usage.at, usage.used, usage.extra] {
-            put(&mut out, field, 7);
-        }
+    for Entry { shape, unseen, expires, usage, booking, log } in &ledger.entries {
+        let notes = [*unseen as u64, booking.turn, booking.padding];
+        let notes = Some(notes).filter(|notes| *notes != [0; 3]);
+        put_shape(&mut out, *shape, notes.is_some());
+        let fields = [*expires, usage.at, usage.used, usage.extra];
+        fields.iter().chain(notes.iter().flatten()).for_each(|field| put(&mut out, *field, 7));
         if shape.kind == Kind::Log {
             let count = log.0.len() as u64;
             [0, count, count].into_iter().for_each(|field| put(&mut out, field, 4));
@@ -123,17 +132,24 @@ impl<'a> Reader<'a> {
         let tag = self.number(1)?;
         let kinds = [Greedy, Interval, Leaky, Fixed, Calendar, Counter, Kind::Log];
         let kind = kinds.into_iter().find(|kind| *kind as u64 == tag)?;
-        let (id, capacity, period) = (self.number(6)?, self.number(5)?, self.number(6)?);
-        let unseen = (self.number(7)? << 8) as i64 >> 8;
-        let expires = self.number(7)?;
-        let usage = Usage { at: self.number(7)?, used: self.number(7)?, extra: self.number(7)? };
-        let is_sound = (1..=MAX_SIZE).contains(&capacity)
+        let (flags, id) = (self.number(1)?, self.number(6)?);
+        let (capacity, tokens, period) = (self.number(5)?, self.number(5)?, self.number(6)?);
+        let shape =
+            Shape { kind, id, capacity, tokens, period, starts_low: flags & STARTS_LOW > 0 };
+        let mut entry = Entry { expires: self.number(7)?, ..Entry::absent(shape) };
+        entry.usage = Usage { at: self.number(7)?, used: self.number(7)?, extra: self.number(7)? };
+        if flags & HAS_NOTES > 0 {
+            entry.unseen = (self.number(7)? << 8) as i64 >> 8;
+            entry.booking = Booking { turn: self.number(7)?, padding: self.number(7)? };
+        }
+        let Entry { unseen, expires, usage, booking, .. } = entry;
+        let is_sound = flags <= STARTS_LOW + HAS_NOTES
+            && [capacity, tokens].iter().all(|size| (1..=MAX_SIZE).contains(size))
             && period > 0
-            && expires.max(usage.at) <= HORIZON
-            && unseen.unsigned_abs().max(usage.used) <= MAX_USED + MAX_SIZE
+            && expires.max(usage.at).max(booking.turn) <= HORIZON
+            && unseen.unsigned_abs().max(usage.used).max(booking.padding) <= MAX_USED + MAX_SIZE
             && usage.extra < if kind.refills() { period } else { 1 << 53 };
-        let shape = Shape { kind, id, capacity, period };
-        is_sound.then(|| Entry { shape, unseen, expires, usage, log: Log::default() })
+        is_sound.then_some(entry)
     }
 
     fn ring(&mut self) -> Option<Ring> {

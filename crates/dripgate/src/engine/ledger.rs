@@ -1,7 +1,8 @@
 use smallvec::SmallVec;
 
+use super::standing::Booking;
 use crate::algorithm::{Kind, Log, Shape, Usage};
-use crate::policy::Policy;
+use crate::policy::{HOUSEKEEPING_NAME, Policy};
 use crate::time::{HORIZON, Micros};
 
 /// All that a store keeps for one bucket. A bucket that does not exist has no entries.
@@ -21,7 +22,16 @@ pub(crate) struct Entry {
     /// From this instant the entry counts as absent, whether or not the store has dropped it.
     pub(crate) expires: Micros,
     pub(crate) usage: Usage,
+    pub(crate) booking: Booking,
     pub(crate) log: Log,
+}
+
+impl Entry {
+    /// An entry that has expired, from which a limit starts anew.
+    pub(super) fn absent(shape: Shape) -> Self {
+        let (usage, booking, log) = Default::default();
+        Self { shape, unseen: 0, expires: 0, usage, booking, log }
+    }
 }
 
 impl Ledger {
@@ -42,6 +52,7 @@ impl Ledger {
     pub(crate) fn to_lone_usage(&self, policy: &Policy) -> Option<Usage> {
         let ([entry], [spec]) = (&self.entries[..], policy.specs()) else { return None };
         let is_plain = self.banned_until == 0
+            && entry.booking.turn == 0
             && entry.shape == spec.shape
             && spec.shape.kind != Kind::Log
             && !spec.remembers();
@@ -52,7 +63,7 @@ impl Ledger {
     pub(crate) fn from_lone_usage(policy: &Policy, usage: Usage) -> Self {
         let spec = &policy.specs()[0];
         let expires = spec.full_at(usage, Log::EMPTY).min(HORIZON);
-        let entry = Entry { shape: spec.shape, unseen: 0, expires, usage, log: Log::default() };
+        let entry = Entry { expires, usage, ..Entry::absent(spec.shape) };
         Self { banned_until: 0, entries: SmallVec::from_buf([entry]) }
     }
 
@@ -64,25 +75,27 @@ impl Ledger {
         const WHOLE: u128 = 1 << 30;
         let now = self.time(now);
         if self.banned_until > now {
-            return Some(Self::BANNED + self.banned_until);
+            // A ticket's mark is a hold-off too, but losing it pardons no one.
+            let is_ticket = policy.name() == HOUSEKEEPING_NAME;
+            return Some(if is_ticket {
+                WHOLE as u64 / 2
+            } else {
+                Self::BANNED + self.banned_until
+            });
         }
         let live = self.entries.iter().enumerate().filter(|(_, entry)| entry.expires > now);
         live.map(|(index, entry)| {
             let capacity = entry.shape.capacity;
-            let used = match policy.specs().get(index).filter(|spec| spec.shape == entry.shape) {
-                Some(spec) if !spec.shape.kind.refills() => {
-                    let room = spec.room(spec.advance(entry.usage, &entry.log, now));
-                    (capacity as i64 - room) as u64
-                }
+            let pardoned = match policy.specs().get(index).filter(|spec| spec.shape == entry.shape)
+            {
                 Some(spec) => {
-                    let used = spec.advance(entry.usage, &entry.log, now).used;
-                    // A leaky bucket refuses its caller while it holds anything at all.
-                    spec.places(entry.usage).map_or(used, |_| used + used.min(1) * capacity)
+                    let load = spec.load(spec.advance(entry.usage, &entry.log, now));
+                    load.saturating_sub(capacity - spec.initial)
                 }
                 None => entry.usage.used,
             };
-            (u128::from(used) * WHOLE / u128::from(capacity)).min(u128::from(Self::BANNED - 1))
-                as u64
+            let share = u128::from(pardoned) * WHOLE / u128::from(capacity);
+            share.min(u128::from(Self::BANNED - 1)) as u64
         })
         .max()
     }

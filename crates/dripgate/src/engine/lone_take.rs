@@ -1,5 +1,6 @@
 use super::operation::Operation;
 use super::outcome::{Outcome, Refusal, Verdict};
+use super::standing::{Booking, Standing};
 use crate::algorithm::{Log, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::Micros;
@@ -43,7 +44,8 @@ impl<'a> LoneTake<'a> {
             true => Verdict::Pass { cost, turn: usage.at },
             false => Verdict::Refuse(Refusal::Exhausted),
         };
-        let limit = std::iter::once((spec, usage, Log::EMPTY));
+        let limit =
+            std::iter::once(Standing { spec, usage, booking: Booking::default(), log: Log::EMPTY });
         Outcome { wrote: passed, ..Outcome::of(limit, Operation::Take { cost }, verdict, 0, now) }
     }
 }

@@ -9,6 +9,7 @@ mod operation;
 mod outcome;
 #[cfg(all(test, feature = "redis", feature = "calendar"))]
 mod parity;
+mod standing;
 mod visit;
 
 pub(crate) use ledger::Ledger;

@@ -15,14 +15,16 @@ pub(crate) enum Operation {
     Book { cost: u64, max_wait: Micros },
     /// Books a turn in the leaky limits, and takes from the others now.
     Queue { cost: u64 },
+    /// A `Take` or a `Queue` in a call that another bucket has refused. It charges nothing.
+    Forgo { cost: u64, queues: bool },
     /// Gives back the newest use.
     Add { tokens: u64 },
     /// Charges more for a call that has passed, whatever the room.
     Surcharge { cost: u64 },
     /// Gives back part of the cost of a call made at `at`, whose turn was `turn`.
     Refund { cost: u64, at: Micros, turn: Micros },
-    /// Gives back a whole call, unless it still waits and others have booked behind it.
-    Cancel { cost: u64, at: Micros, turn: Micros },
+    /// Gives back a whole call and its turn. `previous` is the turn that was booked before it.
+    Cancel { cost: u64, at: Micros, turn: Micros, previous: Micros },
     /// Refuses every call for a while.
     HoldOff { duration: Micros },
     /// Forgets the bucket.
@@ -36,6 +38,27 @@ impl Operation {
         if policy.has_queue() { Self::Queue { cost } } else { Self::Take { cost } }
     }
 
+    /// What is left of the operation once another bucket has refused its call.
+    pub(crate) fn forgone(self) -> Self {
+        match self {
+            Self::Take { cost } => Self::Forgo { cost, queues: false },
+            Self::Queue { cost } => Self::Forgo { cost, queues: true },
+            other => other,
+        }
+    }
+
+    /// Whether a leaky limit gives it a place in its queue.
+    #[inline]
+    pub(crate) fn queues(self) -> bool {
+        matches!(self, Self::Queue { .. } | Self::Forgo { queues: true, .. })
+    }
+
+    /// Whether it charges the bucket if it passes.
+    #[inline]
+    pub(crate) fn charges(self) -> bool {
+        self.least_cost().is_some() && !matches!(self, Self::Estimate { .. } | Self::Forgo { .. })
+    }
+
     /// The cost that must fit, if this operation asks for a decision.
     #[inline]
     pub(crate) fn least_cost(self) -> Option<u64> {
@@ -43,7 +66,8 @@ impl Operation {
             Self::Estimate { cost }
             | Self::Take { cost }
             | Self::Book { cost, .. }
-            | Self::Queue { cost } => Some(cost),
+            | Self::Queue { cost }
+            | Self::Forgo { cost, .. } => Some(cost),
             Self::TakeUpTo { most } => Some(most.min(1)),
             _ => None,
         }

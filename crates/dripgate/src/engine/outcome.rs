@@ -1,9 +1,12 @@
 //! Works out the answer to a call from the state that the call leaves.
 
+use std::cmp::Reverse;
+
 use smallvec::SmallVec;
 
 use super::operation::Operation;
-use crate::algorithm::{Log, Spec, Usage};
+use super::standing::Standing;
+use crate::policy::Policy;
 use crate::time::Micros;
 
 /// Why a call was refused.
@@ -46,6 +49,8 @@ pub(crate) struct Outcome {
     pub(crate) at: Micros,
     /// When an allowed call may go ahead, or a refused one would pass.
     pub(crate) ready_at: Micros,
+    /// The last turn that was booked before this call.
+    pub(crate) previous_turn: Micros,
     pub(crate) remaining: u64,
     pub(crate) full_at: Micros,
     pub(crate) tightest: Option<Reading>,
@@ -81,6 +86,7 @@ impl Outcome {
             now,
             at: now,
             ready_at: now,
+            previous_turn: 0,
             remaining: 0,
             full_at: now,
             tightest: None,
@@ -95,7 +101,8 @@ impl Outcome {
 
     /// The operation that takes this charge back.
     pub(crate) fn cancellation(&self) -> Operation {
-        Operation::Cancel { cost: self.taken, at: self.at, turn: self.turn() }
+        let (turn, previous) = (self.turn(), self.previous_turn);
+        Operation::Cancel { cost: self.taken, at: self.at, turn, previous }
     }
 
     /// The instant as of which an allowed call was charged.
@@ -104,18 +111,21 @@ impl Outcome {
     }
 
     /// Amends the answer for a charge that is being taken back.
-    pub(crate) fn uncharge(&mut self) {
+    pub(crate) fn uncharge(&mut self, policy: &Policy) {
         let taken = std::mem::take(&mut self.taken);
         self.ready_at = self.now;
-        self.remaining += taken;
-        self.tightest.iter_mut().for_each(|reading| reading.remaining += taken);
+        if let Some(reading) = &mut self.tightest {
+            let spec = &policy.specs()[usize::from(reading.index)];
+            reading.remaining = (reading.remaining + spec.amount(taken)).min(spec.shape.capacity);
+            self.remaining = reading.remaining;
+        }
     }
 
     /// Describes a bucket after a call. The tightest limit is the one that keeps a refused call
     /// waiting longest, or else the one with the least room.
     #[inline(always)]
     pub(super) fn of<'a>(
-        limits: impl Iterator<Item = (&'a Spec, Usage, &'a Log)>,
+        limits: impl Iterator<Item = Standing<'a>>,
         operation: Operation,
         verdict: Verdict,
         banned_until: Micros,
@@ -123,32 +133,36 @@ impl Outcome {
     ) -> Self {
         let mut outcome = Self { remaining: u64::MAX, ..Self::blank(now) };
         let mut tightest = None;
-        for (index, (spec, usage, log)) in limits.enumerate() {
-            let limit = Standing { spec, usage, log, banned_until, now };
-            let room = spec.room(usage).max(0) as u64;
-            let remaining = match (operation, spec.places(usage)) {
-                _ if banned_until > usage.at => 0,
-                (Operation::Queue { .. }, Some(places)) => places.min(spec.shape.capacity),
-                _ => room,
+        for (index, limit) in limits.enumerate() {
+            let (capacity, is_banned) = (limit.spec.shape.capacity, banned_until > limit.usage.at);
+            // What is already so holds now, even if the bucket's time is ahead of the clock.
+            let when = |instant: Micros| match instant.max(banned_until) {
+                instant if instant <= limit.usage.at => now,
+                instant => instant,
             };
-            let amount = spec.amount(operation.least_cost().unwrap_or(0));
-            let blocks_until = match verdict {
-                Verdict::Pass { .. } => now,
-                Verdict::Refuse(_) if amount > spec.shape.capacity => Micros::MAX,
-                Verdict::Refuse(_) => limit.ready_at(amount),
+            let room = if is_banned { 0 } else { limit.room().max(0) as u64 };
+            let places = limit.places().filter(|_| operation.queues());
+            let remaining =
+                places.filter(|_| !is_banned).map_or(room, |places| places.min(capacity));
+            let amount = limit.spec.amount(operation.least_cost().unwrap_or(0));
+            let blocks_until = match (verdict, places) {
+                (Verdict::Pass { .. }, _) => now,
+                _ if amount > capacity => Micros::MAX,
+                (_, Some(0)) => when(limit.place_at()),
+                (_, Some(_)) => when(0),
+                (_, None) => when(limit.ready_at(amount)),
             };
-            let full_at = limit.ready_at(spec.shape.capacity);
-            outcome.at = usage.at;
+            let full_at = when(limit.ready_at(capacity));
+            outcome.at = limit.usage.at;
             outcome.ready_at = outcome.ready_at.max(blocks_until);
             outcome.remaining = outcome.remaining.min(remaining);
             outcome.full_at = outcome.full_at.max(full_at);
 
-            let rank = (blocks_until, u64::MAX - remaining.min(room), full_at);
+            let rank = (blocks_until, Reverse(remaining), full_at);
             if tightest.is_none_or(|tightest| rank > tightest) {
                 tightest = Some(rank);
-                let next = if banned_until > usage.at { 1 } else { room + 1 };
                 let refill_at =
-                    if next >= spec.shape.capacity { full_at } else { limit.ready_at(next) };
+                    if room + 1 >= capacity { full_at } else { when(limit.ready_at(room + 1)) };
                 outcome.tightest =
                     Some(Reading { index: index as u8, remaining, refill_at, full_at });
             }
@@ -161,23 +175,5 @@ impl Outcome {
             Verdict::Refuse(refusal) => outcome.refusal = Some(refusal),
         }
         outcome
-    }
-}
-
-/// One limit after a call.
-struct Standing<'a> {
-    spec: &'a Spec,
-    usage: Usage,
-    log: &'a Log,
-    banned_until: Micros,
-    now: Micros,
-}
-
-impl Standing<'_> {
-    #[inline(always)]
-    fn ready_at(&self, amount: u64) -> Micros {
-        let instant = self.spec.ready_at(self.usage, self.log, amount).max(self.banned_until);
-        // What is already so holds now, even if the bucket's time is ahead of the clock.
-        if instant <= self.usage.at { self.now } else { instant }
     }
 }

@@ -130,7 +130,8 @@ impl Generator {
         match self.rng.u8(..12) {
             0 => Operation::Estimate { cost },
             1 => Operation::TakeUpTo { most: cost.min(self.size) },
-            2 => Operation::Queue { cost },
+            2 | 5 => Operation::Queue { cost },
+            6 => Operation::Forgo { cost, queues: self.rng.bool() },
             3 | 4 => Operation::Book { cost, max_wait: self.rng.u64(..3 * self.period) },
             _ => Operation::Take { cost },
         }

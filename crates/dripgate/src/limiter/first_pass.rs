@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use hashbrown::HashTable;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step};
 use crate::key::Key;
@@ -72,11 +73,9 @@ impl FirstPass {
 
     /// Refuses the steps if one of them is known to be refused.
     pub(super) fn recall(&self, steps: &[Step<'_>], now: Micros) -> Option<Outcomes> {
-        let mut known = steps.iter().map(|step| self.recall_one(step, now)).enumerate();
-        let (index, refusal) = known.find_map(|(index, refusal)| Some((index, refusal?)))?;
-        let mut outcomes = Outcomes::from_elem(Outcome::blank(refusal.now), steps.len());
-        outcomes[index] = refusal;
-        Some(outcomes)
+        let known: SmallVec<[_; 2]> = steps.iter().map(|step| self.recall_one(step, now)).collect();
+        let unknown = Outcome::blank(known.iter().flatten().next()?.now);
+        Some(known.into_iter().map(|refusal| refusal.unwrap_or(unknown)).collect())
     }
 
     fn recall_one(&self, step: &Step<'_>, now: Micros) -> Option<Outcome> {
@@ -107,7 +106,9 @@ impl FirstPass {
                 {
                     self.remember(departure, step, cost, *outcome);
                 }
-                (operation, _) if operation.least_cost().is_none() => self.forget(step),
+                (operation, _) if operation.least_cost().is_none() => self.forget(step, true),
+                // A cheaper call has passed, so the remembered wait is now too short.
+                (_, Some(outcome)) if outcome.wrote => self.forget(step, false),
                 _ => {}
             }
         }
@@ -134,10 +135,12 @@ impl FirstPass {
         }
     }
 
-    fn forget(&self, step: &Step<'_>) {
+    fn forget(&self, step: &Step<'_>, is_pardon: bool) {
         let hash = self.hash(step.policy, step.key);
         let mut shard = self.shard(hash).lock();
-        shard.last_pardon = self.pardons.fetch_add(1, SeqCst) + 1;
+        if is_pardon {
+            shard.last_pardon = self.pardons.fetch_add(1, SeqCst) + 1;
+        }
         if let Ok(known) = shard.refusals.find_entry(hash, |known| known.is_for(step)) {
             known.remove();
         }

@@ -17,7 +17,7 @@ use crate::engine::{Outcome, Outcomes, Step};
 use crate::error::Result;
 use crate::key::Key;
 use crate::limit::Limit;
-use crate::policy::Policy;
+use crate::policy::{HOUSEKEEPING_NAME, Policy};
 use crate::runtime;
 #[cfg(feature = "redis")]
 use crate::store::RedisStore;
@@ -27,7 +27,7 @@ use crate::time::SECOND;
 /// For the buckets that the library keeps for itself, in which only a hold-off has meaning.
 pub(crate) static HOUSEKEEPING: LazyLock<Policy> = LazyLock::new(|| {
     let limit = Limit::token_bucket("unused").refill_greedy(1, SECOND);
-    Policy::new("dripgate.internal", [limit]).expect("the policy is valid")
+    Policy::new(HOUSEKEEPING_NAME, [limit]).expect("the policy is valid")
 });
 
 /// Decides calls against the buckets in one store. Clones are cheap and share everything.

@@ -160,7 +160,7 @@ fn blanket(refusal: Option<Refusal>, now: u64) -> Outcome {
 
 fn cost_let_through(step: &Step<'_>) -> u64 {
     match step.operation {
-        Operation::Estimate { .. } => 0,
+        operation if !operation.charges() => 0,
         Operation::TakeUpTo { most } => most.min(step.policy.prepared().largest_cost),
         operation => operation.least_cost().unwrap_or(0),
     }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::first_pass::FirstPass;
 use super::outage::{Health, Outage};
 use crate::clock::Clock;
-use crate::engine::{Operation, Outcome, Outcomes, Source, Step};
+use crate::engine::{Outcome, Outcomes, Source, Step};
 use crate::error::{Error, Result};
 use crate::runtime;
 use crate::store::{Call, Reply, Store};
@@ -100,7 +100,7 @@ impl Remote {
     /// All or nothing over buckets that the store cannot change in one step.
     ///
     /// The most widely shared bucket pays last, so a caller who is over its own limit never touches
-    /// it. After a refusal, those that paid are refunded and the rest are only asked.
+    /// it. After a refusal, those that paid are refunded and the rest are charged nothing.
     async fn one_by_one(
         &self,
         steps: &[Step<'_>],
@@ -110,37 +110,40 @@ impl Remote {
         let mut order: Vec<_> = (0..steps.len()).collect();
         order.sort_by_key(|&index| breadth(&steps[index]));
         let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
-        let mut failure = None;
+        let (mut failure, mut paid) = (None, vec![false; steps.len()]);
         for index in order {
             let mut step = steps[index];
-            if let Some(cost) = step.operation.least_cost().filter(|_| is_refused(&outcomes)) {
-                step.operation = Operation::Estimate { cost };
+            if is_refused(&outcomes) {
+                step.operation = step.operation.forgone();
             }
             match self.together(&[step], clock, deadline).await {
-                Ok(answer) => outcomes[index] = answer[0],
-                Err(_) if is_refused(&outcomes) => {}
-                Err(error) => {
-                    failure = Some(error);
-                    break;
+                Ok(answer) => {
+                    outcomes[index] = answer[0];
+                    paid[index] = step.operation.charges() && answer[0].refusal.is_none();
                 }
+                Err(_) if is_refused(&outcomes) => {}
+                Err(error) => failure = Some(error),
+            }
+            // Corrections go on, since each stands alone.
+            if failure.is_some() && step.operation.least_cost().is_some() {
+                break;
             }
         }
         if failure.is_some() || is_refused(&outcomes) {
-            let paid = steps.iter().zip(&mut outcomes).filter(|(step, outcome)| {
-                outcome.wrote && outcome.refusal.is_none() && step.operation.least_cost().is_some()
-            });
-            let refunds = paid.map(|(step, outcome)| self.undo(step, outcome, clock, deadline));
-            join_all(refunds).await;
+            let charges = steps.iter().zip(&mut outcomes).zip(paid).filter(|(_, paid)| *paid);
+            let undo = |((step, outcome), _)| self.undo(step, outcome, clock, deadline);
+            join_all(charges.map(undo)).await;
         }
         failure.map_or(Ok(outcomes), Err)
     }
 
     async fn undo(&self, step: &Step<'_>, outcome: &mut Outcome, clock: &Clock, deadline: Instant) {
         let operation = outcome.cancellation();
-        outcome.uncharge();
-        if outcome.source == Source::Local {
-            self.run_locally(&[Step { operation, ..*step }], clock);
-            return;
+        outcome.uncharge(step.policy);
+        match outcome.source {
+            Source::Store => {}
+            Source::Local => return drop(self.run_locally(&[Step { operation, ..*step }], clock)),
+            Source::Blanket => return,
         }
         // On a task of its own, the refund outlives a caller who is out of time.
         let (remote, clock) = (self.clone(), clock.clone());

@@ -12,6 +12,7 @@ mod reqwest;
 #[cfg(feature = "tower-client")]
 mod tower;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -89,6 +90,7 @@ impl Pacer {
 async fn wait_for_turn(bucket: &Bucket<'_>, max_wait: Duration) -> Result<(), NotSent> {
     let clock = bucket.limiter.clock();
     let gives_up_at = clock.now() + micros(max_wait);
+    let mut bucket = Cow::Borrowed(bucket);
     loop {
         let patience = Duration::from_micros(gives_up_at.saturating_sub(clock.now()));
         let decision = bucket.consume(1, patience).await.map_err(NotSent::Failed)?;
@@ -101,6 +103,8 @@ async fn wait_for_turn(bucket: &Bucket<'_>, max_wait: Duration) -> Result<(), No
         if !is_held {
             return Ok(());
         }
+        // It needs a new turn, but has paid the slower limits, such as a daily budget.
+        bucket = Cow::Owned(bucket.quickest_limit().map_err(NotSent::Failed)?);
     }
 }
 

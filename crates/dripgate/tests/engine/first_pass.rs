@@ -51,9 +51,25 @@ fn tokens_given_here_count_at_once_and_those_given_elsewhere_within_a_second() {
     bucket.blocking().reset().unwrap();
     assert_eq!(bucket.passes_of(3), 1);
     f.limiter.bucket(&loose, "key").take(1).leaves(0);
+    assert_eq!(bucket.passes_of(1), 0);
 
     other.bucket(&tight, "key").blocking().reset().unwrap();
     bucket.take(1).waits(60 * MINUTE);
     f.clock.advance(SECOND);
     bucket.take(1).leaves(0);
+}
+
+#[test]
+fn a_remembered_wait_is_the_one_that_redis_would_give() {
+    let (f, _) = instances(&STANDALONE);
+    let (quick, slow) = (policy("quick", rate("1/s")), policy("slow", rate("1/h")));
+    let both = f.limiter.bucket(&quick, ()).and(&slow, ());
+    both.blocking().try_consume(1).unwrap().leaves(0);
+    (0..2).for_each(|_| both.blocking().try_consume(1).unwrap().waits(60 * MINUTE));
+
+    let bucket = f.bucket([rate("10/10min")]);
+    bucket.take(7).leaves(3);
+    bucket.take(5).waits(2 * MINUTE);
+    bucket.take(3).leaves(0);
+    bucket.take(5).waits(5 * MINUTE);
 }

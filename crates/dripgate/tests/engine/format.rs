@@ -13,6 +13,9 @@ const KEY: &str = "rl:{acme}:al%3Aice:api";
 /// Format 1, after 3 tokens were taken, 2 more a second later, and a hold-off of a minute began.
 const VERSION_1: &str = include_str!("format-1.hex");
 
+/// Format 1 with notes: a leaky 10/min took 2, and then a leaky 20/min queued a call.
+const VERSION_1_WITH_NOTES: &str = include_str!("format-1-notes.hex");
+
 fn every_algorithm() -> Policy {
     let limits = [
         Limit::token_bucket("greedy").refill_greedy(10, DAY),
@@ -31,8 +34,12 @@ fn on(redis: &Redis) -> Fixture {
     Fixture::new(RateLimiter::new(store.unwrap()))
 }
 
+fn unhex(text: &str) -> Vec<u8> {
+    hex::decode(text.split_whitespace().collect::<String>()).unwrap()
+}
+
 fn sample() -> Vec<u8> {
-    hex::decode(VERSION_1.split_whitespace().collect::<String>()).unwrap()
+    unhex(VERSION_1)
 }
 
 fn set(redis: &Redis, value: &[u8]) {
@@ -57,6 +64,17 @@ fn format_1_is_read_whole() {
 }
 
 #[test]
+fn format_1_keeps_booked_turns_and_other_versions() {
+    let redis = Redis::start();
+    set(&redis, &unhex(VERSION_1_WITH_NOTES));
+    let f = on(&redis);
+    for (rate, wait) in [("20/min", 9), ("10/min", 18)] {
+        let policy = policy("api", limit(Algorithm::LeakyBucket, rate));
+        assert_eq!(f.limiter.bucket(&policy, ("acme", "al:ice")).wait_for(1), wait * SECOND);
+    }
+}
+
+#[test]
 fn this_release_writes_format_1() {
     let redis = Redis::start();
     let (f, policy) = (on(&redis), every_algorithm());
@@ -66,6 +84,16 @@ fn this_release_writes_format_1() {
     assert!(bucket.take(2).allowed());
     bucket.blocking().hold_off(MINUTE).unwrap();
     assert_eq!(hex::encode(redis.query::<Vec<u8>>(&format!("GET {KEY}"))), hex::encode(sample()));
+
+    bucket.blocking().reset().unwrap();
+    f.clock.set(f.clock.now() - SECOND);
+    for (rate, cost) in [("10/min", 2), ("20/min", 1)] {
+        let policy = crate::fixture::policy("api", limit(Algorithm::LeakyBucket, rate));
+        let buckets = f.limiter.buckets().and(&policy, ("acme", "al:ice"));
+        assert!(buckets.blocking().queue(cost).unwrap().allowed());
+    }
+    let written = hex::encode(redis.query::<Vec<u8>>(&format!("GET {KEY}")));
+    assert_eq!(written, hex::encode(unhex(VERSION_1_WITH_NOTES)));
 }
 
 #[test]

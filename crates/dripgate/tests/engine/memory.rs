@@ -75,3 +75,32 @@ fn a_call_on_an_existing_key_allocates_nothing() {
         }
     }
 }
+
+#[test]
+fn no_kind_of_flood_outranks_a_limited_or_banned_caller() {
+    let banning = Policy::builder("login", [rate("1/s")]).ban(MINUTE).build().unwrap();
+    let hourly = policy("api", rate("10/hour"));
+    for flood in [limit(Algorithm::LeakyBucket, "10/hour"), rate("10/hour").initial_tokens(0)] {
+        let ((_, f), flood) = (capped(100), policy("flood", flood));
+        f.limiter.bucket(&hourly, ()).take(10).leaves(0);
+        assert_eq!(f.limiter.bucket(&banning, ()).passes_of(2), 1);
+        for key in 0..1000 {
+            let hold = f.limiter.bucket(&flood, key).blocking().reserve(1).unwrap();
+            let is_allowed = hold.allowed();
+            assert_eq!(pollster::block_on(hold.into_ticket(HOUR, "")).is_ok(), is_allowed);
+        }
+        f.clock.advance(SECOND);
+        assert!([&hourly, &banning].iter().all(|p| !f.limiter.bucket(p, ()).take(1).allowed()));
+    }
+}
+
+#[test]
+fn a_removed_limit_that_still_lives_costs_no_allocation() {
+    let (_, f) = capped(100);
+    let log = || limit(Algorithm::SlidingLog, "10/min");
+    let (before, after) =
+        (Policy::new("api", [log(), rate("10/day")]).unwrap(), policy("api", log()));
+    f.limiter.bucket(&before, ()).take(1).leaves(9);
+    let counted = allocation_counter::measure(|| f.limiter.bucket(&after, ()).take(1).leaves(8));
+    assert_eq!(counted.count_total, 0);
+}

@@ -54,7 +54,10 @@ async fn a_429_makes_every_instance_hold_off() {
 #[tokio::test]
 async fn a_tower_client_waits_per_key_and_heeds_a_hold_off_that_began_while_it_slept() {
     let f = Fixture::new(RateLimiter::in_memory());
-    let pacer = Pacer::new(f.limiter.clone(), fifty_a_second()).key_by(|to| to.path.to_owned());
+    let policy =
+        Policy::new("far-side", [Limit::leaky_bucket("pace", 50, SECOND), rate("100/day")]);
+    let policy = policy.unwrap();
+    let pacer = Pacer::new(f.limiter.clone(), policy.clone()).key_by(|to| to.path.to_owned());
     let clock = f.clock.clone();
     let client = pacer.layer(tower::service_fn(move |_: Request<()>| {
         std::future::ready(Ok::<_, std::convert::Infallible>(Response::new(clock.now())))
@@ -65,12 +68,14 @@ async fn a_tower_client_waits_per_key_and_heeds_a_hold_off_that_began_while_it_s
     for sent in [first, other] {
         assert_eq!(*sent.await.unwrap().unwrap().body(), start);
     }
-    f.limiter.bucket(&fifty_a_second(), "/a").hold_off(5 * SECOND).await.unwrap();
+    let bucket = f.limiter.bucket(&policy, "/a");
+    bucket.hold_off(5 * SECOND).await.unwrap();
     for _ in 0..5 {
         f.clock.advance(SECOND);
         tokio::task::yield_now().await;
     }
     assert_eq!(*second.await.unwrap().unwrap().body(), start + 5 * SECOND);
+    assert_eq!(bucket.inspect().await.unwrap()[1].remaining(), 98, "each request pays once");
 }
 
 /// The test runs itself again for each of the three processes.

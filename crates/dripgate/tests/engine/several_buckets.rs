@@ -1,4 +1,4 @@
-use dripgate::{HOUR, Key, RateLimiter, SECOND};
+use dripgate::{HOUR, Key, Policy, RateLimiter, SECOND};
 
 use crate::fixture::*;
 
@@ -78,4 +78,24 @@ fn a_bucket_named_twice_is_an_error() {
     let twice = limiter.bucket(&policy, "a").and(&policy, "a");
     assert!(twice.blocking().try_consume(1).unwrap_err().to_string().contains("key a twice"));
     assert!(limiter.buckets().blocking().try_consume(1).unwrap().allowed());
+}
+
+#[test]
+fn a_refused_group_answers_alike_whether_or_not_it_shares_a_slot() {
+    on_every_store(|f| {
+        let calls = policy("calls", rate("5/min").counts_calls());
+        let banning = Policy::builder("banning", [rate("50/min")]).ban(HOUR).build().unwrap();
+        let (spent, empty) =
+            (policy("spent", rate("9/min")), policy("new", rate("60/min").initial_tokens(0)));
+        f.limiter.bucket(&spent, "b").take(9).leaves(0);
+        f.limiter.bucket(&banning, "c").take(50).leaves(0);
+
+        let group = f.limiter.bucket(&calls, "a").and(&spent, "b").costing(1);
+        let group = group.and(&banning, "c").costing(1).and(&empty, "d").costing(1);
+        let refused = group.blocking().reserve(u64::MAX).unwrap();
+        assert_eq!(refused.decisions().next().unwrap().remaining(), 5);
+        refused.decision().waits(HOUR);
+        f.clock.advance(SECOND);
+        f.limiter.bucket(&empty, "d").take(1).leaves(0);
+    });
 }

@@ -2,7 +2,7 @@ use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use dripgate::{Bucket, DAY, Decision, HOUR, Limit, MINUTE, Refusal, SECOND};
+use dripgate::{Algorithm, Bucket, DAY, Decision, HOUR, Limit, MINUTE, Refusal, SECOND};
 use testkit::wait_until;
 
 use crate::fixture::*;
@@ -144,4 +144,70 @@ fn a_blocking_waiter_sleeps_on_the_real_clock() {
     });
     assert!(limiter.bucket(&policy, ()).take(0).decided_at() >= turns[2]);
     assert!(turns[2] >= turns[0] + Duration::from_millis(40));
+}
+
+#[test]
+fn a_dropped_waiter_does_not_hold_up_the_limits_that_had_room() {
+    on_every_store(|f| {
+        let bucket = f.bucket([rate("100/s"), rate("100/day")]);
+        bucket.take(95).leaves(5);
+        f.clock.advance(SECOND);
+        drop(Waiter::start(&bucket, 10));
+        wait_until("the turn is given back", || bucket.left() > 0);
+        assert_eq!(bucket.passes_of(9), 5);
+    });
+}
+
+#[test]
+fn a_refund_does_not_double_a_turn_that_is_booked_behind_it() {
+    on_every_store(|f| {
+        let bucket = f.bucket([rate("10/min")]);
+        let hold = bucket.blocking().reserve(10).unwrap();
+        let second = Waiter::start(&bucket, 10);
+        hold.blocking().cancel().unwrap();
+        let third = Waiter::start(&bucket, 10);
+        f.clock.advance(HOUR);
+        assert_eq!([second, third].map(Waiter::finish), [MINUTE, 2 * MINUTE]);
+
+        let limits = [Limit::leaky_bucket("pace", 1, SECOND).queue(9), rate("10/day")];
+        let policy = dripgate::Policy::new("queued", limits).unwrap();
+        let queue = || f.limiter.buckets().and(&policy, ()).blocking().queue(1).unwrap();
+        let [first, ..] = [(); 3].map(|()| queue());
+        first.blocking().cancel().unwrap();
+        assert_eq!(queue().decision().delay(), 3 * SECOND);
+        // The daily limit books no turns, so it did refund.
+        assert_eq!(f.limiter.bucket(&policy, ()).blocking().inspect().unwrap()[1].remaining(), 7);
+    });
+}
+
+#[test]
+fn changed_limits_do_not_forgive_booked_turns() {
+    on_every_store(|f| {
+        let [slow, quick] =
+            ["50/min", "5/s"].map(|rate| policy("api", limit(Algorithm::LeakyBucket, rate)));
+        let queue = |policy| f.limiter.buckets().and(policy, ()).blocking().queue(1).unwrap();
+        let last = (0..40).map(|_| queue(&slow).decision().delay()).max().unwrap();
+        f.limiter.bucket(&quick, ()).take(1).waits(last);
+    });
+}
+
+#[test]
+fn a_queue_is_full_only_of_its_own_waiters_and_says_when_it_has_a_place() {
+    on_every_store(|f| {
+        let paced_by_another = f.bucket([Limit::leaky_bucket("pace", 50, SECOND), rate("1/min")]);
+        paced_by_another.take(1).leaves(0);
+        let waiters = [(); 3].map(|()| Waiter::start(&paced_by_another, 1));
+        f.clock.advance(HOUR);
+        assert_eq!(waiters.map(Waiter::finish), [1, 2, 3].map(|turn| MINUTE * turn));
+
+        let policy = policy("queued", Limit::leaky_bucket("pace", 5, 5 * SECOND).queue(3));
+        let queue = |key: u8, cost| {
+            f.limiter.buckets().and(&policy, key).blocking().queue(cost).unwrap().decision()
+        };
+        assert_eq!([5, 1].map(|cost| queue(0, cost).delay()), [Duration::ZERO, 5 * SECOND]);
+        assert!((0..4).all(|_| queue(1, 1).allowed()));
+        queue(1, 1).waits(SECOND);
+        f.clock.advance(SECOND);
+        assert_eq!(queue(1, 1).delay(), 3 * SECOND);
+    });
 }

@@ -98,9 +98,8 @@ impl Shard {
                 self.table.remove(place);
                 census.buckets.fetch_sub(1, Relaxed);
             }
-            Some(place) => {
-                self.table.at(place).state.put_back(ledger, outcome.wrote.then_some(policy))
-            }
+            Some(place) if outcome.wrote => self.table.at(place).state.update(policy, ledger),
+            Some(place) => self.table.at(place).state.put_back(ledger),
             None if is_live => {
                 self.make_room(outcome.now, census);
                 self.table.insert(Slot { key: address.key, state: State::new(policy, ledger) });

@@ -45,7 +45,7 @@ impl State {
         }
     }
 
-    /// Moves the ledger out. It must come back through [`put_back`](Self::put_back).
+    /// Moves the ledger out. It must come back through `put_back` or `update`.
     pub(super) fn take_ledger(&mut self) -> Ledger {
         match self {
             Self::Full(Some(full)) => std::mem::take(&mut full.1),
@@ -53,18 +53,20 @@ impl State {
         }
     }
 
-    /// Stores a ledger, with the policy that has just changed it, if one has.
-    pub(super) fn put_back(&mut self, ledger: Ledger, writer: Option<&Policy>) {
-        let lone_usage = writer.and_then(|writer| ledger.to_lone_usage(writer));
-        let changed_hands = writer.filter(|writer| self.policy().is_none_or(|p| !p.is(writer)));
-        match (self, changed_hands, lone_usage) {
-            (Self::Lone(_, usage), None, Some(new)) => *usage = new,
-            (Self::Full(Some(full)), None, None) => full.1 = ledger,
-            (state, ..) => {
-                if let Some(writer) = writer {
-                    *state = Self::new(writer, ledger);
-                }
-            }
+    /// Puts back a ledger that has not changed.
+    pub(super) fn put_back(&mut self, ledger: Ledger) {
+        if let Self::Full(Some(full)) = self {
+            full.1 = ledger;
+        }
+    }
+
+    /// Stores a ledger that `writer` has changed, in place where it can.
+    pub(super) fn update(&mut self, writer: &Policy, ledger: Ledger) {
+        match (self, ledger.to_lone_usage(writer)) {
+            (Self::Lone(policy, usage), Some(new)) if policy.is(writer) => *usage = new,
+            (Self::Full(Some(full)), None) if full.0.is(writer) => full.1 = ledger,
+            (Self::Full(Some(full)), None) => **full = (writer.clone(), ledger),
+            (state, _) => *state = Self::new(writer, ledger),
         }
     }
 

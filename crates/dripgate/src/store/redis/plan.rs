@@ -160,7 +160,7 @@ impl ScriptCall {
             let bucket = &mut self.buckets[usize::from(number)];
             bucket.position = position;
             if let Some(cost) = costs[usize::from(number)] {
-                put(&mut plan, codec::size_without_logs(policy.specs().len()) as u64, 2);
+                put(&mut plan, codec::plain_size(policy.specs().len()) as u64, 2);
                 put(&mut plan, cost, 7);
                 put(&mut plan, self.runs[bucket.last_run].times, 2);
                 plan.push((policy.prepared().ban > 0).into());

@@ -70,7 +70,7 @@ do
     local from, written, life, old_life, old_at = 1, nil, 0, 0, 0
 
     while fits and granted > 0 and from < size do
-      local format = from == 1 and '<c36I7I7I7I7' or '<c25I7I7I7I7'
+      local format = from == 1 and '<c35I7I7I7I7' or '<c24I7I7I7I7'
       if number ~= read_number or from ~= read_from then
         read_number, read_from = number, from
         tag, capacity, period, tokens, _, after = read(format, ARGV[number], from)
@@ -83,9 +83,8 @@ do
         if stored_at > at then at = stored_at end
         if expires > old_life then old_life = expires end
         if fits and expires > at then
-          used, extra = mul_div(at - stored_at, tokens, progress, period)
-          used = stored_used - used
-          if used <= 0 then used, extra = 0, 0 end
+          local arrived, fraction = mul_div(at - stored_at, tokens, progress, period)
+          if arrived < stored_used then used, extra = stored_used - arrived, fraction end
         end
       end
 
@@ -127,12 +126,14 @@ end
 replies[#KEYS + 1] = now
 if plain_keys == #KEYS and not deferred then return replies end
 
-local ESTIMATE, TAKE, TAKE_UP_TO, BOOK, QUEUE = 1, 2, 3, 4, 5
-local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET = 6, 7, 8, 9, 10, 11
+local ESTIMATE, TAKE, TAKE_UP_TO, BOOK, QUEUE, FORGO_TAKE, FORGO_QUEUE = 1, 2, 3, 4, 5, 6, 7
+local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET = 8, 9, 10, 11, 12, 13
 local MAX_SIZE, MAX_USED, MAX_LOG, MAX_ENTRIES = 1e12, 2 ^ 51, 100000, 255
 local MAGIC_AND_VERSION = '\215g\1'
-local HEADER, ENTRY, RING, RECORD = '<c3BI7', '<BI6I5I6i7I7I7I7I7', '<I4I4I4', '<I7I7'
-local HEADER_SIZE, ENTRY_SIZE, RING_SIZE, RECORD_SIZE = 11, 53, 12, 14
+local HEADER, ENTRY, NOTES = '<c3BI7', '<BBI6I5I5I6I7I7I7I7', '<i7I7I7'
+local RING, RECORD = '<I4I4I4', '<I7I7'
+local HEADER_SIZE, ENTRY_SIZE, NOTES_SIZE, RING_SIZE, RECORD_SIZE = 11, 52, 21, 12, 14
+local STARTS_LOW, HAS_NOTES = 1, 2
 -- A value up to this size is read and written whole, even if it holds a log.
 local SMALL = 512
 local floor, min, max, sub = math.floor, math.min, math.max, string.sub
@@ -253,14 +254,15 @@ local function drained_at(spec, usage, most_used)
 end
 
 local function hold_until(spec, usage, turn)
-  local arrived = arrivals(spec, usage.extra, turn - usage.at)
-  if arrived < usage.used then return end
+  local arrived, before = arrivals(spec, usage.extra, turn - usage.at), usage.used
+  if arrived < before then return 0 end
   if spec.kind == INTERVAL then
     usage.used = min(arrived, MAX_USED)
-  else
-    local whole, part = mul_div(turn - usage.at, spec.tokens, spec.period - 1, spec.period)
-    usage.used, usage.extra = min(whole, MAX_USED), spec.period - 1 - part
+    return max(usage.used - before, 0)
   end
+  local whole, part = mul_div(turn - usage.at, spec.tokens, spec.period - 1, spec.period)
+  usage.used, usage.extra = min(whole, MAX_USED), spec.period - 1 - part
+  return max(usage.used - before - 1, 0)
 end
 
 -- fixed_window.rs. A calendar's windows come from the caller, so this one may be unknown.
@@ -276,6 +278,12 @@ local function window(spec, instant)
 end
 
 -- algorithm/mod.rs
+
+local function fill_time(shape)
+  if shape.kind == INTERVAL then return math.ceil(shape.capacity / shape.tokens) * shape.period end
+  if shape.kind > LEAKY then return shape.kind == COUNTER and 2 * shape.period or shape.period end
+  return (mul_div(shape.capacity, shape.period, shape.tokens - 1, shape.tokens))
+end
 
 local function give_back(spec, usage, amount)
   if spec.kind == LOG then return log_give_back(usage, amount) end
@@ -327,8 +335,7 @@ end
 local function refund(spec, usage, amount, paid_at)
   if spec.kind == LOG then return log_refund(usage, amount, paid_at) end
   if spec.refills then
-    local fill_time = drained_at(spec, { at = 0, used = spec.capacity, extra = 0 }, 0)
-    if usage.at < paid_at + fill_time then give_back(spec, usage, amount) end
+    if usage.at < paid_at + fill_time(spec) then give_back(spec, usage, amount) end
     return
   end
   local start, finish = window(spec, usage.at)
@@ -343,24 +350,52 @@ local function amount_of(spec, cost)
   return spec.counts_calls and 1 or cost
 end
 
+local function load(spec, usage)
+  return spec.kind == COUNTER and spec.capacity - room(spec, usage) or usage.used
+end
+
+-- standing.rs. A usage also holds its limit's booking, in `turn` and `padding`.
+
+local function has_place(spec, usage)
+  local is_empty = usage.turn == 0 or usage.padding > 0
+  return usage.used <= spec.queue or (is_empty and spec.queue > 0)
+end
+
+local function book(spec, usage, amount, turn)
+  local is_cause = ready_at(spec, usage, amount) >= turn
+  local padding = hold_until(spec, usage, turn)
+  usage.turn, usage.padding = turn, is_cause and 0 or padding
+  charge(spec, usage, amount)
+end
+
+local function unbook(spec, usage, turn, previous)
+  if usage.turn ~= turn then return end
+  give_back(spec, usage, usage.padding)
+  usage.turn, usage.padding = previous > usage.at and previous or 0, 0
+end
+
 -- changed_limits.rs
 
 local function is_same_version(entry, spec)
-  return entry.id == spec.id and entry.kind == spec.kind and entry.period == spec.period
-    and (entry.capacity == spec.capacity or not spec.refills)
+  if entry.id ~= spec.id or entry.kind ~= spec.kind or entry.period ~= spec.period then return false end
+  return not spec.refills
+    or (entry.capacity == spec.capacity and entry.tokens == spec.tokens and entry.starts_low == spec.starts_low)
 end
 
-local function carry_over(spec, same, newest)
+local function carry_over(spec, source, newest, at)
+  local is_same, last_write = is_same_version(source, spec), max(newest.at, source.at)
   local is_window = spec.kind == FIXED or spec.kind == CALENDAR
-  if same and is_window and newest.at >= same.extra then same = nil end
-  local source = same or newest
-  local usage = { at = source.at, used = source.used, extra = source.extra }
+  local usage = { at = source.at, used = source.used, extra = source.extra, turn = 0, padding = 0 }
   if spec.kind == LOG then usage.log = new_log(source.ring) end
-  if same then
-    advance(spec, usage, max(newest.at, same.at))
-  elseif is_window or (spec.refills and (newest.kind ~= spec.kind or newest.period ~= spec.period)) then
-    usage.extra = 0
+  if not is_same then
+    local same_footing = source.kind == spec.kind and source.period == spec.period
+    if is_window or (spec.refills and not same_footing) then usage.extra = 0 end
+  elseif is_window and last_write >= source.extra then
+    usage.at, usage.used, usage.extra = last_write, 0, 0
+  else
+    advance(spec, usage, last_write)
   end
+
   local debt = max(usage.used - source.capacity, newest.used - newest.capacity, 0)
   if source.unseen >= 0 then
     charge(spec, usage, source.unseen)
@@ -368,32 +403,51 @@ local function carry_over(spec, same, newest)
     give_back(spec, usage, -source.unseen)
   end
   if spec.refills then usage.used = min(usage.used, spec.capacity + debt) end
+  advance(spec, usage, at)
+
+  if newest.turn > at then
+    usage.turn, usage.padding = newest.turn, is_same and source == newest and newest.padding or 0
+  end
   return usage
+end
+
+-- A limit's usage at `at`, from the live entries of its versions.
+local function find_usage(bucket, spec, versions, at)
+  for _, entry in ipairs(versions) do
+    if is_same_version(entry, spec) then
+      entry.is_claimed = true
+      return carry_over(spec, entry, versions[1], at)
+    end
+  end
+  local fullest
+  for _, entry in ipairs(versions) do
+    local usage = carry_over(spec, entry, versions[1], at)
+    if not fullest or load(spec, usage) > load(spec, fullest) then fullest = usage end
+    bucket.adopts = true
+  end
+  if fullest then return fullest end
+  local fresh = { at = at, used = spec.capacity - spec.initial, extra = 0, turn = 0, padding = 0 }
+  if spec.kind == LOG then fresh.log = new_log() end
+  bucket.is_new = bucket.is_new or spec.remembers
+  advance(spec, fresh, at)
+  return fresh
 end
 
 -- Gives the bucket a usage for each of its policy's limits, at the bucket's time.
 local function arrange(bucket, entries, at)
-  local usages, claimed, others = {}, {}, {}
-  bucket.at, bucket.usages, bucket.others, bucket.is_new = at, usages, others, false
+  local usages, others = {}, {}
+  bucket.at, bucket.usages, bucket.others = at, usages, others
+  bucket.is_new, bucket.adopts = false, false
   for i, spec in ipairs(bucket.policy) do
-    local same, newest
+    local versions = {}
     for _, entry in ipairs(entries) do
-      if entry.expires > at and entry.id == spec.id then
-        newest = newest or entry
-        if is_same_version(entry, spec) then same, claimed[entry] = same or entry, true end
-      end
+      if entry.expires > at and entry.id == spec.id then versions[#versions + 1] = entry end
     end
-    local usage = newest and carry_over(spec, same, newest)
-    if not usage then
-      usage = { at = at, used = spec.capacity - spec.initial, extra = 0 }
-      if spec.kind == LOG then usage.log = new_log() end
-      bucket.is_new = bucket.is_new or spec.remembers
-    end
-    advance(spec, usage, at)
-    usage.used_before, usages[i] = usage.used, usage
+    usages[i] = find_usage(bucket, spec, versions, at)
+    usages[i].used_before = usages[i].used
   end
   for _, entry in ipairs(entries) do
-    if entry.expires > at and not claimed[entry] and #usages + #others < MAX_ENTRIES then
+    if entry.expires > at and not entry.is_claimed and #usages + #others < MAX_ENTRIES then
       others[#others + 1] = entry
     end
   end
@@ -403,6 +457,7 @@ local function tell_other_versions(spec, usage, others)
   for _, other in ipairs(others) do
     if other.id == spec.id then
       other.unseen = max(min(other.unseen + usage.used - usage.used_before, MAX_USED), -MAX_USED)
+      other.expires = max(other.expires, min(other.at + fill_time(other), HORIZON))
       usage.expires = max(usage.expires, other.expires)
     end
   end
@@ -416,13 +471,13 @@ local function read_policy(packed)
   policy.ban, policy.linger, policy.grace, policy.largest_cost, call_counters, at =
     read('<I7I7I7I7I4', packed, HEADER_SIZE + ENTRY_SIZE * count + 1)
   for i = 1, count do
-    local kind, id, capacity, period, _, _, _, tokens, spare =
+    local kind, flags, id, capacity, tokens, period, _, _, _, spare =
       read(ENTRY, packed, HEADER_SIZE + ENTRY_SIZE * (i - 1) + 1)
     local initial = kind == LEAKY and capacity or spare
     policy[i] = {
       kind = kind, id = id, capacity = capacity, period = period, tokens = tokens,
       initial = initial, queue = spare, refills = kind <= LEAKY,
-      remembers = kind == INTERVAL or initial < capacity,
+      starts_low = flags == STARTS_LOW, remembers = kind == INTERVAL or flags == STARTS_LOW,
       counts_calls = floor(call_counters / 2 ^ (i - 1)) % 2 == 1,
       windows = kind == CALENDAR and {},
     }
@@ -438,47 +493,62 @@ end
 
 local function is_sound(entry)
   return entry.kind >= GREEDY and entry.kind <= LOG and entry.period > 0
-    and entry.capacity > 0 and entry.capacity <= MAX_SIZE
-    and max(entry.expires, entry.at) <= HORIZON
-    and max(math.abs(entry.unseen), entry.used) <= MAX_USED + MAX_SIZE
+    and min(entry.capacity, entry.tokens) > 0 and max(entry.capacity, entry.tokens) <= MAX_SIZE
+    and max(entry.expires, entry.at, entry.turn) <= HORIZON
+    and max(math.abs(entry.unseen), entry.used, entry.padding) <= MAX_USED + MAX_SIZE
     and entry.extra < (entry.kind <= LEAKY and entry.period or 2 ^ 53)
 end
 
--- The entries and the ban in a value of `size` bytes that starts with `head`, or nothing.
-local function decode(key, head, size)
-  if #head < HEADER_SIZE then return end
-  local magic, count, banned_until, at = read(HEADER, head)
-  if magic ~= MAGIC_AND_VERSION or banned_until > HORIZON then return end
-  if #head < size and #head < HEADER_SIZE + count * (ENTRY_SIZE + RING_SIZE) then
-    head = call('GET', key)
+-- The entry at `from` and the position after it, or nothing.
+local function decode_entry(bucket, from)
+  local head = bucket.head
+  if from + ENTRY_SIZE - 1 > #head then return end
+  local kind, flags, id, capacity, tokens, period, expires, at, used, extra, after = read(ENTRY, head, from)
+  local entry = {
+    kind = kind, id = id, capacity = capacity, tokens = tokens, period = period,
+    starts_low = flags % 2 == STARTS_LOW, had_notes = flags >= HAS_NOTES,
+    expires = expires, at = at, used = used, extra = extra, unseen = 0, turn = 0, padding = 0,
+  }
+  local rest = (entry.had_notes and NOTES_SIZE or 0) + (kind == LOG and RING_SIZE or 0)
+  if flags > STARTS_LOW + HAS_NOTES or after + rest - 1 > #head then return end
+  if entry.had_notes then entry.unseen, entry.turn, entry.padding, after = read(NOTES, head, after) end
+  if kind == LOG then
+    local ring = { key = bucket.key, head = head, seen = {} }
+    ring.first, ring.count, ring.slots, after = read(RING, head, after)
+    if ring.count > ring.slots then return end
+    entry.ring = ring
   end
-  local entries = {}
+  if is_sound(entry) then return entry, after end
+end
+
+-- Reads the entries and the ban of a value whose start is the bucket's head. True if it is ours.
+local function decode(bucket)
+  if #bucket.head < HEADER_SIZE then return false end
+  local magic, count, banned_until, from = read(HEADER, bucket.head)
+  if magic ~= MAGIC_AND_VERSION or banned_until > HORIZON then return false end
+  bucket.banned_until = banned_until
+  if #bucket.head < min(bucket.size, HEADER_SIZE + count * (ENTRY_SIZE + NOTES_SIZE + RING_SIZE)) then
+    bucket.head = call('GET', bucket.key)
+  end
   for i = 1, count do
-    if at + ENTRY_SIZE - 1 > #head then return end
-    local kind, id, capacity, period, unseen, expires, written_at, used, extra = read(ENTRY, head, at)
-    at = at + ENTRY_SIZE
-    entries[i] = {
-      kind = kind, id = id, capacity = capacity, period = period,
-      unseen = unseen, expires = expires, at = written_at, used = used, extra = extra,
-    }
-    if not is_sound(entries[i]) then return end
-    if kind == LOG then
-      if at + RING_SIZE - 1 > #head then return end
-      local ring = { key = key, head = head, seen = {} }
-      ring.first, ring.count, ring.slots, at = read(RING, head, at)
-      if ring.count > ring.slots then return end
-      entries[i].ring = ring
-    end
+    bucket.entries[i], from = decode_entry(bucket, from)
+    if not from then return false end
   end
-  for _, entry in ipairs(entries) do
-    if entry.ring then entry.ring.offset, at = at - 1, at + entry.ring.slots * RECORD_SIZE end
+  for _, entry in ipairs(bucket.entries) do
+    if entry.ring then entry.ring.offset, from = from - 1, from + entry.ring.slots * RECORD_SIZE end
   end
-  if at - 1 == size then return entries, banned_until end
+  return from - 1 == bucket.size
+end
+
+local function has_notes(usage)
+  return (usage.unseen or 0) ~= 0 or usage.turn > 0 or usage.padding > 0
 end
 
 local function encode_entry(shape, usage)
-  return pack(ENTRY, shape.kind, shape.id, shape.capacity, shape.period,
-    usage.unseen or 0, usage.expires, usage.at, usage.used, usage.extra)
+  local notes = has_notes(usage) and pack(NOTES, usage.unseen or 0, usage.turn, usage.padding)
+  local flags = (shape.starts_low and STARTS_LOW or 0) + (notes and HAS_NOTES or 0)
+  return pack(ENTRY, shape.kind, flags, shape.id, shape.capacity, shape.tokens, shape.period,
+    usage.expires, usage.at, usage.used, usage.extra) .. (notes or '')
 end
 
 -- The bucket as it was, with only those records of its logs that were read. They are the ones that
@@ -511,7 +581,8 @@ local function can_save_in_place(bucket, shapes, usages)
   if bucket.size <= SMALL or #shapes ~= #bucket.entries then return false end
   for i, entry in ipairs(bucket.entries) do
     local log = usages[i].log
-    if shapes[i].kind ~= entry.kind or (log and log.ring ~= entry.ring) then return false end
+    if shapes[i].kind ~= entry.kind or has_notes(usages[i]) ~= entry.had_notes then return false end
+    if log and log.ring ~= entry.ring then return false end
     local count = log and log.high - log.low
     if log and (count > log.ring.slots or count * 8 < log.ring.slots - 8) then return false end
   end
@@ -579,8 +650,7 @@ local function open(key, policy)
   local bucket = { key = key, policy = policy, head = head or '', size = 0, entries = {}, banned_until = 0 }
   if head then
     bucket.size = policy.has_log and #head > SMALL and call('STRLEN', key) or #head
-    bucket.entries, bucket.banned_until = decode(key, head, bucket.size)
-    if not bucket.entries then return nil, sub(head, 1, #MAGIC_AND_VERSION) end
+    if not decode(bucket) then return nil, sub(head, 1, #MAGIC_AND_VERSION) end
   end
   local at = now
   for _, entry in ipairs(bucket.entries) do
@@ -595,8 +665,8 @@ local function open(key, policy)
 end
 
 local function waits(spec, operation)
-  return (operation.verb == BOOK and operation.time > 0 and spec.refills)
-    or (operation.verb == QUEUE and spec.kind == LEAKY)
+  if operation.verb == BOOK then return operation.time > 0 and spec.refills end
+  return (operation.verb == QUEUE or operation.verb == FORGO_QUEUE) and spec.kind == LEAKY
 end
 
 -- Reads the records from which the caller works out a log's waits.
@@ -610,30 +680,32 @@ local function read_waits(bucket, cost)
   end
 end
 
--- The cost to charge and the turn, or nothing and whether the call hit a limit.
+local REFUSED, HIT_A_LIMIT = {}, {}
+
+-- One of those two, or the cost to charge and its turn.
 local function judge(bucket, operation)
   local policy, verb, at = bucket.policy, operation.verb, bucket.at
   local cost = verb == TAKE_UP_TO and min(operation.cost, 1) or operation.cost
   if policy.has_log then read_waits(bucket, cost) end
-  if cost > policy.largest_cost or bucket.banned_until > at then return nil, false end
+  if cost > policy.largest_cost or bucket.banned_until > at then return REFUSED end
   local turn, most = at, operation.cost
   for i, spec in ipairs(policy) do
-    local usage = bucket.usages[i]
-    local space = room(spec, usage)
-    if space < amount_of(spec, cost) then
-      local is_full = spec.kind == LEAKY and usage.used > spec.queue
-      if is_full or not waits(spec, operation) then return nil, true end
-      turn = max(turn, ready_at(spec, usage, amount_of(spec, cost)))
+    local usage, amount = bucket.usages[i], amount_of(spec, cost)
+    local space = usage.turn > 0 and -1 or room(spec, usage)
+    if space < amount then
+      if not waits(spec, operation) then return HIT_A_LIMIT end
+      if spec.kind == LEAKY and not has_place(spec, usage) then return HIT_A_LIMIT end
+      turn = max(turn, usage.turn, ready_at(spec, usage, amount))
     end
     if not spec.counts_calls then most = min(most, space) end
   end
   local latest_turn = min(verb == BOOK and at + operation.time or HORIZON, HORIZON - 1)
-  if turn > at and turn > latest_turn then return nil, true end
-  return verb == TAKE_UP_TO and most or cost, turn
+  if turn > at and turn > latest_turn then return HIT_A_LIMIT end
+  return { cost = verb == TAKE_UP_TO and most or cost, turn = turn }
 end
 
 local function write(bucket)
-  bucket.written, bucket.is_new = true, false
+  bucket.written, bucket.is_new, bucket.adopts = true, false, false
 end
 
 local function hold_off(bucket, duration)
@@ -642,42 +714,32 @@ local function hold_off(bucket, duration)
 end
 
 local function act(bucket, operation, all_pass)
-  local policy, cost = bucket.policy, operation.granted
-  if operation.verb == ESTIMATE then return end
-  if all_pass then
-    local turn = operation.verdict
+  local policy, verb, verdict = bucket.policy, operation.verb, operation.verdict
+  if verb == ESTIMATE then return end
+  if all_pass and verb <= QUEUE then
     for i, spec in ipairs(policy) do
-      local usage = bucket.usages[i]
-      if turn > bucket.at and waits(spec, operation) then hold_until(spec, usage, turn) end
-      charge(spec, usage, amount_of(spec, cost))
+      if verdict.turn > bucket.at and waits(spec, operation) then
+        book(spec, bucket.usages[i], amount_of(spec, verdict.cost), verdict.turn)
+      else
+        charge(spec, bucket.usages[i], amount_of(spec, verdict.cost))
+      end
     end
     write(bucket)
-  elseif not cost and operation.verdict and policy.ban > 0 and operation.verb ~= BOOK then
+  elseif verdict == HIT_A_LIMIT and policy.ban > 0 and verb ~= BOOK then
     hold_off(bucket, policy.ban)
-  elseif bucket.is_new then
+  elseif bucket.is_new or bucket.adopts then
     write(bucket)
-  end
-end
-
-local function is_booked_after(bucket, turn, cost)
-  for i, spec in ipairs(bucket.policy) do
-    if spec.refills and turn > bucket.at then
-      local usage = bucket.usages[i]
-      local most_used = spec.kind == LEAKY and amount_of(spec, cost) or spec.capacity
-      if usage.used - arrivals(spec, usage.extra, turn - usage.at) > most_used then return true end
-    end
   end
 end
 
 local function adjust(bucket, operation)
-  local verb, cost = operation.verb, operation.cost
+  local verb, cost, turn = operation.verb, operation.cost, operation.turn
   if verb == HOLD_OFF then return hold_off(bucket, operation.time) end
   if verb == RESET then
     bucket.banned_until, bucket.written, bucket.was_reset = 0, false, true
     return arrange(bucket, {}, now)
   end
-  if verb >= REFUND and bucket.is_new then return end
-  if verb == CANCEL and is_booked_after(bucket, operation.turn, cost) then return end
+  if (verb == REFUND or verb == CANCEL) and bucket.is_new then return end
   for i, spec in ipairs(bucket.policy) do
     local usage = bucket.usages[i]
     if verb == ADD then
@@ -685,8 +747,9 @@ local function adjust(bucket, operation)
     elseif verb == SURCHARGE then
       charge(spec, usage, spec.counts_calls and 0 or min(cost, MAX_SIZE))
     else
-      local amount = spec.counts_calls and (verb == CANCEL and 1 or 0) or cost
-      refund(spec, usage, amount, spec.refills and operation.turn or operation.time)
+      if verb == CANCEL then unbook(spec, usage, turn, operation.previous) end
+      local amount = verb == REFUND and spec.counts_calls and 0 or amount_of(spec, cost)
+      if usage.turn <= turn then refund(spec, usage, amount, spec.refills and turn or operation.time) end
     end
   end
   write(bucket)
@@ -697,13 +760,13 @@ local function apply(operations, times)
   for _ = 1, times do
     local all_pass = true
     for _, operation in ipairs(operations) do
-      if operation.verb <= QUEUE then
-        operation.granted, operation.verdict = judge(operation.bucket, operation)
-        all_pass = all_pass and operation.granted ~= nil
+      if operation.verb < ADD then
+        operation.verdict = judge(operation.bucket, operation)
+        all_pass = all_pass and operation.verdict.cost ~= nil
       end
     end
     for _, operation in ipairs(operations) do
-      if operation.verb <= QUEUE then
+      if operation.verb < ADD then
         act(operation.bucket, operation, all_pass)
       else
         adjust(operation.bucket, operation)
@@ -719,7 +782,7 @@ local function seal(bucket)
   if bucket.banned_until <= bucket.at then bucket.banned_until = 0 end
   local life = max(bucket.at + policy.linger, bucket.banned_until)
   for i, spec in ipairs(policy) do
-    usages[i].expires = min(ready_at(spec, usages[i], spec.capacity), HORIZON)
+    usages[i].expires = min(max(ready_at(spec, usages[i], spec.capacity), usages[i].turn), HORIZON)
     tell_other_versions(spec, usages[i], bucket.others)
     life = max(life, usages[i].expires)
   end
@@ -772,9 +835,10 @@ while cursor <= #plan do
   local operations, all_open, times, count = {}, true
   times, count, cursor = read('<I2I2', plan, cursor)
   for i = 1, count do
-    local key, verb, cost, time, turn
-    key, verb, cost, time, turn, cursor = read('<I2BI7I7I7', plan, cursor)
-    operations[i] = { bucket = buckets[key], verb = verb, cost = cost, time = time, turn = turn }
+    local key, verb, cost, time, turn, previous
+    key, verb, cost, time, turn, previous, cursor = read('<I2BI7I7I7I7', plan, cursor)
+    operations[i] =
+      { bucket = buckets[key], verb = verb, cost = cost, time = time, turn = turn, previous = previous }
     all_open = all_open and buckets[key]
   end
   if all_open then apply(operations, times) end

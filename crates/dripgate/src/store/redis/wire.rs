@@ -22,21 +22,23 @@ pub(super) fn plain_cost(task: &Task) -> Option<u64> {
 }
 
 pub(super) fn put_operation(out: &mut Vec<u8>, operation: Operation) {
-    let (verb, cost, time, turn) = match operation {
-        Operation::Estimate { cost } => (1, cost, 0, 0),
-        Operation::Take { cost } => (2, cost, 0, 0),
-        Operation::TakeUpTo { most } => (3, most, 0, 0),
-        Operation::Book { cost, max_wait } => (4, cost, max_wait, 0),
-        Operation::Queue { cost } => (5, cost, 0, 0),
-        Operation::Add { tokens } => (6, tokens, 0, 0),
-        Operation::Surcharge { cost } => (7, cost, 0, 0),
-        Operation::Refund { cost, at, turn } => (8, cost, at, turn),
-        Operation::Cancel { cost, at, turn } => (9, cost, at, turn),
-        Operation::HoldOff { duration } => (10, 0, duration, 0),
-        Operation::Reset => (11, 0, 0, 0),
+    let (verb, cost, times) = match operation {
+        Operation::Estimate { cost } => (1, cost, [0; 3]),
+        Operation::Take { cost } => (2, cost, [0; 3]),
+        Operation::TakeUpTo { most } => (3, most, [0; 3]),
+        Operation::Book { cost, max_wait } => (4, cost, [max_wait, 0, 0]),
+        Operation::Queue { cost } => (5, cost, [0; 3]),
+        Operation::Forgo { cost, queues } => (6 + u8::from(queues), cost, [0; 3]),
+        Operation::Add { tokens } => (8, tokens, [0; 3]),
+        Operation::Surcharge { cost } => (9, cost, [0; 3]),
+        Operation::Refund { cost, at, turn } => (10, cost, [at, turn, 0]),
+        Operation::Cancel { cost, at, turn, previous } => (11, cost, [at, turn, previous]),
+        Operation::HoldOff { duration } => (12, 0, [duration, 0, 0]),
+        Operation::Reset => (13, 0, [0; 3]),
     };
     out.push(verb);
-    [cost.min(MAX_USED), time, turn].into_iter().for_each(|field| put(out, field, 7));
+    put(out, cost.min(MAX_USED), 7);
+    times.into_iter().for_each(|time| put(out, time, 7));
 }
 
 /// The policy, packed once, and then the windows of its calendar limits around the instants.
@@ -68,9 +70,9 @@ fn pack(policy: &Policy) -> Box<[u8]> {
     let mut out = Vec::new();
     put_header(&mut out, policy.specs.len(), 0);
     for spec in &policy.specs {
-        put_shape(&mut out, spec.shape);
+        put_shape(&mut out, spec.shape, false);
         let spare = if spec.shape.kind == Kind::Leaky { spec.queue } else { spec.initial };
-        for field in [0, spec.shape.capacity, spec.shape.period, spec.tokens, spare] {
+        for field in [spec.shape.capacity, spec.shape.period, spec.shape.tokens, spare] {
             put(&mut out, field, 7);
         }
     }
