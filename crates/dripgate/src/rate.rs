@@ -94,7 +94,7 @@ pub(crate) fn read_period(text: &str) -> Result<Duration, Misread> {
     if text.contains(['.', ',']) {
         return Err(wrong("it is not whole, so use a smaller unit, as in \"90s\""));
     }
-    let mut total = Duration::ZERO;
+    let mut millis = 0u64;
     let mut rest = text.as_str();
     loop {
         let (digits, after) = split_while(rest, |c| c.is_ascii_digit());
@@ -102,7 +102,7 @@ pub(crate) fn read_period(text: &str) -> Result<Duration, Misread> {
         if unit.is_empty() {
             return Err(wrong("it needs a unit, as in \"30s\" or \"15m\""));
         }
-        let unit = read_unit(unit)?;
+        let unit = read_unit(unit)?.as_millis() as u64;
         let times = match digits {
             "" if rest != text || !after.is_empty() => {
                 return Err(wrong("it needs a number before each unit, as in \"1h30m\""));
@@ -110,10 +110,10 @@ pub(crate) fn read_period(text: &str) -> Result<Duration, Misread> {
             "" => Some(1),
             _ => digits.parse().ok(),
         };
-        let sum = times.and_then(|times| total.checked_add(unit.checked_mul(times)?));
-        total = sum.ok_or_else(|| wrong("it is too long"))?;
+        let sum = times.and_then(|times| millis.checked_add(unit.checked_mul(times)?));
+        millis = sum.ok_or_else(|| wrong("it is too long"))?;
         if after.is_empty() {
-            return Ok(total);
+            return Ok(Duration::from_millis(millis));
         }
         rest = after;
     }
@@ -211,6 +211,7 @@ mod tests {
             ("5 per 15 minutes", 5, 900_000),
             ("1/1h 30m", 1, 5_400_000),
             ("3/500ms", 3, 500),
+            ("1/66d 3ms", 1, 5_702_400_003),
         ] {
             let rate = Rate { count, period: Duration::from_millis(millis) };
             assert_eq!(text.parse(), Ok(rate), "{text}");
@@ -236,7 +237,7 @@ mod tests {
             ("-1/s", "not a whole number"),
             ("10k/s", "not a whole number"),
             ("99999999999999999999/s", "too large"),
-            ("1/99999999999d", "too long"),
+            ("1/9999999999999d", "too long"),
         ] {
             let error = text.parse::<Rate>().unwrap_err().to_string();
             assert!(error.contains(cause), "{text}: {error}");
