@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(clap::Args)]
@@ -19,6 +20,9 @@ pub(crate) struct Options {
     /// Run each case for a moment and with few keys, only to show that it works
     #[arg(long, conflicts_with_all = ["rounds", "duration"])]
     pub(crate) smoke: bool,
+    /// Draw the `redis` suite's Cluster comparison in this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) chart: Option<PathBuf>,
     #[arg(skip)]
     selected_any: Cell<bool>,
 }

@@ -89,7 +89,8 @@ impl Scorecard {
         let score = Score { name: format!("{case}: {figure}"), ratio, target };
         let verdict = if score.is_met() { "" } else { ", missed" };
         self.scores.push(score);
-        format!("{ratio:.2}x ({target}{verdict})")
+        let decimals = if ratio < 0.01 { 4 } else { 2 };
+        format!("{ratio:.decimals$}x ({target}{verdict})")
     }
 
     pub(crate) fn passed(&self) -> bool {

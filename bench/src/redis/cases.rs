@@ -80,6 +80,13 @@ impl Case {
         format!("{topology}, {callers}, {keys}, {limits}{}", self.shape.suffix())
     }
 
+    /// `None` unless it is one of the Cluster's usual cases.
+    pub(super) fn chart_label(&self) -> Option<String> {
+        let is_usual = matches!(self.callers, Callers::Tasks(100)) && self.shape == Shape::Plain;
+        (is_usual && self.topology == Topology::Cluster)
+            .then(|| format!("{}, {}", counted(self.keys, "key"), counted(self.limits, "limit")))
+    }
+
     pub(super) fn targets(&self) -> Targets {
         let speed =
             |ratio| Targets { speed: Some(AtLeast(ratio)), p50_against_script: None, p99: None };

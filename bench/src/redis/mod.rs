@@ -2,6 +2,7 @@
 
 mod baselines;
 mod cases;
+mod chart;
 mod contender;
 mod load;
 
@@ -31,6 +32,7 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
     );
     let standalone = LazyCell::new(|| [Redis::start()]);
     let cluster = LazyCell::new(Cluster::start);
+    let mut charted = Vec::new();
 
     for case in cases::all().into_iter().filter(|case| options.selects(&case.name())) {
         let nodes = match case.topology {
@@ -49,6 +51,10 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
             judge(&case, &figures, scorecard),
         ];
         table.row(&case.name(), &cells);
+        charted.extend(case.chart_label().map(|label| (label, figures.map(|it| it.per_second))));
+    }
+    if let Some(file) = &options.chart {
+        std::fs::write(file, chart::svg(&charted)).expect("the chart can be written");
     }
 }
 
