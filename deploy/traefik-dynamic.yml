@@ -7,10 +7,19 @@ http:
   routers:
     app:
       rule: PathPrefix(`/`)
-      middlewares: [dripgate]
+      middlewares: [unforged, dripgate]
       service: app
 
   middlewares:
+    # With these a client could have the app serve another host or path than the one charged.
+    unforged:
+      headers:
+        customRequestHeaders:
+          Forwarded: ""
+          X-Original-URI: ""
+          X-Original-URL: ""
+          X-Rewrite-URL: ""
+
     # With a control token, put a `headers` middleware before this one that sets Dripgate-Token,
     # and one after it that sets it to "", so that the app never sees it.
     dripgate:

@@ -175,7 +175,7 @@ where
                 }
             };
             verdict.finish(response.status().as_u16(), response.headers()).await;
-            verdict.fields().for_each(|name, value, is_list| {
+            verdict.fields().beside(response.headers()).for_each(|name, value, is_list| {
                 add_header(response.headers_mut(), &name, &value, is_list);
             });
             Ok(response.map_into_left_body())
@@ -186,6 +186,12 @@ where
 impl Headers for HeaderMap {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
         self.get_all(name).for_each(|value| visit(value.as_bytes()));
+    }
+
+    fn visit_any_spelling<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        let alike =
+            self.iter().filter(|(field, _)| crate::http::is_same_header(field.as_str(), name));
+        alike.for_each(|(_, value)| visit(value.as_bytes()));
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Config {
     pub(crate) gate: Gate,
     pub(crate) rules: Rules,
     pub(crate) identities: Identities,
+    /// The headers that the rules believe only from a trusted proxy.
+    pub(crate) proxy_headers: Vec<String>,
     pub(crate) upstreams: Vec<Upstream>,
     pub(crate) tls: Option<TlsAcceptor>,
     pub(crate) tokens: Tokens,
@@ -62,12 +64,21 @@ impl Config {
             None => Identities::default(),
         };
         let gate = Gate::new(limiter.clone(), rules.clone());
-        let config = Self { gate, rules, identities, upstreams, tls, tokens };
+        let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
+        let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
+        let config = Self { gate, rules, identities, proxy_headers, upstreams, tls, tokens };
         config.warn_of_surprises(gateway.listen.is_some());
         Ok(config)
     }
 
     fn warn_of_surprises(&self, has_gateway: bool) {
+        let of_rules = match has_gateway {
+            true => self.rules.warnings(),
+            false => self.rules.warnings_for_use_by_name(),
+        };
+        for warning in of_rules.into_iter().chain(self.identities.warnings(&self.rules)) {
+            tracing::warn!("{warning}");
+        }
         if has_gateway && self.rules.needs_identity() && self.identities.are_unset() {
             tracing::warn!("with no [jwt] or [api_keys] section, every caller is keyed by address");
         }

@@ -4,12 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use dripgate::http::host_name;
 use http::header::{HOST, ORIGIN};
 use http::request::Parts;
 use http::{HeaderName, StatusCode};
 
 use crate::config::Files;
-use crate::gateway::host_name;
 use crate::identity::{Digest, bearer_token, digest};
 use crate::net::parse_address;
 use crate::reply::Problem;

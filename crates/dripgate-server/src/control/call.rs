@@ -75,10 +75,12 @@ pub(super) type Targets<'a> = SmallVec<[Target<'a>; 1]>;
 impl Call {
     pub(super) fn targets<'a>(&self, config: &'a Config) -> Result<Targets<'a>, Problem> {
         let Some(buckets) = &self.buckets else { return Ok(smallvec![self.target(config)?]) };
-        let own = [("rule", self.rule.is_some()), ("key", self.key.is_some())];
-        if let Some((field, _)) =
-            own.into_iter().chain([("address", self.address.is_some())]).find(|it| it.1)
-        {
+        let given = [
+            ("rule", self.rule.is_some()),
+            ("key", self.key.is_some()),
+            ("address", self.address.is_some()),
+        ];
+        if let Some((field, _)) = given.into_iter().find(|&(_, is_given)| is_given) {
             return Err(Problem::bad_request("with `buckets`, each bucket has its own").at(field));
         }
         if !(1..=MAX_BUCKETS).contains(&buckets.len()) {
@@ -109,7 +111,7 @@ impl Call {
         }
         let rule = find_rule(self.rule.as_deref(), &config.rules).map_err(|it| it.at("rule"))?;
         let key = match (&self.key, self.address) {
-            (Some(KeyValues(values)), None) => rule.key(values),
+            (Some(KeyValues(values)), None) => key_of(rule, values, &config.rules)?,
             (None, Some(address)) => rule.anonymous_key(address),
             (None, None) if rule.key_parts().is_empty() => Key::global(),
             (None, None) => {
@@ -125,6 +127,19 @@ impl Call {
         let has_own_cost = call.buckets.is_some() && (self.cost.is_some() || call.cost.is_none());
         Ok(Target { rule, key, policy, tier, cost, has_own_cost })
     }
+}
+
+/// A rule that is used only by name takes any key. Under any other, a key of the wrong length would
+/// name a bucket that no request is charged to.
+fn key_of(rule: &Rule, values: &[SmolStr], rules: &Rules) -> Result<Key, Problem> {
+    let parts = rule.key_parts();
+    if values.len() != parts.len() && !parts.is_empty() && rules.judges_requests(rule) {
+        let parts: Vec<_> = parts.iter().map(ToString::to_string).collect();
+        let detail =
+            format!("give one value for each part of the rule's key: {}", parts.join(", "));
+        return Err(Problem::bad_request(detail).at("key"));
+    }
+    Ok(rule.key(values))
 }
 
 pub(crate) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a Rule, Problem> {

@@ -13,25 +13,30 @@ const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
 
 /// For Caddy and Traefik, which relay a refusal as it is.
 pub(super) async fn forward_auth(config: &Config, headers: &HeaderMap) -> Reply {
-    judge(config, headers).await.unwrap_or_else(|problem| {
-        warn_seldom!("forward auth failed: {}", problem.detail());
-        problem.into()
-    })
+    judge(config, headers).await.unwrap_or_else(failure)
 }
 
 /// For nginx, which takes only 401 and 403 as refusals, and drops a connection whose reply has a
 /// body. The real status travels in a header.
 pub(super) async fn auth_request(config: &Config, headers: &HeaderMap) -> Reply {
-    let (mut head, body) = forward_auth(config, headers).await.into_parts();
-    if !matches!(head.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-        return Reply::from_parts(head, body);
-    }
+    let mut head = match judge(config, headers).await {
+        Ok(consent) if consent.status().is_success() => return consent,
+        Ok(refusal) => refusal.into_parts().0,
+        Err(problem) => return failure(problem),
+    };
     head.headers.remove(CONTENT_TYPE);
     head.headers.insert(REAL_STATUS, head.status.as_u16().into());
     head.status = StatusCode::FORBIDDEN;
     Reply::from_parts(head, reply::body(""))
 }
 
+fn failure(problem: Problem) -> Reply {
+    warn_seldom!("forward auth failed: {}", problem.detail());
+    problem.into()
+}
+
+/// Gives the answer for the client, or else a fault in how the proxy or the rules are set up.
+///
 /// Reads nothing from this call's own URL, to which Caddy adds the client's query.
 async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
     let Config { gate, rules, identities, .. } = config;
@@ -44,7 +49,10 @@ async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
     if rules.iter().any(|rule| !rule.hosts().is_empty()) {
         forwarded(headers, "X-Forwarded-Host", "the request's host")?;
     }
-    let identity = identities.of(headers);
+    let identity = match identities.of(headers) {
+        Ok(identity) => identity,
+        Err(problem) => return Ok(problem.into()),
+    };
     let request = Request::new(&method, &target, Client::Proxy)
         .with_headers(headers)
         .with_identity(identity.as_deref());

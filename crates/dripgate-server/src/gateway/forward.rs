@@ -31,7 +31,7 @@ impl Route<'_> {
         sender: &Sender<'_>,
     ) -> Result<Reply, Failure> {
         let origin = &self.upstream.origin;
-        let is_grpc = headers::is_grpc(&head);
+        let is_grpc = headers::is_native_grpc(&head);
         let upgrade = head.extensions.remove::<OnUpgrade>();
         let websocket = upgrade.filter(|_| headers::upgrades_to_websocket(&head.headers));
         headers::prepare_request(&mut head, sender);

@@ -2,9 +2,8 @@
 
 use std::rc::Rc;
 
-use http::header::{
-    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
-};
+use dripgate::http::{Grpc, is_same_header};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
@@ -45,12 +44,6 @@ pub(super) fn is_host(host: &[u8]) -> bool {
         && host.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(byte))
 }
 
-/// The name in a `Host` header, without its port.
-pub(crate) fn host_name(host: &str) -> &str {
-    let has_port = |(_, port): &(&str, &str)| !port.ends_with(']');
-    host.rsplit_once(':').filter(has_port).map_or(host, |(name, _)| name).trim_end_matches('.')
-}
-
 /// WebSocket is the only upgrade passed on. After one to `h2c`, a client could send the upstream
 /// any number of requests that no rule sees.
 pub(super) fn upgrades_to_websocket(headers: &HeaderMap) -> bool {
@@ -62,9 +55,9 @@ pub(super) fn restore_websocket_upgrade(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-pub(super) fn is_grpc(head: &Parts) -> bool {
-    let suffix = || head.headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
-    head.version == Version::HTTP_2 && matches!(suffix(), Some([] | [b'+' | b';', ..]))
+/// Whether the call can only go on over HTTP/2.
+pub(super) fn is_native_grpc(head: &Parts) -> bool {
+    head.version == Version::HTTP_2 && Grpc::of(&head.headers) == Some(Grpc::Native)
 }
 
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
@@ -103,25 +96,22 @@ pub(super) fn prepare_response(headers: &mut HeaderMap) {
     strip(headers, |_| false);
 }
 
-/// Whether a backend may take this field as a proxy's word on who called, or for what. CGI and
-/// its heirs read `_` as `-`.
-fn speaks_for_a_proxy(name: &str, address_header: &str) -> bool {
-    if name.contains('_') {
-        return name == address_header
-            || speaks_for_a_proxy(&name.replace('_', "-"), address_header);
-    }
-    name.starts_with("x-forwarded-")
-        || name == address_header
-        || matches!(name, "forwarded" | "x-real-ip")
-        || matches!(name, "x-original-uri" | "x-original-url" | "x-rewrite-url")
+/// Whether a backend may take this field as a proxy's word on who called, or for what.
+fn speaks_for_a_proxy(name: &str, configured: &[String]) -> bool {
+    const PREFIX: &str = "x-forwarded-";
+    const COMMON: [&str; 5] =
+        ["forwarded", "x-real-ip", "x-original-uri", "x-original-url", "x-rewrite-url"];
+    let mut known = COMMON.into_iter().chain(configured.iter().map(String::as_str));
+    known.any(|known| is_same_header(name, known))
+        || name.get(..PREFIX.len()).is_some_and(|start| is_same_header(start, PREFIX))
 }
 
 /// The peer of a connection, as the rules see it.
 pub(super) struct Sender<'a> {
     pub(super) client: &'a Rc<Client>,
     pub(super) is_trusted_proxy: bool,
-    /// The header in which trusted proxies give the client's address.
-    pub(super) address_header: &'a str,
+    /// The headers that the rules believe only from a trusted proxy.
+    pub(super) proxy_headers: &'a [String],
 }
 
 /// Strips before it adds, or `Connection: x-forwarded-for` would remove what was added.
@@ -131,7 +121,7 @@ pub(super) fn prepare_request(head: &mut Parts, sender: &Sender<'_>) {
     strip(headers, |name| {
         // The client is told to continue as soon as its body is wanted.
         name == "expect"
-            || !sender.is_trusted_proxy && speaks_for_a_proxy(name, sender.address_header)
+            || !sender.is_trusted_proxy && speaks_for_a_proxy(name, sender.proxy_headers)
     });
     let address = sender.client.address_header().clone();
     headers.append(X_FORWARDED_FOR, address);

@@ -1,5 +1,6 @@
 //! The reverse proxy: the gate decides, and what it allows goes to an upstream.
 
+mod early_answer;
 mod failure;
 mod forward;
 mod headers;
@@ -18,7 +19,6 @@ use dripgate::http as gate;
 use failure::Failure;
 use forward::Route;
 use headers::Sender;
-pub(crate) use headers::host_name;
 use http::header::HOST;
 use http::request::Parts;
 use http::{Request, StatusCode};
@@ -73,7 +73,8 @@ impl Gateway {
         loaded: &'a Loaded<Vec<Rc<Pool>>>,
         head: &Parts,
     ) -> Result<Route<'a>, Problem> {
-        let host = || head.headers.get(HOST).and_then(|it| it.to_str().ok()).map_or("", host_name);
+        let host =
+            || head.headers.get(HOST).and_then(|it| it.to_str().ok()).map_or("", gate::host_name);
         let path = std::cell::LazyCell::new(|| gate::canonical_path(head.uri.path()));
         let mut routes = loaded.config.upstreams.iter().zip(&loaded.local);
         match routes.find(|(upstream, _)| upstream.serves(host, || &path)) {
@@ -95,8 +96,11 @@ impl Site for Gateway {
             Err(problem) => return problem.into(),
         };
 
-        let Config { gate, rules, identities, .. } = &*loaded.config;
-        let identity = identities.of(&head.headers);
+        let Config { gate, rules, identities, proxy_headers, .. } = &*loaded.config;
+        let identity = match identities.of(&head.headers) {
+            Ok(identity) => identity,
+            Err(problem) => return problem.into(),
+        };
         let peer = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, peer);
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
@@ -106,11 +110,8 @@ impl Site for Gateway {
         }
         verdict.wait_for_turn().await;
 
-        let sender = Sender {
-            client,
-            is_trusted_proxy: rules.trusts(client.address),
-            address_header: rules.client_ip_header(),
-        };
+        let sender =
+            Sender { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
         let mut reply = match route.forward(head, body, &sender).await {
             Ok(reply) => reply,
             Err(failure) => failure.report(&route.upstream.origin).into(),

@@ -14,6 +14,7 @@ use hyper::client::conn::{TrySendError, http1};
 use tokio::task::spawn_local;
 
 use super::Failure;
+use super::early_answer::EarlyAnswer;
 use super::multiplex::{Multiplexed, Seat};
 use super::upload::Upload;
 use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
@@ -97,7 +98,7 @@ impl Pool {
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_BUFFER_BYTES)
             .writev(false)
-            .handshake(stream)
+            .handshake(EarlyAnswer(stream))
             .await
             .map_err(Failure::Broken)?;
         spawn_local(connection.with_upgrades());

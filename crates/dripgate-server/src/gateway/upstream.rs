@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use dripgate::http::canonical_path;
+use dripgate::http::{canonical_path, host_name};
 use dripgate::rules::Spanned;
 use serde::Deserialize;
 
@@ -84,7 +84,7 @@ impl Upstream {
         upstream.rewrite_host = section.rewrite_host;
         if let Some(host) = &section.host {
             let name = host.get_ref().trim_end_matches('.');
-            if !super::headers::is_host(name.as_bytes()) || super::host_name(name) != name {
+            if !super::headers::is_host(name.as_bytes()) || host_name(name) != name {
                 let message = "expected one name such as \"api.example.com\", with no port";
                 return Err(document.error(host, message));
             }

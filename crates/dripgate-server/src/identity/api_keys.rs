@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use dripgate::http::Identity;
 use dripgate::rules::Spanned;
-use http::{HeaderMap, HeaderName};
+use http::HeaderName;
 use serde::Deserialize;
 
-use super::{Digest, count_rejected, digest, only_value};
+use super::{Digest, count_rejected, digest};
 use crate::config::{Document, Files};
 
 pub(super) const DIGEST_PREFIX: &str = "sha256:";
@@ -23,7 +23,7 @@ pub(crate) struct ApiKeysSection {
 }
 
 pub(super) struct ApiKeys {
-    header: HeaderName,
+    pub(super) header: HeaderName,
     owners: HashMap<Digest, Identity>,
 }
 
@@ -42,8 +42,12 @@ impl ApiKeys {
         Ok(Self { header, owners })
     }
 
-    pub(super) fn identify(&self, headers: &HeaderMap) -> Option<&Identity> {
-        let owner = self.owners.get(&digest(only_value(headers, &self.header)?));
+    pub(super) fn owners(&self) -> impl Iterator<Item = &Identity> {
+        self.owners.values()
+    }
+
+    pub(super) fn identify(&self, key: &[u8]) -> Option<&Identity> {
+        let owner = self.owners.get(&digest(key));
         if owner.is_none() {
             count_rejected("api_key");
         }

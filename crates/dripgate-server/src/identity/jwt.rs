@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use dripgate::http::Identity;
 use dripgate::rules::Spanned;
 use jsonwebtoken::errors::ErrorKind;
@@ -16,6 +16,7 @@ use serde_json::Value;
 
 use super::count_rejected;
 use super::key_set::KeySet;
+use super::list::List;
 use crate::config::{Document, Files};
 use crate::logging::warn_seldom;
 use crate::net::Origin;
@@ -24,17 +25,19 @@ use crate::net::Origin;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct JwtSection {
-    algorithms: Spanned<Vec<Algorithm>>,
+    algorithms: Spanned<List<Algorithm>>,
     /// Known only so that it can be refused without showing its line.
     secret: Option<Spanned<IgnoredAny>>,
     secret_env: Option<Spanned<String>>,
-    secret_file: Option<PathBuf>,
-    public_key_file: Option<PathBuf>,
-    jwks_file: Option<PathBuf>,
+    secret_file: Option<Spanned<PathBuf>>,
+    public_key_file: Option<Spanned<PathBuf>>,
+    jwks_file: Option<Spanned<PathBuf>>,
     jwks_url: Option<Spanned<String>>,
     ca_file: Option<PathBuf>,
-    issuer: Option<String>,
-    audience: Option<String>,
+    #[serde(default)]
+    issuer: List<String>,
+    #[serde(default)]
+    audience: List<String>,
     identity: Option<BTreeMap<String, String>>,
     tier: Option<String>,
 }
@@ -70,6 +73,14 @@ impl Jwt {
             fields: section.identity.clone().unwrap_or_else(by_subject),
             tier_claim: section.tier.clone(),
         })
+    }
+
+    pub(super) fn gives_field(&self, field: &str) -> bool {
+        self.fields.contains_key(field)
+    }
+
+    pub(super) fn gives_tiers(&self) -> bool {
+        self.tier_claim.is_some()
     }
 
     pub(super) fn identify(&self, token: &[u8]) -> Option<Identity> {
@@ -149,6 +160,7 @@ impl JwtSection {
         Ok(())
     }
 
+    /// The name of a missing variable or file stays out of errors, in case it is the secret itself.
     async fn keys(
         &self,
         document: &Document,
@@ -164,13 +176,19 @@ impl JwtSection {
         }
         if let Some(name) = &self.secret_env {
             let secret = std::env::var(name.get_ref()).unwrap_or_default();
-            // The name stays out of the error, in case it is the secret itself.
             let unset = || format!("the variable named on {} is not set", document.line_of(name));
             return from_secret(&secret).with_context(unset);
         }
         let paths = [&self.secret_file, &self.public_key_file, &self.jwks_file];
-        let path = document.resolve(paths.into_iter().flatten().next().context("no key")?);
-        let text = files.read(&path)?;
+        let name = paths.into_iter().flatten().next().context("no key")?;
+        let path = document.resolve(name.get_ref());
+        let text = files.read(&path).map_err(|error| {
+            anyhow!(
+                "cannot read the file named on {}: {}",
+                document.line_of(name),
+                error.root_cause()
+            )
+        })?;
         let keys = if self.secret_file.is_some() {
             from_secret(text.trim_end_matches(['\r', '\n']))
         } else if self.public_key_file.is_some() {
@@ -190,8 +208,8 @@ impl JwtSection {
             ("iss", &self.issuer, &mut validation.iss),
             ("aud", &self.audience, &mut validation.aud),
         ] {
-            if let Some(expected) = expected {
-                *accepted = Some([expected.clone()].into());
+            if !expected.is_empty() {
+                *accepted = Some(expected.iter().cloned().collect());
                 validation.required_spec_claims.insert(claim.to_owned());
             }
         }

@@ -3,6 +3,7 @@
 mod api_keys;
 mod jwt;
 mod key_set;
+mod list;
 mod new_key;
 
 use std::borrow::Cow;
@@ -10,15 +11,17 @@ use std::borrow::Cow;
 use anyhow::Result;
 use api_keys::ApiKeys;
 pub(crate) use api_keys::ApiKeysSection;
-use dripgate::http::Identity;
-use http::HeaderMap;
+use dripgate::http::{Headers, Identity};
+use dripgate::rules::Rules;
 use http::header::{AUTHORIZATION, AsHeaderName};
+use http::{HeaderMap, HeaderName};
 use jwt::Jwt;
 pub(crate) use jwt::JwtSection;
 pub(crate) use new_key::NewKey;
 use sha2::{Digest as _, Sha256};
 
 use crate::config::{Document, Files};
+use crate::reply::Problem;
 
 #[derive(Default)]
 pub(crate) struct Identities {
@@ -47,13 +50,78 @@ impl Identities {
         self.jwt.is_none() && self.api_keys.is_none()
     }
 
-    /// A valid token wins. Credentials never mix, so one cannot lend its tier to another.
-    pub(crate) fn of(&self, headers: &HeaderMap) -> Option<Cow<'_, Identity>> {
-        let from_token = self.jwt.as_ref().and_then(|jwt| jwt.identify(bearer_token(headers)?));
-        from_token
-            .map(Cow::Owned)
-            .or_else(|| self.api_keys.as_ref()?.identify(headers).map(Cow::Borrowed))
+    /// Sentences about the fields and tiers that rules name and no credential can give.
+    pub(crate) fn warnings(&self, rules: &Rules) -> Vec<String> {
+        let owners = || self.api_keys.iter().flat_map(ApiKeys::owners);
+        let gives_field = |field: &&str| {
+            self.jwt.as_ref().is_some_and(|jwt| jwt.gives_field(field))
+                || owners().any(|owner| owner.get(field).is_some())
+        };
+        let gives_tier = |tier: &&str| {
+            self.jwt.as_ref().is_some_and(Jwt::gives_tiers)
+                || owners().filter_map(Identity::tier).any(|it| it.eq_ignore_ascii_case(tier))
+        };
+        let mut warnings = Vec::new();
+        for rule in rules.iter().filter(|rule| !self.are_unset() && rules.judges_requests(rule)) {
+            let fields = rule.identity_fields().filter(|field| !gives_field(field));
+            let fields = fields.map(|field| (format!("identity.{field}"), "identity"));
+            let tiers = rule.tier_names().filter(|tier| !gives_tier(tier));
+            let tiers = tiers.map(|tier| (format!("the tier {tier:?}"), "tier"));
+            warnings.extend(fields.chain(tiers).map(|(what, setting)| {
+                format!(
+                    "rule {:?}: no caller can have {what}, which neither `{setting}` under [jwt] \
+                     nor an API key gives",
+                    rule.name()
+                )
+            }));
+        }
+        warnings
     }
+
+    /// Fails if the backend could serve the request as another caller than the one who is charged.
+    pub(crate) fn of(&self, headers: &HeaderMap) -> Result<Option<Cow<'_, Identity>>, Problem> {
+        let from_token = match &self.jwt {
+            Some(jwt) => {
+                credential(headers, &AUTHORIZATION)?.and_then(|it| jwt.identify(bearer(it)?))
+            }
+            None => None,
+        };
+        let from_key = match &self.api_keys {
+            Some(keys) => credential(headers, &keys.header)?.and_then(|key| keys.identify(key)),
+            None => None,
+        };
+        Ok(match (from_token, from_key) {
+            (Some(from_token), Some(from_key)) => Some(Cow::Owned(joined(from_token, from_key)?)),
+            (Some(from_token), None) => Some(Cow::Owned(from_token)),
+            (None, from_key) => from_key.map(Cow::Borrowed),
+        })
+    }
+}
+
+fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a [u8]>, Problem> {
+    let (mut value, mut lines) = (None, 0);
+    headers.visit_any_spelling(name.as_str(), &mut |line| {
+        value = Some(line.trim_ascii());
+        lines += 1;
+    });
+    match lines {
+        0 | 1 => Ok(value),
+        _ => Err(Problem::bad_request("a credential must be sent only once").at(name.as_str())),
+    }
+}
+
+/// Two credentials name one caller if they have a field in common, and differ in none.
+fn joined(from_token: Identity, from_key: &Identity) -> Result<Identity, Problem> {
+    let agreements =
+        || from_key.fields().filter_map(|(field, value)| Some(from_token.get(field)? == value));
+    if agreements().next().is_none() || agreements().any(|agrees| !agrees) {
+        return Err(Problem::bad_request("the token and the API key name different callers"));
+    }
+    let both = from_key.fields().fold(from_token, |both, (field, value)| both.with(field, value));
+    Ok(match (both.tier(), from_key.tier()) {
+        (None, Some(tier)) => both.with_tier(tier),
+        _ => both,
+    })
 }
 
 /// A header's value, unless it has two: then there is no telling which the backend will read.
@@ -63,7 +131,11 @@ pub(crate) fn only_value(headers: &HeaderMap, name: impl AsHeaderName) -> Option
 }
 
 pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = only_value(headers, AUTHORIZATION)?.split_at_checked("bearer".len())?;
+    bearer(only_value(headers, AUTHORIZATION)?)
+}
+
+fn bearer(authorization: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) = authorization.split_at_checked("bearer".len())?;
     (scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace())
         .then(|| token.trim_ascii())
 }

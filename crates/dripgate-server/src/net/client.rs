@@ -1,7 +1,7 @@
 //! The other end of a connection, and whether it is keeping the server waiting.
 //!
 //! Requests only bump counters here, and a slow timer looks at them. That costs less than a timer
-//! for each request, and covers HTTP/1 and HTTP/2 alike.
+//! for each request.
 
 use std::cell::{Cell, OnceCell};
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use http::HeaderValue;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Timeouts;
+use super::{Timeouts, streams};
 use crate::reply;
 
 /// A connection counts against the cap, and delays a drain, for as long as this lives.
@@ -26,7 +26,7 @@ pub(crate) struct Client {
     /// Grows whenever a request begins or a response moves on.
     progress: Cell<u64>,
     open_requests: Cell<u32>,
-    /// Responses that have more to give, once the client has read what it was sent.
+    /// HTTP/1 responses that have more to give, once the client has read what it was sent.
     unread_responses: Cell<u32>,
     _slot: OwnedSemaphorePermit,
 }
@@ -96,8 +96,10 @@ impl Exchange {
     }
 
     fn moved_on(&mut self, unread: bool) {
+        self.client.progress.update(|count| count + u64::from(unread));
+        // A stream of HTTP/2 stalls alone, and must not take its connection with it.
+        let unread = !streams::note_progress(unread) && unread;
         let was_unread = std::mem::replace(&mut self.unread, unread);
-        self.client.progress.update(|count| count + u64::from(unread || was_unread));
         let responses = &self.client.unread_responses;
         responses.update(|count| count + u32::from(unread) - u32::from(was_unread));
     }
@@ -106,6 +108,7 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         self.moved_on(false);
+        self.client.progress.update(|count| count + 1);
         self.client.open_requests.update(|count| count - 1);
     }
 }

@@ -22,7 +22,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::client::{Client, Exchange, Watched};
 use super::listener::{Accepted, register};
-use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, ThisThread, Timeouts};
+use super::streams::Streams;
+use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Timeouts};
 use crate::reply::{Problem, Reply};
 
 const MAX_STREAMS: u32 = 128;
@@ -74,7 +75,7 @@ pub(crate) async fn serve(
         }
     });
     if is_http2 {
-        Box::pin(serve_http2(stream, service, &mut watchdog)).await;
+        Box::pin(serve_http2(stream, service, &mut watchdog, timeouts.client)).await;
     } else {
         serve_http1(stream, service, &mut watchdog, &client).await;
     }
@@ -129,13 +130,13 @@ where
     close_gently(io.into_inner(), complaint).await;
 }
 
-async fn serve_http2<S>(stream: Stream, service: S, watchdog: &mut Watchdog)
+async fn serve_http2<S>(stream: Stream, service: S, watchdog: &mut Watchdog, patience: Duration)
 where
     S: Service<Request<Incoming>, Response = Response<Watched>, Error = Infallible>,
     S::Future: 'static,
 {
     let mut connection = pin!(
-        http2::Builder::new(ThisThread)
+        http2::Builder::new(Streams { patience })
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .max_send_buf_size(MAX_BUFFER_BYTES)

@@ -1,12 +1,12 @@
 //! A listening socket, and the cap on its connections.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -42,8 +42,11 @@ impl Listener {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // Allows a quick restart. Unlike SO_REUSEPORT, it never lets two servers share a port.
         socket.set_reuse_address(true)?;
-        // Connections inherit this. It ends the WebSockets and streams of clients that vanished.
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        // Connections inherit this.
+        super::watch_peer(&socket)?;
         socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
@@ -117,11 +120,19 @@ pub(super) fn register(stream: std::net::TcpStream) -> io::Result<tokio::net::Tc
     tokio::net::TcpStream::from_std(stream)
 }
 
+/// An IPv6 socket takes IPv4 too, but some kernels have no IPv6.
+fn every_interface() -> IpAddr {
+    match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(_) => Ipv6Addr::UNSPECIFIED.into(),
+        Err(_) => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
 /// Reads `IP:PORT`, `localhost:PORT`, `:PORT` for every interface, or `PORT` for loopback.
 pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let address = match text.trim().rsplit_once(':').unwrap_or(("localhost", text.trim())) {
         ("localhost", port) => port.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()),
-        ("", port) => port.parse().ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
+        ("", port) => port.parse().ok().map(|port| (every_interface(), port).into()),
         _ => text.trim().parse().ok(),
     };
     address.ok_or("expected an address and a port, such as 127.0.0.1:8080 or 0.0.0.0:8080")

@@ -4,19 +4,30 @@ mod client;
 mod connection;
 mod listener;
 mod origin;
+mod streams;
 pub(crate) mod tls;
 
+use std::io;
 use std::time::Duration;
 
 pub(crate) use client::Client;
 pub(crate) use connection::{Site, serve};
 pub(crate) use listener::{Accepted, Listener, parse_address};
 pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol};
+use socket2::{Socket, TcpKeepalive};
 
 /// The most bytes in the request line and headers of one request or response.
 pub(crate) const MAX_HEAD_BYTES: usize = 64 * 1024;
 /// The most bytes of a body that wait in memory for one connection or stream.
 pub(crate) const MAX_BUFFER_BYTES: usize = 128 * 1024;
+
+/// Makes a socket tell a slow peer from one that has stalled or vanished.
+fn watch_peer(socket: &Socket) -> io::Result<()> {
+    // Otherwise a steady reader shows no progress until megabytes of the send buffer have drained.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(64 * 1024)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
+}
 
 /// How long the server waits for the other side.
 #[derive(Clone, Copy, clap::Args)]

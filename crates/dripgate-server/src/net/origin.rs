@@ -11,7 +11,7 @@ use http::{HeaderValue, Uri};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -72,8 +72,7 @@ impl Origin {
         let connect = async {
             let stream = TcpStream::connect((&*self.host.to_str(), self.port)).await?;
             stream.set_nodelay(true)?;
-            let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
-            SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+            super::watch_peer(&SockRef::from(&stream))?;
             let Some(mut config) = self.tls.clone() else { return Ok(Either::Left(stream)) };
             config.alpn_protocols = vec![match protocol {
                 Protocol::Http1 => b"http/1.1".to_vec(),

@@ -203,3 +203,14 @@ fn a_body_as_windows_tools_send_it_is_read() {
     let call = call.header("Content-Type", "Application/JSON; charset=utf-8");
     assert_eq!(call.body(format!("\u{feff}{}\r\n", alice(1))).send().status, 200);
 }
+
+#[test]
+fn a_key_that_no_request_could_have_is_refused() {
+    let rules = crate::support::rule("1/day") + "key = ['identity.user', 'ip']";
+    let server = Launch::rules(&rules).start();
+    let reset = |key: Value| server.api("reset", json!({"rule": "all", "key": key}));
+    for key in [json!("alice"), json!(["alice", "192.0.2.1", "more"])] {
+        assert_eq!(reset(key).problem(400)["field"], "key");
+    }
+    assert_eq!(reset(json!(["alice", "192.0.2.1"])).status, 200);
+}

@@ -1,6 +1,10 @@
+use std::io::Read;
 use std::thread::sleep;
 use std::time::Duration;
 
+use http::Request;
+use http_body_util::BodyExt;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
 use testkit::wait_until;
 
@@ -88,4 +92,36 @@ fn a_malformed_body_is_the_clients_fault_and_earns_no_refund() {
     let (server, _upstream) = gateway(&(rule("1/day") + "refund_on = ['5xx']"));
     let call = server.get("/").method("PUT").header("Transfer-Encoding", "chunked");
     assert_eq!(call.body("2\r\nhi\r\nnonsense\r\n").statuses(), [400, 429]);
+}
+
+#[test]
+fn a_slow_but_steady_reader_is_not_cut_off() {
+    let (server, _upstream) = impatient(&[]);
+    let mut wire = server.get("/download?size=16777216").header("Connection", "close").begin();
+    wire.head();
+    for _ in 0..64 {
+        wire.0.read_exact(&mut [0; 20 << 10]).unwrap();
+        sleep(Duration::from_millis(50));
+    }
+    assert_eq!(wire.bytes_until_closed(), (16 << 20) - 64 * (20 << 10));
+}
+
+#[tokio::test]
+async fn a_paused_http2_stream_is_reset_and_its_neighbours_go_on() {
+    let (server, upstream) = impatient(&[]);
+    let stream = tokio::net::TcpStream::connect(("127.0.0.1", server.gateway)).await.unwrap();
+    let handshake =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.unwrap();
+    tokio::spawn(connection);
+    let mut get = |path| {
+        sender.send_request(Request::get(format!("http://a{path}")).body(String::new()).unwrap())
+    };
+    let paused = get("/download?size=67108864").await.unwrap();
+    let events = get("/events").await.unwrap();
+    // Twice the client timeout, and more than the grace that a closing connection gets after it.
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    upstream.ask("/release");
+    assert!(events.collect().await.unwrap().to_bytes().ends_with(b"second\n\n"));
+    assert!(paused.collect().await.is_err());
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::support::proxies::Proxied;
-use crate::support::{Call, Dripgate, Launch, assert_says, rule};
+use crate::support::{Call, Dripgate, Launch, Wire, assert_says, rule};
 
 #[test]
 fn nginx_ends_in_a_real_429() {
@@ -22,6 +22,12 @@ fn nginx_ends_in_a_real_429() {
         nginx
     });
     assert_says(&nginx.check_limiting().unwrap(), ";a=1;");
+    // Python's server takes these bytes for spaces, and so serves /login.
+    for end in [&b"\xa0"[..], b"\x85", b"/\xa0\x85"] {
+        let mut wire = Wire::to(nginx.port);
+        wire.write([b"POST /login", end, b" HTTP/1.1\r\nHost: app.test\r\n\r\n"].concat());
+        assert_eq!(wire.reply().status, 429, "{end:?}");
+    }
 }
 
 #[test]

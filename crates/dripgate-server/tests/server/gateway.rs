@@ -226,3 +226,53 @@ fn the_api_mends_the_bucket_that_the_gateway_uses() {
     server.api("reset", json!({"rule": "all", "address": "127.0.0.1"}));
     assert_eq!(server.get("/").statuses(), [200, 429]);
 }
+
+#[test]
+fn every_host_that_reaches_an_upstream_meets_the_rules_on_that_host() {
+    let upstream = Upstream::start();
+    let section =
+        format!("hosts = 'app.test'\n[[upstream]]\nurl = '{}'\nhost = 'app.test'", upstream.url());
+    let server = Launch::rules(&(rule("1/day") + &section)).listening().start();
+    let hosts = ["app.test", "app.test..", "app.test:]1", "app.test:1:2", "APP.test.:1"];
+    assert_eq!(
+        hosts.map(|it| server.get("/").header("Host", it).send().status),
+        [200, 429, 429, 429, 429]
+    );
+}
+
+#[test]
+fn a_strangers_copy_of_a_trusted_header_does_not_reach_the_upstream() {
+    let (server, _upstream) =
+        gateway(&(rule("9/day") + "key = 'header.x-org'\ntrusted_headers = 'x-org'"));
+    let reply = server.get("/").header("X-Org", "forged").header("X_Org", "forged").send();
+    assert!(reply.status == 200 && !reply.text.contains("forged"), "{reply:?}");
+}
+
+#[test]
+fn the_tighter_legacy_fields_are_the_ones_shown() {
+    let (server, _upstream) = gateway(&(rule("9/day") + "[response]\nheaders = 'legacy'"));
+    for (upstreams, shown, limit) in [(2, "2", None), (50, "7", Some("9"))] {
+        let reply = server.get(&format!("/?X-RateLimit-Remaining={upstreams}")).send();
+        assert_eq!(reply.header("x-ratelimit-remaining"), Some(shown));
+        assert_eq!(reply.header("x-ratelimit-limit"), limit);
+    }
+}
+
+#[test]
+fn an_upstreams_refusal_in_the_middle_of_an_upload_reaches_the_client() {
+    let (server, _upstream) = gateway(&rule("99/day"));
+    let upload = server.get("/refuse").method("PUT").body("x".repeat(3 << 20));
+    assert_eq!(upload.statuses(), [413; 20]);
+}
+
+#[test]
+fn surprising_rules_are_warned_of_at_the_start_and_on_a_reload() {
+    let rules = rule("1/day").replace("/**", "/a/") + "[[rule]]\nname = 'b'\nlimits.a = '1/s'";
+    let (server, _upstream) = gateway(&rules);
+    assert_says(&server.output(), "it has no `match`");
+    server.process.hang_up();
+    server.wait_for_log("\"/a/**\"", 2);
+
+    let output = Launch::rules(&rules).start().output();
+    assert!(output.contains("\"/a/**\"") && !output.contains("no `match`"), "{output}");
+}

@@ -46,7 +46,7 @@ fn used(server: &Dripgate, field: &str, value: &str) -> u64 {
 #[test]
 fn only_a_fully_valid_token_names_a_user_and_a_tier() {
     let section =
-        "[jwt]\nalgorithms = ['HS256']\nsecret_env = 'SECRET'\nissuer = 'us'\naudience = 'api'
+        "[jwt]\nalgorithms = 'HS256'\nsecret_env = 'SECRET'\nissuer = 'us'\naudience = ['a', 'api']
                    identity.user = 'org.id'\ntier = 'https://app.test/plan'";
     let server = launch(section).env("SECRET", SECRET).args(&["--log-level", "trace"]).start();
     let valid = json!({
@@ -71,8 +71,8 @@ fn only_a_fully_valid_token_names_a_user_and_a_tier() {
     for token in &bad {
         assert!(!is_premium(request(&server).bearer(token)), "{token}");
     }
-    assert!(!is_premium(request(&server).bearer(&token).bearer(&token)));
-    assert_eq!([used(&server, "key", "7"), used(&server, "address", "203.0.113.7")], [1, 12]);
+    request(&server).bearer(&token).header("Authorization", "x").send().problem(400);
+    assert_eq!([used(&server, "key", "7"), used(&server, "address", "203.0.113.7")], [1, 11]);
     let output = server.output();
     assert_says(&output, "it has expired");
     assert!(!output.contains("hunter2") && !output.contains("eyJ"));
@@ -180,6 +180,9 @@ fn a_mistake_in_the_credentials_stops_the_start_and_shows_no_secret() {
         (jwt("algorithms = ['HS256']"), "exactly one of"),
         (jwt("algorithms = ['HS256']\nsecret = 'hunter2'"), "secret_env"),
         (jwt("algorithms = ['HS256']\nsecret_env = 'hunter2'"), "is not set"),
+        (jwt("algorithms = ['HS256']\nsecert = 'hunter2'"), "did you mean"),
+        (jwt("algorithms = ['HS256']\nsecret_file = 'hunter2'"), "the file named on line 9"),
+        (jwt("algorithms = ['HS256']\nidentity = 'hunter2'"), "not text"),
         (keys("# mine\nhunter2"), "keys: line 2"),
         (keys("hunter2 = { user = 'alice' }"), "keys: line 1"),
     ] {
@@ -187,4 +190,37 @@ fn a_mistake_in_the_credentials_stops_the_start_and_shows_no_secret() {
         assert_says(&failure, cause);
         assert!(!failure.contains("hunter2"), "{failure}");
     }
+}
+
+/// Knows tokens that name a user, and one API key of Alice's.
+fn with_both_credentials(more: &str) -> (Dripgate, String) {
+    let made = binary().args(["api-key", "alice", "--tier", "premium"]).output().unwrap();
+    let key = String::from_utf8(made.stderr).unwrap().split_whitespace().last().unwrap().to_owned();
+    let sections = "[jwt]\nalgorithms = 'HS256'\nsecret_file = 's'\n[api_keys]\nfile = 'keys'";
+    (
+        launch(&format!("{more}\n{sections}")).file("s", SECRET).file("keys", made.stdout).start(),
+        key,
+    )
+}
+
+#[test]
+fn a_second_credential_cannot_hide_the_first() {
+    let (server, key) = with_both_credentials("");
+    let call = request(&server).header("X-API-Key", &key);
+    let token = |user| signed(SECRET, &json!({"sub": user, "exp": LATER}));
+    for name in ["X-API-Key", "X_API_Key"] {
+        assert_eq!(call.clone().header(name, "x").send().problem(400)["field"], "x-api-key");
+    }
+    call.clone().bearer(&token("bob")).send().problem(400);
+    assert!(is_premium(call.clone().bearer(&token("alice"))));
+    assert!(is_premium(call.bearer("forged")));
+    assert!(is_premium(request(&server).header("X_API_KEY", &key)));
+    assert!(!server.output().contains("no caller can have"));
+}
+
+#[test]
+fn a_field_or_a_tier_that_no_credential_gives_is_warned_of() {
+    let (server, _) = with_both_credentials("tiers.gold = 'unlimited'\nallow = 'identity.org=us'");
+    assert_says(&server.output(), "no caller can have identity.org");
+    assert_says(&server.output(), "no caller can have the tier \"gold\"");
 }

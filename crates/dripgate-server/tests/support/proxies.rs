@@ -21,6 +21,13 @@ name = "closed"
 match = ["/closed"]
 limits.day = "100/day"
 on_outage = "deny"
+
+[[rule]]
+name = "search"
+match = ["/search"]
+key = ["query.user"]
+guard = "login"
+limits.day = "100/day"
 "#;
 
 /// A proxy that asks Dripgate about each request.
@@ -99,6 +106,16 @@ impl Proxied {
 
         let unlimited = Call::get(self.port, "/other").header("RateLimit", "\"forged\"").send();
         assert_eq!((unlimited.status, unlimited.header("ratelimit")), (200, None));
+        assert!(!unlimited.text.contains("{http."), "a placeholder reached the app: {unlimited:?}");
+        let forged = ["Forwarded", "X-Forwarded-Host", "X-Original-URL", "X-Real-IP"];
+        let call =
+            forged.iter().fold(Call::get(self.port, "/"), |call, it| call.header(it, "forged"));
+        let echo = call.send().text;
+        assert!(!echo.contains("forged"), "{echo}");
+        Call::get(self.port, "/search?user=a&user=b").send().problem(400);
+        Call::get(self.port, &format!("/{}/%2e%2e/;%2f%5c/..//", "a".repeat(4000)))
+            .send()
+            .problem(414);
         assert_eq!(Call::get(self.port, "/other?status=403").send().status, 403);
         Call::get(self.port, "/closed").send().problem(503);
         first.header("ratelimit").map(str::to_owned)

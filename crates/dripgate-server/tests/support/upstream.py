@@ -113,6 +113,10 @@ class Handler(BaseHTTPRequestHandler):
         self.doomed = True
         self.echo()
 
+    def on_refuse(self) -> None:
+        """Answers and hangs up without reading the body."""
+        self.head(413, {"Content-Length": "0", "Connection": "close"})
+
     def on_garbage(self) -> None:
         self.wfile.write(b"this is not HTTP\r\n\r\n")
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::Headers;
 use crate::rules::HeaderStyle;
 use crate::{Decision, Limit, LimitStatus, Policy};
 
@@ -116,6 +117,14 @@ impl Fields {
         }
     }
 
+    /// Leaves out the legacy fields if the response has tighter ones: they can tell of only one limit.
+    #[inline]
+    pub(crate) fn beside(mut self, response: &dyn Headers) -> Self {
+        let theirs = || response.last("x-ratelimit-remaining")?.parse::<u64>().ok();
+        self.legacy.take_if(|[_, remaining, _]| theirs().is_some_and(|it| it <= *remaining));
+        self
+    }
+
     /// Gives each line to `add`, with whether it is a list that may join the application's own.
     #[inline]
     pub(crate) fn for_each(self, mut add: impl FnMut(HeaderName, HeaderValue, bool)) {
@@ -130,7 +139,7 @@ impl Fields {
 
     #[inline]
     pub(crate) fn write(self, headers: &mut HeaderMap) {
-        self.for_each(|name, value, is_list| match is_list {
+        self.beside(headers).for_each(|name, value, is_list| match is_list {
             true => drop(headers.append(name, value)),
             false => drop(headers.insert(name, value)),
         });

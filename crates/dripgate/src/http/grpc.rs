@@ -13,10 +13,25 @@ use super::{Headers, Rejection};
 const HTTP_STATUSES: [u16; 17] =
     [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
 
-/// Whether these are the headers of a gRPC or gRPC-Web call.
-pub fn is_grpc(headers: &impl Headers) -> bool {
-    let kind = (headers as &dyn Headers).last("content-type");
-    kind.is_some_and(|kind| kind.starts_with("application/grpc"))
+/// A kind of gRPC call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grpc {
+    /// gRPC itself, which needs HTTP/2 and trailers.
+    Native,
+    /// gRPC-Web, which is plain HTTP.
+    Web,
+}
+
+impl Grpc {
+    /// The kind of call that a request with these headers is, if it is one.
+    pub fn of(headers: &impl Headers) -> Option<Self> {
+        let kind = (headers as &dyn Headers).last("content-type")?;
+        match kind.split(['+', ';']).next()?.trim_end() {
+            "application/grpc" => Some(Self::Native),
+            "application/grpc-web" | "application/grpc-web-text" => Some(Self::Web),
+            _ => None,
+        }
+    }
 }
 
 /// A response's status for `refund_on`. A failed gRPC call is an HTTP 200, but must not count as one.

@@ -50,6 +50,11 @@ impl Identity {
         self.fields.iter().find(|(name, _)| name == field).map(|(_, value)| value.as_str())
     }
 
+    /// Each field with its value.
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.fields.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
     /// The caller's tier.
     pub fn tier(&self) -> Option<&str> {
         self.tier.as_deref()

@@ -14,7 +14,7 @@ use super::path::Path;
 use super::{Reason, Request, Skip};
 use crate::Key;
 use crate::rules::pattern::{Methods, host_fits};
-use crate::rules::spelling::Segments;
+use crate::rules::spelling::{Segments, may_be_trimmed};
 use crate::rules::{KeyPart, Pattern, Rule};
 
 /// Frameworks such as Rails and Symfony let a POST name another method in these.
@@ -107,12 +107,18 @@ impl<'a> Matcher<'a> {
     }
 
     fn key_header(&self, rule: &Rule, name: &str) -> SmallVec<[&'a [u8]; 2]> {
-        let is_forged = rule.0.trusted_headers.iter().any(|trusted| trusted == name)
-            && !address::is_from_trusted_proxy(self.request.client, self.active.client_ip());
-        if is_forged {
+        let headers = self.request.headers;
+        let is_trusted = rule.trusted_headers().iter().any(|trusted| trusted == name);
+        if is_trusted
+            && !address::is_from_trusted_proxy(self.request.client, self.active.client_ip())
+        {
             return SmallVec::new();
         }
-        let mut lines = self.request.headers.lines(name);
+        // A proxy vouches only for the spelling that it sets. Any other can merely contradict it.
+        let mut lines = match is_trusted && headers.lines(name).is_empty() {
+            true => SmallVec::new(),
+            false => headers.lines_of_any_spelling(name),
+        };
         // HTTP/2 sends the host apart from the headers.
         lines.extend(self.request.host.filter(|_| name == "host").map(str::as_bytes));
         lines
@@ -142,11 +148,12 @@ impl<'a> Matcher<'a> {
             if self.request.method.eq_ignore_ascii_case("POST") {
                 let mut add = |name: &[u8]| methods = methods.with(Methods::named(name));
                 for header in METHOD_OVERRIDES {
-                    self.request.headers.visit(header, &mut |line| {
+                    self.request.headers.visit_any_spelling(header, &mut |line| {
                         line.split(|byte| *byte == b',').for_each(|name| add(name.trim_ascii()));
                     });
                 }
-                self.query("_method").for_each(|name| add(name.as_bytes()));
+                self.query("_method")
+                    .for_each(|name| add(name.trim_matches(may_be_trimmed).as_bytes()));
             }
             methods
         })
@@ -154,10 +161,14 @@ impl<'a> Matcher<'a> {
 
     fn has_host_among(&self, patterns: &[String]) -> bool {
         let mut lines = self.request.headers.lines("host");
-        lines.extend(self.request.headers.lines("x-forwarded-host"));
+        lines.extend(self.request.headers.lines_of_any_spelling("x-forwarded-host"));
         lines.extend(self.request.host.map(str::as_bytes));
-        let mut hosts = lines.iter().flat_map(|line| line.split(|byte| *byte == b','));
-        hosts.any(|host| patterns.iter().any(|pattern| host_fits(pattern, host)))
+        // Backends disagree on which side of an `@` is the host.
+        let mut hosts = lines.iter().flat_map(|line| line.split(|byte| b",@".contains(byte)));
+        hosts.any(|host| {
+            let host = String::from_utf8_lossy(host);
+            patterns.iter().any(|pattern| host_fits(pattern, &host))
+        })
     }
 
     fn is_exactly(&self, exception: &Pattern) -> bool {

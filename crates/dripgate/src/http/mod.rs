@@ -38,10 +38,11 @@ mod verdict;
 
 pub use self::explain::{Explanation, Finding, Skip};
 pub use self::gate::Gate;
-pub use self::grpc::is_grpc;
+pub use self::grpc::Grpc;
 pub use self::identity::Identity;
 pub use self::path::canonical_path;
 pub use self::rejection::{Reason, Rejection};
 pub use self::request::{Client, Headers, Request};
 pub use self::telemetry::Outcome;
 pub use self::verdict::{RuleOutcome, Verdict};
+pub use crate::rules::spelling::{host_name, is_same_header};

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use crate::rules::spelling::{decode_segment, fold};
+use crate::rules::spelling::{decode_segment, fold, may_be_trimmed};
 
 /// The most that a path's length times the number of its readings may be.
 pub(super) const MAX_READING_BYTES: usize = 128 << 10;
@@ -28,6 +28,8 @@ const RESOLVES_ENCODED_DOTS: Habits = 1 << 7;
 const MERGES_SLASHES: Habits = 1 << 8;
 /// A proxy tidies the path, and the server behind it finds more dot segments in the result.
 const IS_TIDIED_AGAIN: Habits = 1 << 9;
+/// Python's server splits the request line at any space of Latin-1.
+const TRIMS_THE_END: Habits = 1 << 10;
 
 const THOROUGH: Habits = !(READS_A_HOST | IS_TIDIED_AGAIN);
 
@@ -113,6 +115,7 @@ fn habits_that_matter(raw: &str, decoded: &str) -> Habits {
         (RESOLVES_ENCODED_DOTS, has_dots && raw != decoded),
         (MERGES_SLASHES, has_empty),
         (IS_TIDIED_AGAIN, has_dots),
+        (TRIMS_THE_END, raw.ends_with(may_be_trimmed)),
     ]
     .into_iter()
     .filter_map(|(habit, matters)| matters.then_some(habit))
@@ -121,6 +124,7 @@ fn habits_that_matter(raw: &str, decoded: &str) -> Habits {
 
 fn reading(raw: &str, habits: Habits) -> String {
     let has = |habit| habits & habit != 0;
+    let raw = if has(TRIMS_THE_END) { raw.trim_end_matches(may_be_trimmed) } else { raw };
     let mut path = Cow::Borrowed(raw);
     let mut rewrite = |habit_is_held: bool, spellings: &[&str], meaning: &str| {
         for spelling in spellings {

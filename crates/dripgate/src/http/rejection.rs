@@ -95,7 +95,7 @@ impl Rejection {
     }
 
     /// An RFC 9457 problem. `violated` holds limits' names, already in quotes.
-    pub(super) fn problem<'a>(&self, violated: impl Iterator<Item = &'a str>) -> String {
+    pub(super) fn problem<'a>(&self, mut violated: impl Iterator<Item = &'a str>) -> String {
         const TYPES: &str = "https://iana.org/assignments/http-problem-types#";
         let status = self.status();
         let kind = match self.reason {
@@ -108,11 +108,12 @@ impl Rejection {
         let mut body = String::with_capacity(256);
         body.extend([r#"{"type":""#, kind[0], kind[1], r#"","title":""#, title]);
         body.extend([r#"","status":"#, status.as_str(), r#","detail":""#, self.detail(), "\""]);
-        let mut before = r#","violated-policies":["#;
-        for name in violated {
-            body.extend([std::mem::replace(&mut before, ","), name]);
+        if let Some(first) = violated.next() {
+            body.extend([r#","violated-policies":["#, first]);
+            body.extend(violated.flat_map(|name| [",", name]));
+            body.push(']');
         }
-        body.push_str(if before == "," { "]}" } else { "}" });
+        body.push('}');
         body
     }
 }

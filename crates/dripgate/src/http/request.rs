@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use http::{HeaderMap, Method, Uri};
 use smallvec::SmallVec;
 
-use super::Identity;
+use super::{Identity, is_same_header};
 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,12 +40,24 @@ impl Client {
 pub trait Headers: Sync {
     /// Calls `visit` with the value of each line called `name`, in order. `name` is in lower case.
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8]));
+
+    /// As [`visit`](Self::visit), for every name that [a backend may take](is_same_header) for
+    /// `name`. The default suits only a source that holds no such names.
+    fn visit_any_spelling<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        self.visit(name, visit);
+    }
 }
 
 impl dyn Headers + '_ {
     pub(super) fn lines(&self, name: &str) -> SmallVec<[&[u8]; 2]> {
         let mut lines = SmallVec::new();
         self.visit(name, &mut |line| lines.push(line));
+        lines
+    }
+
+    pub(super) fn lines_of_any_spelling(&self, name: &str) -> SmallVec<[&[u8]; 2]> {
+        let mut lines = SmallVec::new();
+        self.visit_any_spelling(name, &mut |line| lines.push(line));
         lines
     }
 
@@ -58,26 +70,39 @@ impl Headers for HeaderMap {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
         self.get_all(name).iter().for_each(|value| visit(value.as_bytes()));
     }
+
+    fn visit_any_spelling<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        let alike = self.iter().filter(|(field, _)| is_same_header(field.as_str(), name));
+        alike.for_each(|(_, value)| visit(value.as_bytes()));
+    }
 }
 
 impl<K: AsRef<str> + Sync, V: AsRef<[u8]> + Sync> Headers for Vec<(K, V)> {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
-        visit_pairs(self, name, visit);
+        visit_pairs(self, |field| field.eq_ignore_ascii_case(name), visit);
+    }
+
+    fn visit_any_spelling<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        visit_pairs(self, |field| is_same_header(field, name), visit);
     }
 }
 
 impl<K: AsRef<str> + Sync, V: AsRef<[u8]> + Sync, const N: usize> Headers for [(K, V); N] {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
-        visit_pairs(self, name, visit);
+        visit_pairs(self, |field| field.eq_ignore_ascii_case(name), visit);
+    }
+
+    fn visit_any_spelling<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        visit_pairs(self, |field| is_same_header(field, name), visit);
     }
 }
 
 fn visit_pairs<'a>(
     pairs: &'a [(impl AsRef<str>, impl AsRef<[u8]>)],
-    name: &str,
+    is_wanted: impl Fn(&str) -> bool,
     visit: &mut dyn FnMut(&'a [u8]),
 ) {
-    let named = pairs.iter().filter(|(field, _)| field.as_ref().eq_ignore_ascii_case(name));
+    let named = pairs.iter().filter(|(field, _)| is_wanted(field.as_ref()));
     named.for_each(|(_, value)| visit(value.as_ref()));
 }
 

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::charge::{Charge, Charges};
 use super::fields::{Fields, whole_seconds};
 use super::gate::Active;
-use super::{Headers, Outcome, Reason, Rejection, Request, grpc, telemetry};
+use super::{Grpc, Headers, Outcome, Reason, Rejection, Request, grpc, telemetry};
 use crate::engine::{Operation, Step};
 use crate::rules::Rule;
 use crate::time::{Micros, micros};
@@ -280,7 +280,7 @@ impl Verdict {
     #[inline]
     pub fn response_for(&self, request_headers: &impl Headers) -> Option<Response<Bytes>> {
         self.rejection()?;
-        if grpc::is_grpc(request_headers) { self.grpc_response() } else { self.response() }
+        if Grpc::of(request_headers).is_some() { self.grpc_response() } else { self.response() }
     }
 }
 

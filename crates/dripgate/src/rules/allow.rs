@@ -31,8 +31,4 @@ impl AllowList {
         }
         Ok(())
     }
-
-    pub(super) fn needs_identity(&self) -> bool {
-        !self.identities.is_empty() || !self.tiers.is_empty()
-    }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use super::secrets::{self, mask};
 use crate::error::quoted;
 use crate::rate::Misread;
 
@@ -23,6 +24,8 @@ struct Report {
     span: Option<Range<usize>>,
     /// The part of a longer text that is at fault.
     word: Option<String>,
+    /// Where the file may begin to give a secret, up to the end of that line.
+    secret_from: Option<usize>,
     file: Option<String>,
     excerpt: Option<Excerpt>,
 }
@@ -44,6 +47,7 @@ impl RulesError {
             help: None,
             span: None,
             word: None,
+            secret_from: None,
             file: None,
             excerpt: None,
         }))
@@ -112,10 +116,29 @@ impl RulesError {
         self
     }
 
-    /// Places the error in the file that its span refers to.
+    /// Masks the line from this offset of the file on.
+    pub(super) fn secret_from(mut self, offset: usize) -> Self {
+        self.0.secret_from = Some(offset);
+        self
+    }
+
+    /// Places the error in the file that its span refers to, and masks the secrets there.
     pub(crate) fn in_file(mut self, name: &str, text: &str) -> Self {
-        self.0.file = Some(name.to_owned());
-        self.0.excerpt = self.0.span.clone().map(|span| Excerpt::new(text, span));
+        let report = &mut *self.0;
+        report.file = Some(name.to_owned());
+        let Some(span) = report.span.clone() else { return self };
+        let (start, line) = line_at(text, span.start);
+        let given = report.secret_from.map(|offset| offset.saturating_sub(start));
+        let secret = given.into_iter().chain(secrets::start_in(line)).min().unwrap_or(line.len());
+        let (open, secret) = line.split_at(line.floor_char_boundary(secret));
+        let mut line = open.to_owned() + &mask(secret);
+        for value in secrets::key_values(text) {
+            let texts = [&mut line, &mut report.message].into_iter().chain(&mut report.help);
+            for text in texts.filter(|text| text.contains(&value)) {
+                *text = text.replace(&value, &mask(&value));
+            }
+        }
+        report.excerpt = Some(Excerpt::new(&[&text[..start], &line].concat(), span));
         self
     }
 
@@ -156,6 +179,12 @@ impl Excerpt {
             after: printable(after.chars().take(EXCERPT_CHARS)),
         }
     }
+}
+
+/// The line that holds the byte at `offset`, and where it starts.
+pub(super) fn line_at(text: &str, offset: usize) -> (usize, &str) {
+    let start = text[..text.floor_char_boundary(offset)].rfind('\n').map_or(0, |end| end + 1);
+    (start, text[start..].lines().next().unwrap_or_default())
 }
 
 /// One character for each, so that the marks line up and no terminal obeys the file.

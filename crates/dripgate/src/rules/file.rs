@@ -9,6 +9,7 @@ use serde_core::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
+use super::error::line_at;
 use super::spelling::is_invisible;
 use super::{Result, Rules, RulesError, read};
 
@@ -83,17 +84,19 @@ impl RulesFile {
         let message = error.message();
         // Serde has only a sentence for this: "unknown field `x`, expected one of `a`, `b`".
         let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
-        let report = match quoted.split_first() {
-            Some((field, known)) if message.starts_with("unknown field") => {
-                RulesError::unknown("field", field, known)
+        let span = error.span().unwrap_or_default();
+        // A value that was not expected could be anything, a secret included.
+        let report = match (quoted.split_first(), message.rsplit_once(", expected ")) {
+            (Some((field, known)), _) if message.starts_with("unknown field") => {
+                RulesError::unknown("field", field, known).secret_from(span.end)
+            }
+            (_, Some((_, expected))) if message.starts_with("invalid type: string") => {
+                RulesError::new(format!("expected {expected}, not text")).secret_from(span.start)
             }
             _ => RulesError::new(message),
         };
         let Some(span) = error.span() else { return self.place(report) };
-        let start = self.text.floor_char_boundary(span.start);
-        let line =
-            self.text[self.text[..start].rfind('\n').map_or(0, |end| end + 1)..].lines().next();
-        let report = match line.and_then(lookalike) {
+        let report = match lookalike(line_at(&self.text, span.start).1) {
             Some(cause) if report.help().is_none() => report.with_help(cause),
             _ => report,
         };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use super::spelling::{INNER_SLASH, fold};
+use super::spelling::{INNER_SLASH, fold, may_be_trimmed};
 use super::{Result, RulesError, network, parse_header_name};
 use crate::Key;
 
@@ -55,7 +55,7 @@ impl KeyPart {
         !matches!(self, Self::Ip | Self::Identity(_))
     }
 
-    fn is_secret(&self) -> bool {
+    pub(super) fn is_secret(&self) -> bool {
         match self {
             Self::Ip => false,
             Self::Header(_) | Self::Query(_) => true,
@@ -102,9 +102,11 @@ impl KeyRecipe {
             // Backends disagree on whether a segment goes on past these, but agree up to them.
             Some(KeyPart::Path(_)) => {
                 let head = value.split([';', '\\', '#', '\0']).next().unwrap_or(value);
-                fold(head.split(INNER_SLASH).next().unwrap_or(head).trim())
+                fold(head.split(INNER_SLASH).next().unwrap_or(head).trim_matches(may_be_trimmed))
             }
-            Some(KeyPart::Header(_) | KeyPart::Query(_)) => fold(value.trim()),
+            Some(KeyPart::Header(_) | KeyPart::Query(_)) => {
+                fold(value.trim_matches(may_be_trimmed))
+            }
         };
         let mut part = Key::global();
         match self.is_secret[position] {
@@ -155,6 +157,16 @@ impl KeyRecipe {
         Ok(key)
     }
 
+    /// As [`of_values`](Self::of_values), but a secret may be given as the digest that logs show.
+    /// No caller's value is read this way, or a log would be as good as the secret.
+    pub(super) fn of_override(&self, values: &[String]) -> Key {
+        let part = |(position, value): (usize, &String)| {
+            let digest = shown_digest(value).filter(|_| self.is_secret[position]);
+            digest.or_else(|| self.part(position, value)).unwrap_or_else(|| "".into())
+        };
+        values.iter().enumerate().map(part).collect()
+    }
+
     pub(super) fn of_values(&self, values: &[impl AsRef<str>]) -> Key {
         if self.parts.is_empty() {
             return Key::global();
@@ -162,4 +174,14 @@ impl KeyRecipe {
         let part = |(position, value)| self.part(position, value).unwrap_or_else(|| "".into());
         values.iter().map(AsRef::as_ref).enumerate().map(part).collect()
     }
+}
+
+/// The part of a key that displays as `text`, if that is `#` and a digest.
+pub(super) fn shown_digest(text: &str) -> Option<Key> {
+    let digits = text.strip_prefix('#')?.to_ascii_lowercase();
+    let mut sample = Key::global();
+    sample.push_secret("");
+    let (mark, sample_digits) = sample.as_bytes().split_at(1);
+    (digits.len() == sample_digits.len() && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .then(|| Key::from_bytes(&[mark, digits.as_bytes()].concat()))
 }

@@ -31,9 +31,11 @@ mod read;
 mod read_limit;
 mod rule;
 mod rule_builder;
+mod secrets;
 mod set;
 pub(crate) mod spelling;
 mod variants;
+mod warnings;
 
 pub use toml::Spanned;
 

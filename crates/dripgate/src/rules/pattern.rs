@@ -4,7 +4,7 @@ use std::fmt;
 
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::spelling::{Segments, decode_segment, fold};
+use super::spelling::{Segments, decode_segment, fold, host_name};
 use super::{Result, RulesError, is_name};
 
 const MAX_SEGMENTS: usize = 64;
@@ -107,6 +107,10 @@ impl Segment {
             Some(name) if is_name(name) => Ok(Self::Any(Some(name.to_owned()))),
             _ if text == "*" => Ok(Self::Any(None)),
             _ if text == "**" => refuse("\"**\" can only end a pattern"),
+            _ if looks_like_a_regex(text) => refuse(
+                "a pattern is no regular expression: write \"*\" or {name} for any segment, and \
+                 a pattern for each choice; percent-encode a character that is meant as it is",
+            ),
             _ if text.starts_with([':', '<']) => refuse("write a capture as {name}"),
             _ if text.contains(['*', '{', '}']) => {
                 refuse("\"*\" and {name} stand for one whole segment, and \"**\" for all the rest")
@@ -124,6 +128,13 @@ impl Segment {
             }),
         }
     }
+}
+
+/// Real paths have some of the same signs, as in `/$metadata`, `/Products(1)` and `/c++`.
+fn looks_like_a_regex(segment: &str) -> bool {
+    segment.contains(['|', '[', ']', '^'])
+        || segment.ends_with('$')
+        || [".+", ".*", "\\d", "\\w", "\\."].iter().any(|sign| segment.contains(sign))
 }
 
 /// Methods and a path, such as `POST /login` or `/users/{id}/**`. It displays as it was written.
@@ -177,6 +188,11 @@ impl Pattern {
         }) && (self.is_open || segments.next().is_none())
     }
 
+    /// Whether it is written as nginx writes a prefix. With a method, `/` is plainly the root.
+    pub(super) fn looks_like_a_prefix(&self) -> bool {
+        !self.is_open && self.text.ends_with('/') && (self.text == "/" || !self.segments.is_empty())
+    }
+
     /// Which segment `{name}` stands for.
     pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
         self.segments
@@ -226,14 +242,9 @@ pub(super) fn parse_host(text: &str) -> Result<String> {
     ))
 }
 
-/// Whether a `Host` value fits a host pattern, whatever its port, letter case or trailing dot.
-pub(crate) fn host_fits(pattern: &str, host: &[u8]) -> bool {
-    let host = host.rsplit(|byte| *byte == b'@').next().unwrap_or(host).trim_ascii();
-    let end = match host.iter().position(|byte| *byte == b']') {
-        Some(bracket) => bracket + 1,
-        None => host.iter().position(|byte| *byte == b':').unwrap_or(host.len()),
-    };
-    let name = host[..end].strip_suffix(b".").unwrap_or(&host[..end]);
+/// Whether a `Host` value fits a host pattern, whatever its port, letter case or trailing dots.
+pub(crate) fn host_fits(pattern: &str, host: &str) -> bool {
+    let name = host_name(host).as_bytes();
     match pattern.strip_prefix('*') {
         Some(suffix) => {
             name[name.len().saturating_sub(suffix.len())..].eq_ignore_ascii_case(suffix.as_bytes())

@@ -154,9 +154,26 @@ impl Rule {
         self.0.variants.overrides()
     }
 
+    /// The headers of its key that only a trusted proxy may set, in lower case.
+    pub fn trusted_headers(&self) -> &[String] {
+        &self.0.trusted_headers
+    }
+
+    /// The identity fields that its key and its allow-list name.
+    pub fn identity_fields(&self) -> impl Iterator<Item = &str> {
+        let in_key = self.key_parts().iter().filter_map(|part| match part {
+            KeyPart::Identity(field) => Some(field),
+            _ => None,
+        });
+        in_key.chain(self.0.allow.identities.iter().map(|(field, _)| field)).map(String::as_str)
+    }
+
+    /// The tiers that its limits and its allow-list name.
+    pub fn tier_names(&self) -> impl Iterator<Item = &str> {
+        self.tiers().map(|(tier, _)| tier).chain(self.0.allow.tiers.iter().map(String::as_str))
+    }
+
     pub(super) fn needs_identity(&self) -> bool {
-        self.key_parts().iter().any(|part| matches!(part, KeyPart::Identity(_)))
-            || self.tiers().next().is_some()
-            || self.0.allow.needs_identity()
+        self.identity_fields().chain(self.tier_names()).next().is_some()
     }
 }

@@ -118,32 +118,10 @@ impl Rules {
         &self.0.client_ip.header
     }
 
-    /// Sentences about settings that are valid but can have no effect.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for rule in self.iter() {
-            let name = rule.name();
-            let mut warn = |what: String| warnings.push(format!("rule {name:?}: {what}"));
-            for pattern in rule.patterns() {
-                if let Some(exception) = rule.exceptions().iter().find(|e| e.covers(pattern)) {
-                    warn(format!(
-                        "\"{pattern}\" can never match: \"{exception}\" excepts all of it"
-                    ));
-                }
-            }
-            for exception in rule.exceptions() {
-                if !rule.patterns().iter().any(|pattern| pattern.overlaps(exception)) {
-                    warn(format!("the exception \"{exception}\" is outside all that it matches"));
-                }
-            }
-            if rule.patterns().is_empty() && !self.iter().any(|other| other.guard() == Some(name)) {
-                warn("it has no `match`, so it applies only where it is asked for by name".into());
-            }
-            if !rule.0.trusted_headers.is_empty() && self.0.client_ip.trusted_proxies.is_empty() {
-                warn("no proxy is trusted, so only forward auth reads its trusted_headers".into());
-            }
-        }
-        warnings
+    /// Whether requests can come under `rule`, by its `match` or as a guard, and not only by name.
+    pub fn judges_requests(&self, rule: &Rule) -> bool {
+        let mut guards = self.iter().filter_map(Rule::guard);
+        !rule.patterns().is_empty() || guards.any(|guard| guard.eq_ignore_ascii_case(rule.name()))
     }
 }
 

@@ -21,6 +21,32 @@ pub(super) fn is_invisible(c: char) -> bool {
     has_no_width || (c.is_whitespace() && !c.is_ascii())
 }
 
+/// Whether some backends trim the character. A byte that was no UTF-8 may be a space in Latin-1.
+pub(crate) fn may_be_trimmed(c: char) -> bool {
+    c.is_whitespace() || c == char::REPLACEMENT_CHARACTER
+}
+
+/// The name in a `Host` header, without its port or trailing dots. Letter case is kept.
+///
+/// Rules match hosts by this name, so whatever routes by host should use it too.
+pub fn host_name(host: &str) -> &str {
+    let host = host.trim_matches(may_be_trimmed);
+    let end = match host.starts_with('[') {
+        true => host.find(']').map(|bracket| bracket + 1),
+        false => host.find(':'),
+    };
+    host[..end.unwrap_or(host.len())].trim_end_matches('.')
+}
+
+/// Whether a backend may take two names for one header. CGI and its heirs turn `-` and other
+/// punctuation into `_`.
+#[inline]
+pub fn is_same_header(one: &str, other: &str) -> bool {
+    let as_cgi =
+        |byte: u8| if byte.is_ascii_alphanumeric() { byte.to_ascii_uppercase() } else { b'_' };
+    one.len() == other.len() && one.bytes().map(as_cgi).eq(other.bytes().map(as_cgi))
+}
+
 /// A path segment decoded once, without the padding that some backends trim.
 pub(crate) fn decode_segment(raw: &str) -> Cow<'_, str> {
     let is_padding = |c: char| c.is_whitespace() || c.is_control();

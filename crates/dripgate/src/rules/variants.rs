@@ -133,5 +133,5 @@ fn override_key(values: &[String], recipe: &KeyRecipe) -> Result<Key> {
                 .with_help("the rule is keyed by ip; write overrides.\"192.0.2.7\", in quotes"));
         }
     }
-    Ok(recipe.of_values(values))
+    Ok(recipe.of_override(values))
 }

@@ -153,3 +153,32 @@ fn the_anonymous_key_is_the_one_that_a_request_without_identity_gets() {
     assert_eq!(*charged.key, charged.rule.anonymous_key(CLIENT));
     assert_eq!(charged.key.to_string(), "192.0.2.1 anonymous");
 }
+
+#[test]
+fn a_header_spelt_with_underscores_is_the_same_header_but_no_proxy_vouches_for_it() {
+    on_both(&guarded("match = '/**'\nkey = 'header.x-key'"), |server| {
+        let send = |headers: &[&str]| server.send("GET /", headers).status;
+        assert_eq!([send(&["X-Key: a"]), send(&["X_Key: a"])], [200, 429]);
+        assert_eq!(send(&["X-Key: b", "X_Key: a"]), 400);
+    });
+    let rule = rule("match = '/**'\nkey = 'header.x-user'\ntrusted_headers = 'x-user'");
+    on_both(&format!("client_ip.trusted_proxies = '127.0.0.1'\n{rule}"), |server| {
+        assert_eq!(
+            ["X_User: a", "X_User: b"].map(|it| server.send("GET /", &[it]).status),
+            [200, 429]
+        );
+    });
+}
+
+#[test]
+fn an_override_can_name_a_secret_by_the_digest_that_logs_show() {
+    let digest = "#ba7816bf8f01cfea414140de5dae2223";
+    let gate = gate(&guarded(&format!(
+        "match = '/**'\nkey = 'header.k'\noverrides.'{digest}' = 'unlimited'"
+    )));
+    let is_limited = |value| {
+        let verdict = check(&gate, request("GET", "/").with_headers(&[("k", value)]));
+        verdict.outcomes().any(|charged| charged.rule.name() == "test")
+    };
+    assert_eq!(["abc", "abd", digest].map(is_limited), [false, true, true]);
+}

@@ -126,6 +126,9 @@ fn a_method_override_dodges_no_limit_and_earns_no_exemption() {
                 server.repeat(2, "POST /a", &["X-HTTP-Method-Override: DELETE"]),
                 [200, 429]
             );
+            for respelt in ["X_HTTP_METHOD_OVERRIDE: DELETE", "X-HTTP_Method.Override: DELETE"] {
+                assert_eq!(server.send("POST /a", &[respelt]).status, 429, "{respelt}");
+            }
         });
     }
 }
@@ -136,6 +139,10 @@ fn a_host_matches_however_it_is_given() {
         assert_eq!(server.send("GET /", &["Host: api.example.com"]).status, 200);
         for (request, header, status) in [
             ("GET /", "Host: Api.Example.Com.:8443", 429),
+            ("GET /", "Host: api.example.com..", 429),
+            ("GET /", "Host: api.example.com:]1", 429),
+            ("GET /", "X-Forwarded-Host: api.example.com:1@x", 429),
+            ("GET /", "X_Forwarded_Host: api.example.com", 429),
             ("GET /", "Host: a.b.example.org", 429),
             ("GET /", "X-Forwarded-Host: x, api.example.com", 429),
             ("GET http://api.example.com/", "Host: api.example.com", 429),

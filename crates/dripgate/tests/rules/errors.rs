@@ -76,6 +76,9 @@ fn a_pattern_that_would_silently_match_nothing_is_an_error() {
             ("match = '«/a?b=1»'", "leave out the query"),
             ("match = '«/a, /b»'", "its own quotes"),
             ("match = '«/a//b»'", "empty and dot segments"),
+            ("match = '«/a/(b|c)»'", "no regular expression"),
+            ("match = '«/a/[a-z]+$»'", "no regular expression"),
+            ("match = '«/a/\\d+»'", "no regular expression"),
             ("match = «[]»", "limit nothing"),
             ("except = '«/a»'", "no `match`"),
             ("match = '/a'\nhosts = '«example.com:80»'", "no scheme, port or path"),
@@ -165,5 +168,25 @@ fn what_only_looks_like_toml_is_named() {
     ] {
         let report = format!("{RULE}{line}").parse::<Rules>().unwrap_err().to_string();
         assert!(report.contains(cause), "{report}");
+    }
+}
+
+#[test]
+fn a_report_shows_no_secret() {
+    for fault in [
+        "overrides.hunter2.minute = '5/mnute'",
+        "overrides.hunter2 = '5/min'",
+        "overrides.hunter2.minute = '5/min",
+        "overrides.hunter2.minute = '5/min'\noverrides.hunter2.minute = '6/min'",
+        "[rule.overrides]\n'hunter2'.hour = '5/min'",
+        "allow = ['identity.token=hunter2', 'nonsense']",
+        "jwt_secret = 'hunter2'",
+        "[jwt]\nsecret = hunter2",
+        "[jwt]\nsecret: hunter2",
+        "url = 'https://me:hunter2@example.com'",
+    ] {
+        let text = format!("{RULE}key = 'identity.api_key'\n{fault}");
+        let report = text.parse::<Rules>().unwrap_err().to_string();
+        assert!(report.contains("*******") && !report.contains("hunter2"), "{report}");
     }
 }

@@ -158,6 +158,10 @@ fn settings_that_can_have_no_effect_are_warned_of() {
         ("match = 'GET /a/b'\nexcept = '/a/**'", Some("can never match")),
         ("match = '/a/**'\nexcept = '/health'", Some("is outside all that it matches")),
         ("", Some("by name")),
+        ("match = 'GET /a/'", Some("\"GET /a/**\"")),
+        ("match = '/'", Some("\"/**\"")),
+        ("match = '/a'\nkey = []\nban = '1h'", Some("everybody banned")),
+        ("match = ['GET /', '/$metadata', '/Products(1)', '/c++']", None),
         ("match = '/a'\nkey = 'header.u'\ntrusted_headers = 'u'", Some("no proxy is trusted")),
         ("match = '/a/**'\nexcept = ['GET /a/**', '/a/*']", None),
     ] {

@@ -1,0 +1,42 @@
+//! Runs each stream of an HTTP/2 connection, and resets just those that the client stops reading.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+tokio::task_local! {
+    /// Since when this task's response has waited for the client to read on.
+    static UNREAD_SINCE: Cell<Option<Instant>>;
+}
+
+/// Notes whether the calling task's response now waits for the client. False outside HTTP/2.
+pub(super) fn note_progress(is_unread: bool) -> bool {
+    UNREAD_SINCE.try_with(|since| since.set(is_unread.then(Instant::now))).is_ok()
+}
+
+/// hyper does not poll a body that the client has no room for, so only ending its task resets it.
+#[derive(Clone, Copy)]
+pub(super) struct Streams {
+    pub(super) patience: Duration,
+}
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        let patience = self.patience;
+        tokio::task::spawn_local(UNREAD_SINCE.scope(Cell::new(None), async move {
+            tokio::select! {
+                biased;
+                _ = stream => {}
+                () = stalled(patience) => {}
+            }
+        }));
+    }
+}
+
+async fn stalled(patience: Duration) {
+    let waited = || UNREAD_SINCE.with(Cell::get).map_or(Duration::ZERO, |since| since.elapsed());
+    while let Some(left) = patience.checked_sub(waited()) {
+        sleep(left).await;
+    }
+}
