@@ -22,6 +22,8 @@ fn nginx_ends_in_a_real_429() {
         nginx
     });
     assert_says(&nginx.check_limiting().unwrap(), ";a=1;");
+    let tangled = format!("/{}/%2e%2e/;%2f%5c/..//", "a".repeat(4000));
+    Call::get(nginx.port, &tangled).send().problem(414);
     // Python's server takes these bytes for spaces, and so serves /login.
     for end in [&b"\xa0"[..], b"\x85", b"/\xa0\x85"] {
         let mut wire = Wire::to(nginx.port);

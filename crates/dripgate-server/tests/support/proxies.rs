@@ -113,9 +113,6 @@ impl Proxied {
         let echo = call.send().text;
         assert!(!echo.contains("forged"), "{echo}");
         Call::get(self.port, "/search?user=a&user=b").send().problem(400);
-        Call::get(self.port, &format!("/{}/%2e%2e/;%2f%5c/..//", "a".repeat(4000)))
-            .send()
-            .problem(414);
         assert_eq!(Call::get(self.port, "/other?status=403").send().status, 403);
         Call::get(self.port, "/closed").send().problem(503);
         first.header("ratelimit").map(str::to_owned)
