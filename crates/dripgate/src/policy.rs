@@ -88,7 +88,8 @@ impl Policy {
     }
 
     /// A builder with this policy's settings, for making a variant of it.
-    pub fn to_builder(&self) -> PolicyBuilder {
+    #[cfg(feature = "rules")]
+    pub(crate) fn to_builder(&self) -> PolicyBuilder {
         let builder = Self::builder(self.name(), self.limits().iter().cloned());
         PolicyBuilder { ban: self.ban(), on_outage: self.on_outage(), ..builder }
     }

@@ -160,8 +160,11 @@ impl RateLimiter {
     ///
     /// # Errors
     ///
-    /// If it does not.
+    /// If it does not, or if any of its shards is down.
     pub async fn check(&self) -> Result<()> {
+        if let Backend::Remote(remote) = &self.0.backend {
+            remote.check_shards()?;
+        }
         self.bucket(&HOUSEKEEPING, ()).estimate(0).await.map(drop)
     }
 

@@ -19,11 +19,16 @@ use crate::time::DAY;
 /// [`Store`] as a trait object, so that the limiter has no type parameter.
 trait AnyStore: Send + Sync {
     fn apply<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Result<Reply>>;
+    fn check_shards(&self) -> Result<()>;
 }
 
 impl<S: Store> AnyStore for S {
     fn apply<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Result<Reply>> {
         Box::pin(Store::apply(self, call))
+    }
+
+    fn check_shards(&self) -> Result<()> {
+        Store::check_shards(self)
     }
 }
 
@@ -47,6 +52,10 @@ impl Remote {
 
     pub(super) fn health(&self) -> Health {
         self.outage.health()
+    }
+
+    pub(super) fn check_shards(&self) -> Result<()> {
+        self.store.check_shards().inspect_err(|error| self.outage.note_failure(error))
     }
 
     pub(super) fn run_locally(&self, steps: &[Step<'_>], clock: &Clock) -> Outcomes {

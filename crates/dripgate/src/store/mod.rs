@@ -59,6 +59,15 @@ pub trait Store: Send + Sync + 'static {
     /// [`Error::unavailable`](crate::Error::unavailable) if the store cannot answer.
     fn apply(&self, call: Call<'_>) -> impl Future<Output = Result<Reply>> + Send;
 
+    /// Tells a health check of a failure that its one call might not meet.
+    ///
+    /// # Errors
+    ///
+    /// If a part of the store is known to be down.
+    fn check_shards(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// How long a call may take before the store counts as unavailable to it: 250 ms by default.
     fn deadline(&self) -> Duration {
         DEFAULT_DEADLINE

@@ -174,3 +174,16 @@ fn an_endpoint_that_looks_standalone_but_answers_crossslot_gets_calls_by_slot() 
     assert_eq!([client.used("a"), client.used("b")], [4, 4]);
     assert_limits(&endpoint.url());
 }
+
+#[test]
+fn a_health_check_notices_any_shard_that_is_down() {
+    let cluster = Cluster::start();
+    let client = Client::connect(&cluster.url(), BRISK, PLENTY);
+    let is_healthy = || RUNTIME.block_on(client.limiter.check()).is_ok();
+    let asked = cluster.owner_of(cluster.slot_of(b"*")).port();
+    let primaries = cluster.primaries();
+    wait_until("it is healthy", is_healthy);
+    primaries.iter().find(|primary| primary.port() != asked).unwrap().freeze();
+    wait_until("the frozen shard is noticed", || !is_healthy());
+    assert!(client.limiter.health().degraded);
+}

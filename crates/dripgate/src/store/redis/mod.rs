@@ -2,6 +2,7 @@ mod batch;
 mod builder;
 mod cluster;
 mod connect;
+mod inspect;
 mod job;
 mod lane;
 mod plan;
@@ -149,6 +150,10 @@ impl Store for RedisStore {
             }
         }
         Err(Error::unavailable(format!("Redis turned the call away {MAX_ATTEMPTS} times")))
+    }
+
+    fn check_shards(&self) -> Result<()> {
+        self.topology.check_nodes()
     }
 
     fn deadline(&self) -> Duration {

@@ -131,6 +131,11 @@ impl Topology {
         let _ = tokio::time::timeout(self.settings.connect_timeout(), lanes).await;
     }
 
+    /// Fails if any node's breaker is open. Heartbeats keep that true without calls.
+    pub(super) fn check_nodes(&self) -> Result<()> {
+        self.routes.read().nodes.iter().try_for_each(|node| self.usual_lane(node).breaker.check())
+    }
+
     /// Records why there is no layout yet.
     pub(super) fn set_failure(&self, failure: Error) {
         self.routes.write().failure = failure;

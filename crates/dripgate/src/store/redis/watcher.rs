@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::cluster::Explorer;
-use super::connect::{as_outage, first_answer, inspect};
+use super::connect::{as_outage, first_answer};
+use super::inspect::inspect;
 use super::sentinel::Council;
 use super::settings::Entry;
 use super::topology::{Layout, Topology};

@@ -1,0 +1,85 @@
+//! Checks at the start that a server suits us.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::connect::{
+    Connection, command, has_code, is_forbidden, lacks_permission, unavailable, within,
+};
+use super::settings::{Address, Settings};
+use crate::error::Result;
+
+/// Fails if the user lacks a permission, or the server is a replica. Gives a warning if Redis may
+/// evict our keys.
+pub(super) async fn inspect(
+    settings: &Settings,
+    address: &Address,
+    is_cluster: bool,
+) -> Result<Option<String>> {
+    within(settings.connect_timeout(), address, async {
+        let mut connection = Connection::open(settings.node(address)).await?;
+        check_permissions(&mut connection, &settings.prefix, is_cluster).await?;
+        eviction_warning(&mut connection).await
+    })
+    .await
+}
+
+/// Tries every command on a key that does not exist, so that none of them writes. Redis checks
+/// permissions first, so any other error means that the command is allowed.
+async fn check_permissions(
+    connection: &mut Connection,
+    prefix: &str,
+    is_cluster: bool,
+) -> Result<()> {
+    let key = &format!("{prefix}{{probe}}");
+    let trials: [&[&str]; 12] = [
+        &["eval", "return 1", "1", key],
+        &["evalsha", "e0e1f9fabfc9d4800c877a703b823ac0578ff8db", "1", key],
+        &["time"],
+        &["get", key],
+        &["mget", key],
+        &["strlen", key],
+        &["getrange", key, "0", "0"],
+        &["set", key, "", "XX"],
+        &["setrange", key, "0", ""],
+        &["pexpire", key, "1"],
+        &["del", key],
+        if is_cluster { &["asking"] } else { &["time"] },
+    ];
+    let replies = connection.ask(trials.map(command)).await?;
+    let forbidden = trials.iter().zip(&replies).filter(|(_, reply)| is_forbidden(reply));
+    let missing: BTreeSet<_> = forbidden
+        .map(|(words, reply)| match reply {
+            Err(error) if error.to_string().contains("to access") => format!("~{prefix}*"),
+            _ => format!("+{}", words[0]),
+        })
+        .collect();
+    if !missing.is_empty() {
+        return Err(lacks_permission(&connection.address, &Vec::from_iter(missing).join(" ")));
+    }
+    if replies.iter().any(|reply| has_code(reply, "READONLY")) {
+        return Err(unavailable(
+            &connection.address,
+            "it is a replica, and limits need the primary",
+        ));
+    }
+    Ok(())
+}
+
+/// Managed services often forbid CONFIG, and a user may lack INFO too. Then nothing is said.
+async fn eviction_warning(connection: &mut Connection) -> Result<Option<String>> {
+    let questions = [command(&["CONFIG", "GET", "maxmemory-policy"]), command(&["INFO", "memory"])];
+    let [config, info] = connection.ask(questions).await?;
+    let from_config = config.ok().and_then(|reply| {
+        redis::from_redis_value::<HashMap<String, String>>(reply).ok()?.remove("maxmemory-policy")
+    });
+    let from_info =
+        || redis::from_redis_value::<redis::InfoDict>(info.ok()?).ok()?.get("maxmemory_policy");
+    let evicting = from_config.or_else(from_info).filter(|policy| policy != "noeviction");
+    Ok(evicting.map(|policy| {
+        format!(
+            "Redis at {} has maxmemory-policy {policy:?}, so when it is full it drops buckets and \
+             their limits start again; set it to noeviction",
+            connection.address
+        )
+    }))
+}
