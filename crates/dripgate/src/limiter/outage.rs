@@ -79,7 +79,8 @@ impl Outage {
         if let Some(span) = current.take_if(|span| span.last_failure.elapsed() >= QUIET) {
             self.ongoing.store(false, Relaxed);
             let lasted = span.last_failure.saturating_duration_since(span.began);
-            tracing::info!(?lasted, "the rate limit store is available again");
+            let lasted = format_args!("{lasted:.1?}");
+            tracing::info!(%lasted, "the rate limit store is available again");
         }
     }
 

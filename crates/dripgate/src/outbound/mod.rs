@@ -141,7 +141,18 @@ impl fmt::Display for NotSent {
         match self {
             Self::Refused(decision) => {
                 let wait = decision.retry_after().unwrap_or_default();
-                write!(f, "the request was not sent: its rate limit has no room for {wait:?}")
+                f.write_str("the request was not sent: ")?;
+                if let Some(limit) = decision.tightest() {
+                    write!(f, "under the limit {:?} of {:?}, ", limit.name(), limit.policy())?;
+                }
+                match decision.refusal() {
+                    Some(Refusal::QueueFull) => f.write_str("the queue is full"),
+                    Some(Refusal::StoreUnavailable) => f.write_str("the store is unavailable"),
+                    Some(Refusal::Banned) => {
+                        write!(f, "a hold-off of {wait:.1?} outlasts max_wait")
+                    }
+                    _ => write!(f, "its turn is {wait:.1?} off, which is over max_wait"),
+                }
             }
             Self::Failed(error) => write!(f, "the request was not sent: {error}"),
         }

@@ -48,6 +48,7 @@ async fn a_429_makes_every_instance_hold_off() {
     };
     let Some(NotSent::Refused(decision)) = error.downcast_ref() else { panic!("{error}") };
     assert_eq!(decision.refusal(), Some(Refusal::Banned));
+    assert!(error.to_string().contains(r#""pace" of "far-side", a hold-off of"#), "{error}");
     assert!(arrivals.lock().unwrap().is_empty());
 }
 

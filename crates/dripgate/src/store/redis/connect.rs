@@ -84,6 +84,11 @@ pub(super) fn describe(address: &Address, error: &RedisError) -> Error {
         }
         (_, Some("NOAUTH")) => needs_password(address),
         (_, Some("NOPERM")) => denied(&format!("denies a permission: {error}")),
+        (_, Some("CLUSTERDOWN")) => unavailable(
+            address,
+            "it answers CLUSTERDOWN, as every node does while any shard has no primary, \
+             unless cluster-require-full-coverage is no",
+        ),
         _ => unavailable(address, error),
     }
 }

@@ -90,6 +90,9 @@ impl<'a> Parts<'a> {
     fn split(text: &'a str, is_sentinel: bool) -> Result<Self> {
         let (text, insecure) = text.strip_suffix("#insecure").map_or((text, false), |t| (t, true));
         let (text, query) = text.split_once('?').unwrap_or((text, ""));
+        if text.contains("://") {
+            return Err(wrong("write the scheme once, as in redis://a:6379,b:6379"));
+        }
         let (authority, path) = text.split_once('/').unwrap_or((text, ""));
         if text.contains('#') || query.contains('#') || path.contains('@') {
             return Err(malformed("it has a stray # or /"));
@@ -192,6 +195,7 @@ mod tests {
             "http://:hunter2@localhost",
             "redis://:hunter2@",
             "redis://:hunter2@a,,b",
+            "redis://:hunter2@a,redis://:hunter2@b",
             "redis://:hunter2@localhost:99999",
             "redis://:hunter2@localhost/zero",
             "redis://user:12/hunter2@localhost",
