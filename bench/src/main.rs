@@ -11,6 +11,7 @@ mod local;
 mod memory;
 mod options;
 mod redis;
+mod replay;
 mod report;
 mod traffic;
 mod web;
@@ -52,6 +53,8 @@ enum Suite {
     Local,
     /// Every algorithm on both stores
     Algorithms,
+    /// `dripgate replay` on each log format, against a million lines a second
+    Replay,
 }
 
 fn main() -> ExitCode {
@@ -72,6 +75,7 @@ fn main() -> ExitCode {
             Suite::Api => api::run(&options, &mut scorecard),
             Suite::Local => local::run(&options, &mut scorecard),
             Suite::Algorithms => algorithms::run(&options, &mut scorecard),
+            Suite::Replay => replay::run(&options, &mut scorecard),
         }
     }
 

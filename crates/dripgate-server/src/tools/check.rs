@@ -38,15 +38,16 @@ impl Check {
         let mut files = Files::default();
         let document = Document::read(&self.rules, &mut files)?;
         Upstream::load_all(None, Some(&document), &mut files)?;
+        let mut warnings = document.rules.warnings();
         if self.secrets {
-            block_on(Identities::load(&document, None, &mut files))?;
+            let identities = block_on(Identities::load(&document, None, &mut files))?;
+            warnings.extend(identities.warnings(&document.rules));
         } else if let Some(jwt) = &document.sections.jwt {
             jwt.get_ref().check(&document)?;
         }
 
         let mut sheet = Sheet::default();
         document.rules.iter().for_each(|rule| describe(rule, &mut sheet));
-        let warnings = document.rules.warnings();
         sheet.line(format!(
             "{} is valid: {}, {}.",
             self.rules.display(),

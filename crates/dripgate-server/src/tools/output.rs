@@ -15,8 +15,19 @@ pub(crate) fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
+/// JSON itself escapes only the controls below a space. Those above it occur only in strings.
 pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value)? + "\n")
+    let mut safe = String::new();
+    for character in serde_json::to_string_pretty(value)?.chars() {
+        if character <= '~' || character.escape_debug().len() == 1 {
+            safe.push(character);
+        } else {
+            let mut units = [0; 2];
+            let units = character.encode_utf16(&mut units).iter();
+            safe.extend(units.map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    print(safe + "\n")
 }
 
 pub(super) fn warn(message: impl Display) {

@@ -53,7 +53,9 @@ fn find_and_unblock_callers(server: &Dripgate, flags: &str) {
     assert_says(&run("inspect alice").exits(0), "api, key alice: over the limit for 2h 2");
     assert_eq!(left("inspect alice"), ["api alice [0, 40]"]);
     assert_eq!(left("inspect alice --tier premium"), ["api alice [10, 40]"]);
-    assert_eq!(left("add alice --tokens 3"), ["api alice [3, 43]"]);
+    assert_says(&run("add alice --tokens 3").exits(1), "give --tier (premium), or --no-tier");
+    assert_says(&run("add alice --tokens 3 --tier premum").exits(1), "no rule has a tier named");
+    assert_eq!(left("add alice --tokens 3 --no-tier"), ["api alice [3, 43]"]);
     assert_eq!(consume(alice), 200);
 
     assert_says(&run("inspect 203.0.113.7").exits(0), "login, key 203.0.113.7: banned for ");
@@ -67,6 +69,11 @@ fn find_and_unblock_callers(server: &Dripgate, flags: &str) {
     assert_says(&run("reset alice --rule site").exits(1), "all callers share this rule");
     assert_says(&run("inspect alice --rule logn").exits(1), "did you mean \"login\"?");
     run("reset").exits(2);
+
+    consume(json!({"rule": "api", "key": "josé", "tier": "premium", "cost": 20}));
+    assert_eq!(left("add jos%C3%A9 --tokens 15 --tier PREMIUM"), ["api jos%C3%A9 [15, 45]"]);
+    assert_says(&run("reset jos%C3%A9").exits(0), "These buckets were reset");
+    assert_says(&run("reset josé").exits(0), "No usage was found");
 }
 
 #[test]
@@ -117,4 +124,19 @@ fn no_answer_is_made_up_without_the_real_store() {
         assert_says(&text, cause);
         assert!(!text.contains("hunter2"));
     }
+}
+
+#[test]
+fn flags_choose_between_a_server_and_redis_whatever_the_environment_holds() {
+    let (folder, redis) = (Folder::new(RULES), Redis::start());
+    let server = Launch::rules(RULES).start();
+    let run = |arguments| {
+        let mut command = folder.command(arguments);
+        command.env("REDIS_URL", redis.url()).env("DRIPGATE_CONTROL", server.control.to_string());
+        Ran::of(&mut command)
+    };
+    assert_says(&run("inspect alice").exits(0), "Store: memory");
+    assert_says(&run("inspect a --rules limits.toml --redis-timeout 20s").exits(0), "Redis");
+    let both = format!("inspect alice --rules limits.toml --control {}", server.control);
+    assert_says(&run(&both).exits(2), "cannot be used with");
 }

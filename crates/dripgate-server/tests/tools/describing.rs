@@ -100,6 +100,15 @@ fn check_reads_secrets_only_when_told() {
 }
 
 #[test]
+fn check_warns_of_a_tier_that_no_credential_gives() {
+    let jwt = "tiers.gold.main = '2/s'\n[jwt]\nalgorithms = ['HS256']\nsecret_env = 'JWT_SECRET'";
+    let folder = Folder::new(&(rule("1/s") + jwt));
+    let mut check = folder.command("check limits.toml --secrets --strict");
+    let ran = crate::command::Ran::of(check.env("JWT_SECRET", "0123456789abcdef".repeat(4)));
+    assert_says(&ran.exits(3), "no caller can have the tier \"gold\"");
+}
+
+#[test]
 fn explain_shows_keys_and_why_rules_do_not_apply() {
     let folder = Folder::new(RULES);
     for (request, phrase) in [

@@ -117,7 +117,7 @@ fn one_wild_date_does_not_cost_the_rest_of_the_log() {
 
 #[test]
 fn junk_is_counted_apart_and_shown_as_text() {
-    let hostile = "\x1b]0;owned\x07\u{9b}2J\u{202e}\t";
+    let hostile = "\x1b]0;owned\x07\u{9b}2J\u{202e}\x7f\u{e0001}\t";
     let user = line(2, ALICE, "GET /", 200).replace("- - [", "- \\x1b[2J<b> [");
     let log = [
         hits(0..3000),
@@ -131,6 +131,11 @@ fn junk_is_counted_apart_and_shown_as_text() {
     assert_eq!([&report["requests"], &report["skipped"]], [3002, 3]);
     let reasons = report["skipped_lines"].as_array().unwrap().iter().map(|it| &it["reason"]);
     assert_eq!(Vec::from_iter(reasons), ["unknown_format", "no_request", "too_long"]);
+
+    let json = folder.run("replay limits.toml log --json").exits(0);
+    assert_says(&json, r"\u009b2J\u202e\u007f\udb40\udc01");
+    let sample = report["skipped_lines"][0]["samples"][0]["text"].as_str().unwrap();
+    assert_says(sample, hostile.trim_end());
 
     let text = folder.run("replay limits.toml log").exits(0);
     assert_says(&text, r"log:3003: \u{1b}]0;owned\u{7}\u{9b}2J\u{202e}");
@@ -219,4 +224,35 @@ fn a_forwarded_address_counts_only_from_a_trusted_proxy() {
     assert_says(&untrusted["notes"].to_string(), "not among `trusted_proxies`");
     let trusting = rule("1/day") + "[client_ip]\ntrusted_proxies = ['10.0.0.0/8']";
     assert_eq!(replay(&trusting, &log, "")["refused"], 0);
+}
+
+#[test]
+fn an_allow_list_may_name_any_field_and_a_refund_needs_a_status() {
+    let rules = rule("1/day") + "allow = ['identity.team=ops']\nrefund_on = ['2xx']";
+    let entry =
+        json!({"msec": NOON, "remote_addr": ALICE, "request": "GET / HTTP/1.1", "team": "ops"});
+    let report = replay(&rules, format!("{entry}\n").repeat(3), "");
+    assert_eq!(totals(&report), [3, 0, 0]);
+    let notes = |report: &Value| report["rules"][0]["notes"].clone();
+    assert_eq!(notes(&report), json!(["No line gives the status, so nothing was refunded."]));
+    assert_eq!(
+        notes(&replay(&rules, hits([0]), "")),
+        json!(["No line gives the team, so its allow-list exempted no one by that."])
+    );
+}
+
+#[test]
+fn max_refused_does_not_pass_a_log_that_was_not_replayed() {
+    let (new, old) = (hits(1000..1200), hits(0..200));
+    let folder = Folder::new(&rule("9/s"))
+        .file("joined", new.clone() + &old)
+        .file("straggler", new.clone() + &hits([0]))
+        .file("new", new)
+        .file("old", old);
+    let run = |logs| folder.run(&format!("replay limits.toml --max-refused 0 {logs}"));
+    let text = run("<joined").exits(1);
+    assert_says(&text, "200 of 400 requests were skipped");
+    assert_says(&text, "name the files instead");
+    run("new old").exits(0);
+    run("straggler").exits(0);
 }

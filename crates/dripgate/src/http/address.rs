@@ -51,7 +51,7 @@ fn behind(
     let lines = request.headers.lines(&settings.header);
     for hop in lines.iter().rev().flat_map(|line| split_from_right(line, b',')) {
         let node = if is_forwarded { forwarded_for(hop) } else { Some(hop) };
-        let Some(ip) = node.and_then(parse_node) else {
+        let Some(ip) = node.and_then(|node| parse_ip(str::from_utf8(node).ok()?)) else {
             return nearest.map(|proxy| Address { is_clients_own: false, ..proxy });
         };
         nearest = own(ip);
@@ -86,9 +86,10 @@ fn forwarded_for(element: &[u8]) -> Option<&[u8]> {
     nodes.next().filter(|_| nodes.next().is_none())
 }
 
-/// Reads an address with or without quotes, brackets, a zone and a port.
-fn parse_node(node: &[u8]) -> Option<IpAddr> {
-    let node = str::from_utf8(node).ok()?.trim_matches('"');
+/// Reads an address as proxies and logs write it: with or without quotes, brackets, a zone and a
+/// port.
+pub fn parse_ip(node: &str) -> Option<IpAddr> {
+    let node = node.trim_matches('"');
     let parse = |text: &str| text.split('%').next()?.parse().ok();
     match node.strip_prefix('[') {
         Some(bracketed) => parse(bracketed.split_once(']')?.0),

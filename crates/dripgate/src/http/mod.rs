@@ -36,6 +36,7 @@ mod request;
 mod telemetry;
 mod verdict;
 
+pub use self::address::parse_ip;
 pub use self::explain::{Explanation, Finding, Skip};
 pub use self::gate::Gate;
 pub use self::grpc::Grpc;

@@ -1,17 +1,19 @@
 //! Finds one caller's buckets, mends them if asked, and tells how they stand.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use dripgate::rules::{KeyPart, Rule, Rules};
-use dripgate::{Key, LimitStatus, RateLimiter, Refusal};
+use dripgate::{Bucket, Decision, Key, LimitStatus, Policy, RateLimiter, Refusal};
 use http::StatusCode;
 use indicatif::HumanCount;
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use crate::reply::Problem;
 use crate::store::OpenStore;
-use crate::tools::words::wait;
+use crate::tools::words::{listed, wait};
 
 const MAX_KEY_VALUES: usize = 16;
 
@@ -48,6 +50,11 @@ pub(crate) struct Caller {
     #[arg(long)]
     tier: Option<String>,
 
+    /// The caller has no tier, and so the base limits
+    #[arg(long, conflicts_with = "tier")]
+    #[serde(default)]
+    no_tier: bool,
+
     #[arg(skip)]
     #[serde(default)]
     pub(super) tokens: u64,
@@ -56,6 +63,8 @@ pub(crate) struct Caller {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Standing {
     pub(super) store: String,
+    /// Whether any of the buckets had usage or a ban before the call.
+    pub(super) found_usage: bool,
     pub(super) buckets: Vec<BucketStanding>,
 }
 
@@ -89,25 +98,63 @@ impl Caller {
     ) -> Result<Standing, Problem> {
         let limiter = &store.limiter;
         limiter.check().await?;
-        let mut buckets = Vec::new();
-        for (rule, key) in self.find(rules, limiter).await? {
+        self.check_tier_is_known(rules)?;
+        let found = self.find(rules, limiter).await?;
+        if action == Action::Add {
+            found.iter().try_for_each(|(rule, _)| self.check_tier_is_given(rule))?;
+        }
+        let (mut buckets, mut found_usage) = (Vec::new(), false);
+        for (rule, key) in found {
+            found_usage = found_usage || is_in_use(rule, &key, limiter).await?;
             let policy = rule.policy(self.tier.as_deref(), &key).unwrap_or(rule.base_policy());
-            let bucket = limiter.bucket(policy, &key);
             match action {
                 Action::Inspect => {}
-                Action::Reset => bucket.reset().await?,
-                Action::Add => bucket.add_tokens(self.tokens).await?,
+                Action::Reset => {
+                    for policy in policies(rule, &key) {
+                        limiter.bucket(policy, &key).reset().await?;
+                    }
+                }
+                Action::Add => limiter.bucket(policy, &key).add_tokens(self.tokens).await?,
             }
             if action != Action::Inspect {
                 tracing::info!(rule = rule.name(), %key, call = action.path(), "bucket mended");
             }
             buckets.push(self.standing(rule, &key, limiter).await?);
         }
-        Ok(Standing { store: store.description.clone(), buckets })
+        Ok(Standing { store: store.description.clone(), found_usage, buckets })
+    }
+
+    fn check_tier_is_known(&self, rules: &Rules) -> Result<(), Problem> {
+        let known = BTreeSet::from_iter(rules.iter().flat_map(Rule::tier_names));
+        match &self.tier {
+            Some(tier) if !known.iter().any(|it| it.eq_ignore_ascii_case(tier)) => {
+                let tier = &tier[..tier.floor_char_boundary(80)];
+                let known = if known.is_empty() { "none".to_owned() } else { listed(known, ", ") };
+                let detail =
+                    format!("no rule has a tier named {tier:?}; the rules' tiers: {known}");
+                Err(Problem::bad_request(detail).at("tier"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tokens are added up to a capacity, and the store does not know whose.
+    fn check_tier_is_given(&self, rule: &Rule) -> Result<(), Problem> {
+        let tiers = listed(rule.tiers().map(|(tier, _)| tier), ", ");
+        if tiers.is_empty() || self.tier.is_some() || self.no_tier {
+            return Ok(());
+        }
+        let detail = format!(
+            "under rule {:?} the capacity depends on the caller's tier: \
+             give --tier ({tiers}), or --no-tier for the base limits",
+            rule.name()
+        );
+        Err(Problem::bad_request(detail).at("tier"))
     }
 
     /// A key that has the shape of a rule's counts even if it is unused. Any other counts only if
-    /// it is in use, as the decision API lets callers send any key under any rule.
+    /// it is in use, as the decision API lets callers send any key under any rule. So does a
+    /// key as reports show it, with its escapes.
     async fn find<'r>(
         &self,
         rules: &'r Rules,
@@ -122,6 +169,8 @@ impl Caller {
             [only] => only.parse::<IpAddr>().ok(),
             _ => None,
         };
+        let decode = |value| percent_decode_str(value).decode_utf8_lossy();
+        let decoded = Vec::from_iter(self.key.iter().map(String::as_str).map(decode));
         let mut found = Vec::new();
         for rule in rules.iter().filter(|rule| named.is_none_or(|it| it.name() == rule.name())) {
             // One caller's reset must not reach a bucket that all share.
@@ -130,9 +179,13 @@ impl Caller {
             }
             let (literal, anonymous) =
                 (rule.key(&self.key), address.map(|it| rule.anonymous_key(it)));
-            let is_meant = address.is_none() && (named.is_some() || self.has_the_shape_of(rule));
+            let shown = rule.key(&decoded);
+            let is_copied = shown != literal && is_in_use(rule, &shown, limiter).await?;
+            found.extend(is_copied.then_some((rule, shown)));
+            let is_meant =
+                !is_copied && address.is_none() && (named.is_some() || self.has_the_shape_of(rule));
             if anonymous.as_ref() != Some(&literal)
-                && (is_meant || self.standing(rule, &literal, limiter).await?.is_in_use())
+                && (is_meant || is_in_use(rule, &literal, limiter).await?)
             {
                 found.push((rule, literal));
             }
@@ -171,13 +224,7 @@ impl Caller {
         };
         let Some(policy) = rule.policy(self.tier.as_deref(), key) else { return Ok(standing) };
         let bucket = limiter.bucket(policy, key);
-        let next = bucket.estimate(rule.cost()).await?;
-        if next.degraded() {
-            return Err(Problem::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the store is not answering",
-            ));
-        }
+        let next = estimate(&bucket, rule).await?;
         standing.allowed = next.allowed();
         standing.banned = next.refusal() == Some(Refusal::Banned);
         standing.retry_after_ms = next.retry_after().map(milliseconds);
@@ -193,9 +240,30 @@ impl Caller {
     }
 }
 
-impl BucketStanding {
-    fn is_in_use(&self) -> bool {
-        self.banned || self.limits.iter().any(|limit| limit.full_after_ms > 0)
+/// Every policy that the key may have been charged under, since a tier may change an algorithm.
+fn policies<'r>(rule: &'r Rule, key: &Key) -> Vec<&'r Policy> {
+    let tiers = rule.tiers().map(|(tier, _)| Some(tier)).chain([None]);
+    tiers.filter_map(|tier| rule.policy(tier, key)).collect()
+}
+
+async fn is_in_use(rule: &Rule, key: &Key, limiter: &RateLimiter) -> Result<bool, Problem> {
+    for policy in policies(rule, key) {
+        let bucket = limiter.bucket(policy, key);
+        if estimate(&bucket, rule).await?.refusal() == Some(Refusal::Banned)
+            || bucket.inspect().await?.iter().any(|limit| !limit.full_after().is_zero())
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// The store's own word on the next request, and never a fallback's.
+async fn estimate(bucket: &Bucket<'_>, rule: &Rule) -> Result<Decision, Problem> {
+    let next = bucket.estimate(rule.cost()).await?;
+    match next.degraded() {
+        true => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the store is not answering")),
+        false => Ok(next),
     }
 }
 

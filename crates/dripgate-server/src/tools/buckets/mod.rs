@@ -9,6 +9,8 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use caller::Standing;
 pub(crate) use caller::{Action, Caller};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, FromArgMatches};
 
 use super::output::{Sheet, print_json};
 use super::{block_on, read_rules};
@@ -38,10 +40,11 @@ pub(crate) struct Reset {
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-A ban stays; `reset` lifts it.
+A ban stays; `reset` lifts it. A rule with tiers needs --tier or --no-tier.
 
-Example:
-  dripgate add alice --tokens 50 --rule api")]
+Examples:
+  dripgate add alice --tokens 50 --rule api --tier premium
+  dripgate add bob --tokens 50 --no-tier")]
 pub(crate) struct Add {
     /// How many tokens to give
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -79,8 +82,8 @@ struct Options {
     #[arg(long)]
     json: bool,
 
-    /// Ask the server with this control address [default: 127.0.0.1:8081]
-    #[arg(long, env = "DRIPGATE_CONTROL", value_name = "ADDR", value_parser = parse_address)]
+    /// Ask the server with this control address [default: DRIPGATE_CONTROL, or 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     control: Option<SocketAddr>,
 
     /// A file with that server's token; or set DRIPGATE_ADMIN_TOKEN or DRIPGATE_TOKEN to the token
@@ -88,11 +91,39 @@ struct Options {
     token_file: Option<PathBuf>,
 
     /// Ask no server, and go to Redis under these rules
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["control", "token_file"])]
     rules: Option<PathBuf>,
+
+    // Before `store`, which takes its arguments away.
+    #[command(flatten)]
+    redis_flag: RedisFlag,
 
     #[command(flatten)]
     store: StoreOptions,
+}
+
+/// Whether the command line names Redis. The environment may do so only for a server's sake.
+struct RedisFlag(bool);
+
+impl FromArgMatches for RedisFlag {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+        Ok(Self(is_typed("redis") || is_typed("redis_file")))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flag| *self = flag)
+    }
+}
+
+impl clap::Args for RedisFlag {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        command
+    }
 }
 
 impl Options {
@@ -105,6 +136,9 @@ impl Options {
         sheet.line(format!("Store: {}", standing.store));
         match action {
             Action::Inspect => {}
+            _ if !standing.found_usage => {
+                sheet.line("No usage was found under this key, so nothing has changed:");
+            }
             Action::Reset => sheet.line("These buckets were reset:"),
             Action::Add => sheet.line("Tokens were added to these buckets:"),
         }
@@ -117,18 +151,17 @@ impl Options {
     }
 
     async fn act(&self, action: Action) -> Result<Standing> {
-        let has_redis = self.store.url()?.is_some();
         let Some(rules) = &self.rules else {
             ensure!(
-                !has_redis || self.control.is_some(),
+                !self.redis_flag.0,
                 "Redis holds usage but not limits: give --rules FILE too, \
-                 or ask a running server with --control ADDR"
+                 or leave Redis out to ask a running server"
             );
             return remote::ask(self.control, self.token_file.as_deref(), action, &self.caller)
                 .await;
         };
         ensure!(
-            has_redis,
+            self.store.url()?.is_some(),
             "--rules needs --redis or REDIS_URL; for buckets in a server's memory, leave --rules out"
         );
         let (rules, store) = (read_rules(rules)?, self.store.open().await?);

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::caller::{Action, Caller, Standing};
 use crate::config::Files;
-use crate::net::{Origin, Protocol};
+use crate::net::{Origin, Protocol, parse_address};
 use crate::tools::output::printable;
 
 const DEFAULT_PORT: u16 = 8081;
@@ -27,7 +27,11 @@ pub(super) async fn ask(
     action: Action,
     caller: &Caller,
 ) -> Result<Standing> {
-    let mut address = control.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
+    let mut address = match (control, std::env::var("DRIPGATE_CONTROL")) {
+        (Some(address), _) => address,
+        (None, Ok(text)) => parse_address(&text).map_err(|it| anyhow!("DRIPGATE_CONTROL: {it}"))?,
+        (None, Err(_)) => (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
+    };
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }

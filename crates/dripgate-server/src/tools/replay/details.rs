@@ -24,6 +24,13 @@ fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
     if rule.tiers().next().is_some() {
         needs.push(need(Kind::Identity, TIER, "every caller had its base limits"));
     }
+    let listed_tier = rule.tier_names().next().map(|_| TIER);
+    for field in rule.identity_fields().chain(listed_tier) {
+        let listed = need(Kind::Identity, field, "its allow-list exempted no one by that");
+        if !needs.iter().any(|(detail, _)| *detail == listed.0) {
+            needs.push(listed);
+        }
+    }
     let cost_header = rule.cost_header();
     needs.extend(cost_header.map(|it| need(Kind::ResponseHeader, it, "no cost was settled")));
     needs
@@ -32,6 +39,7 @@ fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
 pub(super) struct Details {
     pub(super) wanted: Arc<[Detail]>,
     seen: Vec<bool>,
+    has_seen_status: bool,
     default_host: Option<String>,
 }
 
@@ -45,20 +53,23 @@ pub(super) struct View<'a> {
 impl Details {
     pub(super) fn new(rules: &Rules, default_host: Option<String>) -> Self {
         let mut wanted = vec![Detail { kind: Kind::Header, name: rules.client_ip_header().into() }];
-        // Allow-lists can name these without any rule being keyed by them.
-        let listed = ["user", TIER].into_iter().filter(|_| rules.needs_identity());
-        let listed = listed.map(|name| Detail { kind: Kind::Identity, name: name.into() });
-        for detail in rules.iter().flat_map(needs).map(|(detail, _)| detail).chain(listed) {
+        for (detail, _) in rules.iter().flat_map(needs) {
             if !wanted.contains(&detail) {
                 wanted.push(detail);
             }
         }
         let is_given =
             |it: &Detail| default_host.is_some() && (it.kind, &*it.name) == (Kind::Header, "host");
-        Self { seen: wanted.iter().map(is_given).collect(), wanted: wanted.into(), default_host }
+        Self {
+            seen: wanted.iter().map(is_given).collect(),
+            has_seen_status: false,
+            wanted: wanted.into(),
+            default_host,
+        }
     }
 
     pub(super) fn note(&mut self, entry: &Entry) {
+        self.has_seen_status |= entry.status != 0;
         entry.details.iter().for_each(|(position, _)| self.seen[*position] = true);
     }
 
@@ -91,7 +102,9 @@ impl Details {
             };
             format!("No line gives the {name}{what}, so {effect}.")
         };
-        missed.map(sentence).collect()
+        let lacks_status = !self.has_seen_status && (100..1000).any(|it| rule.refunds(it));
+        let on_status = "No line gives the status, so nothing was refunded.";
+        missed.map(sentence).chain(lacks_status.then(|| on_status.to_owned())).collect()
     }
 }
 

@@ -4,6 +4,7 @@ mod details;
 mod display;
 mod log_line;
 mod order;
+mod past;
 mod report;
 mod skipped;
 mod source;
@@ -19,7 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use details::Details;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use log_line::KNOWN_FORMATS;
 use order::Merged;
 use report::Report;
@@ -27,6 +28,7 @@ use source::Source;
 use tally::Tally;
 
 use super::output::{print_json, printable, warn};
+use super::words::counted;
 use super::{Ending, block_on, read_rules};
 
 #[derive(clap::Args)]
@@ -66,7 +68,7 @@ pub(crate) struct Replay {
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
 
-    /// Exit with 3 if more requests than this are refused
+    /// Exit with 3 if more requests than this are refused, and with 1 if over 1% were skipped
     #[arg(long, value_name = "N")]
     max_refused: Option<u64>,
 }
@@ -81,8 +83,18 @@ impl Replay {
         let _ = rlimit::increase_nofile_limit(u64::MAX);
         let report = block_on(self.replay())?;
         if self.json { print_json(&report) } else { display::display(&report).print() }?;
-        let is_too_many = self.max_refused.is_some_and(|most| report.refused > most);
-        Ok(if is_too_many { Ending::Objection } else { Ending::Clean })
+        let Some(most) = self.max_refused else { return Ok(Ending::Clean) };
+        if report.refused > most {
+            return Ok(Ending::Objection);
+        }
+        let (lost, all) = (report.lost_requests, report.lost_requests + report.requests);
+        ensure!(
+            lost * 100 <= all,
+            "--max-refused cannot pass, as {} of {} were skipped: the report says why",
+            HumanCount(lost),
+            counted(all, "request")
+        );
+        Ok(Ending::Clean)
     }
 
     async fn replay(&self) -> Result<Report> {

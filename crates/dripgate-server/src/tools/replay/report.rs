@@ -6,7 +6,7 @@ use dripgate::Key;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::skipped::{Sample, Skipped};
+use super::skipped::{Reason, Sample, Skipped};
 use super::suggest::Suggestion;
 use super::tally::{ClientTally, RuleTally, Tally, Totals};
 use super::timeline::{Slice, timestamp};
@@ -26,6 +26,9 @@ pub(super) struct Report {
     pub(super) notes: Vec<String>,
     pub(super) rules: Vec<RuleReport>,
     pub(super) skipped_lines: Vec<SkippedLines>,
+    /// The skipped lines that told of requests.
+    #[serde(skip)]
+    pub(super) lost_requests: u64,
 }
 
 #[derive(Serialize)]
@@ -66,6 +69,10 @@ pub(super) struct SkippedLines {
 impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize) -> Self {
         let Totals { requests, refused, would_refuse, rejected, unmatched, .. } = tally.totals;
+        let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
+        let lost_requests = lost.map(|(_, lines)| lines.count).sum();
+        let mut notes = notes_on_proxies(&tally.totals);
+        notes.extend(skipped.0.get(&Reason::Late).map(|lines| note_on_late(lines.count)));
         let skipped_lines =
             Vec::from_iter(skipped.0.into_iter().map(|(reason, lines)| SkippedLines {
                 reason: reason.name(),
@@ -83,11 +90,21 @@ impl Report {
             from: timestamp(tally.span.first),
             to: timestamp(tally.span.last),
             slice_seconds: tally.span.step().as_secs(),
-            notes: notes_on_proxies(&tally.totals),
+            notes,
             rules: tally.rules.iter().map(|it| RuleReport::new(it, tally, clients_shown)).collect(),
             skipped_lines,
+            lost_requests,
         }
     }
+}
+
+fn note_on_late(count: u64) -> String {
+    format!(
+        "{} came too late to be replayed. If logs were joined, as by `zcat access.log* |`, name \
+         the files instead, and they are merged by time. If one log is that far out of order, \
+         widen --window.",
+        counted(count, "request")
+    )
 }
 
 fn notes_on_proxies(totals: &Totals) -> Vec<String> {

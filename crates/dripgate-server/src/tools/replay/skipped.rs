@@ -28,6 +28,11 @@ impl Reason {
         self.words().1
     }
 
+    /// Whether the line told of a request, which a rule might have refused.
+    pub(super) fn loses_a_request(self) -> bool {
+        matches!(self, Self::Late | Self::Flawed(Flaw::NoTime | Flaw::NoAddress))
+    }
+
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Flawed(Flaw::UnknownFormat) => ("unknown_format", "is in no known format"),
@@ -37,7 +42,7 @@ impl Reason {
             }
             Self::Flawed(Flaw::NoAddress) => ("no_address", "has no IP address for its client"),
             Self::TooLong => ("too_long", "is longer than 1 MiB"),
-            Self::Late => ("late", "is too far out of order (see --window)"),
+            Self::Late => ("late", "is too far out of order"),
         }
     }
 }

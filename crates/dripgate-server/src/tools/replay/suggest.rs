@@ -9,8 +9,8 @@ use dripgate::{Algorithm, Limit, LimitSettings, Policy, Rate};
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::past::Past;
 use super::spool::{Charge, Spool};
-use super::tally::Past;
 use crate::tools::words::{calendar_unit, settings};
 
 /// The shares of clients to leave untouched, in thousandths, from the least.

@@ -1,12 +1,9 @@
 //! Sends a log's requests through the gate, and counts what becomes of them.
 
-use std::time::{Duration, SystemTime};
-
 use anyhow::Result;
+use dripgate::Key;
 use dripgate::http::{Client, Gate, Outcome, Request, RuleOutcome};
 use dripgate::rules::{Rule, Rules};
-use dripgate::store::MemoryStore;
-use dripgate::{Key, ManualClock, RateLimiter};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use http::StatusCode;
@@ -14,30 +11,9 @@ use indexmap::IndexMap;
 
 use super::details::Details;
 use super::log_line::{Entry, Kind};
+use super::past::Past;
 use super::spool::{Charge, Spool};
 use super::timeline::{Span, Timeline};
-
-/// A limiter on a log's clock.
-pub(super) struct Past {
-    pub(super) limiter: RateLimiter,
-    clock: ManualClock,
-    now: u64,
-}
-
-impl Past {
-    pub(super) fn new() -> Self {
-        let clock = ManualClock::at(SystemTime::UNIX_EPOCH);
-        // An eviction would pardon a client that Redis would not.
-        let store = MemoryStore::with_max_buckets(usize::MAX);
-        Self { limiter: RateLimiter::new(store).with_clock(clock.clone()), clock, now: 0 }
-    }
-
-    pub(super) fn move_to(&mut self, time: u64) {
-        if std::mem::replace(&mut self.now, time) != time {
-            self.clock.set(SystemTime::UNIX_EPOCH + Duration::from_micros(time));
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct ClientTally {

@@ -7,7 +7,8 @@ use memchr::{memchr, memchr_iter, memchr2, memrchr};
 use super::time::Written;
 use super::{Fields, Flaw, Kind, parse_address};
 
-const QUOTED_HEADERS: [&str; 3] = ["referer", "user-agent", "x-forwarded-for"];
+const FORWARDED_FOR: &str = "x-forwarded-for";
+const QUOTED_HEADERS: [&str; 3] = ["referer", "user-agent", FORWARDED_FOR];
 
 pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Flaw> {
     find(line, fields).ok_or(Flaw::UnknownFormat)
@@ -44,7 +45,13 @@ fn find<'a>(line: &'a str, fields: &mut Fields<'a>) -> Option<()> {
     let (_size, mut rest) = word(rest);
     for name in QUOTED_HEADERS {
         let Some((value, after)) = quoted(rest) else { break };
-        keep(Kind::Header, name, value);
+        // Other formats have a time or an id in the third place.
+        let ends_in_address = || value.rsplit(',').next().and_then(|it| parse_address(it.trim()));
+        if let Some(position) = fields.position(Kind::Header, name)
+            && (name != FORWARDED_FOR || ends_in_address().is_some())
+        {
+            fields.keep(position, &unescape(value));
+        }
         rest = after;
     }
     fields.address = address;

@@ -5,7 +5,7 @@ mod json;
 mod time;
 
 use std::borrow::Cow;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use smol_str::SmolStr;
 
@@ -144,11 +144,9 @@ fn split_request_line(line: &str) -> Option<(&str, &str)> {
     Some((method, if version.starts_with(" HTTP/") { target } else { rest }.trim_ascii()))
 }
 
-/// With or without a port or a zone.
+/// One address, and never the start of a list.
 fn parse_address(text: &str) -> Option<IpAddr> {
-    (text.parse().ok())
-        .or_else(|| text.parse::<SocketAddr>().ok().map(|it| it.ip()))
-        .or_else(|| text.split_once('%')?.0.trim_start_matches('[').parse().ok())
+    dripgate::http::parse_ip(text).filter(|_| !text.contains(','))
 }
 
 #[cfg(test)]

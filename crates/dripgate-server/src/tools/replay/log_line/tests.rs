@@ -100,3 +100,22 @@ fn no_cut_or_changed_byte_causes_a_panic_or_an_implausible_time() {
         }
     }
 }
+
+#[test]
+fn a_third_quoted_field_is_a_forwarded_address_only_if_it_ends_in_one() {
+    for (field, count) in [("0.003", 0), ("app.test", 0), ("unknown, [::1]", 1)] {
+        let line = format!("{} \"{field}\"", LINES[1]);
+        assert_eq!(detail(&line, Kind::Header, "x-forwarded-for").len(), count, "{field}");
+    }
+}
+
+#[test]
+fn an_address_reads_as_it_does_at_the_gate() {
+    for line in [LINES[0], LINES[4]] {
+        let address = |text| parse(line.replace("203.0.113.7", text), Kind::Header, "host");
+        for text in ["::1", "[::1]", "[::1]:80", "::1%lo", "[::1%lo]:80"] {
+            assert_eq!(address(text).unwrap().address.to_string(), "::1", "{text}");
+        }
+        assert_eq!(address("2001:db8::1:2, 10.0.0.2"), Err(Flaw::NoAddress));
+    }
+}
