@@ -24,12 +24,18 @@ pub(super) struct Index {
 
 impl Index {
     pub(super) fn of(rules: &Rules) -> Self {
+        let mut patterns: Vec<_> = (rules.iter().enumerate())
+            .flat_map(|(position, rule)| rule.patterns().iter().map(move |it| (position, it)))
+            .collect();
+        // In this order each new literal goes at the end of its list, and moves no others.
+        patterns.sort_by(|(_, one), (_, other)| {
+            let mut pairs = one.segments.iter().zip(&other.segments).map(compare_segments);
+            pairs.find(|it| it.is_ne()).unwrap_or(one.segments.len().cmp(&other.segments.len()))
+        });
         let mut root = Self::default();
-        for (position, rule) in rules.iter().enumerate() {
-            for pattern in rule.patterns() {
-                let node = pattern.segments.iter().fold(&mut root, Self::child);
-                if pattern.is_open { &mut node.open } else { &mut node.closed }.push(position);
-            }
+        for (position, pattern) in patterns {
+            let node = pattern.segments.iter().fold(&mut root, Self::child);
+            if pattern.is_open { &mut node.open } else { &mut node.closed }.push(position);
         }
         root
     }
@@ -69,6 +75,14 @@ fn add(rules: &[usize], found: &mut Candidates) {
             Err(at) => found.insert(at, *rule),
             Ok(_) => {}
         }
+    }
+}
+
+fn compare_segments(pair: (&Segment, &Segment)) -> Ordering {
+    let is_any = |segment| matches!(segment, &Segment::Any(_));
+    match pair {
+        (Segment::Literal { folded: a, .. }, Segment::Literal { folded: b, .. }) => compare(a, b),
+        (one, other) => is_any(one).cmp(&is_any(other)),
     }
 }
 

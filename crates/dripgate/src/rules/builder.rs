@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use toml::Spanned;
 
 use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
@@ -13,6 +13,9 @@ use super::{
 };
 
 pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
+const MAX_TIERS: usize = 256;
+/// Each override gets a policy for each tier, so a small file could otherwise fill the memory.
+const MAX_OVERRIDE_POLICIES: usize = 500_000;
 
 /// The settings of [`Rules`], before they are checked.
 #[derive(Clone, Debug)]
@@ -77,9 +80,11 @@ impl RulesBuilder {
             let message = format!("ipv6_prefix is {ipv6_prefix}, but must be from 16 to 128");
             return Err(RulesError::at(self.ipv6_prefix.span(), message));
         }
+        self.check_sizes()?;
         let mut set = Set {
             rules: Vec::new(),
             positions: HashMap::default(),
+            guards: HashSet::default(),
             client_ip: self.client_ip()?,
             header_style: self.header_style,
             needs_identity: false,
@@ -93,6 +98,7 @@ impl RulesBuilder {
                 return Err(RulesError::at(settings.name.span(), message));
             }
             set.needs_identity |= rule.needs_identity();
+            set.guards.extend(rule.guard().map(str::to_ascii_lowercase));
             set.rules.push(rule);
         }
         let rules = Rules(Arc::new(set));
@@ -103,6 +109,24 @@ impl RulesBuilder {
             }
         }
         Ok(rules)
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        let mut policies = 0;
+        for RuleBuilder { name, tiers, overrides, .. } in &self.rules {
+            policies += overrides.len() * (tiers.len() + 1);
+            let error = if let Some((extra, _)) = tiers.get(MAX_TIERS) {
+                RulesError::at(extra.span(), format!("a rule has at most {MAX_TIERS} tiers"))
+            } else if policies > MAX_OVERRIDE_POLICIES {
+                let message = format!("the rules have over {MAX_OVERRIDE_POLICIES} overrides");
+                RulesError::at(name.span(), message)
+                    .with_help("each counts once, and again for each tier of its rule")
+            } else {
+                continue;
+            };
+            return Err(error.in_rule(name.get_ref()));
+        }
+        Ok(())
     }
 
     fn client_ip(&self) -> Result<ClientIp> {

@@ -36,10 +36,8 @@ impl RulesFile {
         let text = fs::File::open(path)
             .and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)))
             .map_err(|error| RulesError::new(format!("cannot read {name}: {error}")))?;
-        if text.len() as u64 > MAX_FILE_BYTES {
-            return Err(RulesError::new(format!("{name} is over 16 MiB, the most for rules")));
-        }
-        Ok(Self { name, text })
+        let file = Self { name, text };
+        file.check_size().map(|()| file)
     }
 
     /// The file's text, which spans index.
@@ -70,7 +68,15 @@ impl RulesFile {
         self.place(RulesError::at(span, message))
     }
 
+    fn check_size(&self) -> Result<()> {
+        match self.text.len() as u64 {
+            ..=MAX_FILE_BYTES => Ok(()),
+            _ => Err(RulesError::new(format!("{} is over 16 MiB, the most for rules", self.name))),
+        }
+    }
+
     fn document(&self) -> Result<Spanned<DeTable<'_>>> {
+        self.check_size()?;
         DeTable::parse(&self.text).map_err(|error| self.toml_error(&error))
     }
 

@@ -137,6 +137,10 @@ fn rule(table: &Field<'_>) -> Result<RuleBuilder> {
         rule.limits.push(written.limit.clone());
         base.push(written);
     }
+    if named("tiers").or(named("overrides")).is_some() {
+        // Each change searches the limits, so too many of those are refused first.
+        rule.base_policy()?;
+    }
     for tier in inner("tiers", "tiers.premium.minute = \"1000/min\"")? {
         rule.tiers.push((tier.name_text(), changes(&tier, &base)?));
     }

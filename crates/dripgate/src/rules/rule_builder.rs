@@ -12,6 +12,7 @@ use super::pattern::parse_host;
 use super::rule::Checked;
 use super::variants::{Changes, Variants};
 use super::{KeyPart, Pattern, Result, Rule, RulesError, is_name, parse_header_name};
+use crate::error::quoted;
 use crate::{Limit, OnOutage, Policy};
 
 const MAX_KEY_PARTS: usize = 8;
@@ -200,11 +201,11 @@ impl RuleBuilder {
         Ok(Rule(Arc::new(rule)))
     }
 
-    fn base_policy(&self) -> Result<Policy> {
+    pub(super) fn base_policy(&self) -> Result<Policy> {
         let name = self.name.get_ref();
         let refuse = |message: String| RulesError::at(self.name.span(), message);
         if !is_name(name) {
-            return Err(refuse(format!("{name:?} cannot be the name of a rule"))
+            return Err(refuse(format!("{} cannot be the name of a rule", quoted(name)))
                 .with_help("use up to 64 letters, digits, \"-\" and \"_\""));
         }
         if self.limits.is_empty() {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::builder::DEFAULT_IPV6_PREFIX;
 use super::error::closest;
@@ -39,6 +39,8 @@ pub(crate) struct Set {
     pub(crate) rules: Vec<Rule>,
     /// By name in lower case.
     pub(super) positions: HashMap<String, usize>,
+    /// The names, in lower case, of the rules that guard others.
+    pub(super) guards: HashSet<String>,
     pub(crate) client_ip: ClientIp,
     pub(crate) header_style: HeaderStyle,
     pub(super) needs_identity: bool,
@@ -77,6 +79,7 @@ impl Rules {
         Self(Arc::new(Set {
             rules: vec![Rule(Arc::new(rule))],
             positions,
+            guards: HashSet::default(),
             client_ip: ClientIp::default(),
             header_style: HeaderStyle::default(),
             needs_identity: false,
@@ -120,8 +123,7 @@ impl Rules {
 
     /// Whether requests can come under `rule`, by its `match` or as a guard, and not only by name.
     pub fn judges_requests(&self, rule: &Rule) -> bool {
-        let mut guards = self.iter().filter_map(Rule::guard);
-        !rule.patterns().is_empty() || guards.any(|guard| guard.eq_ignore_ascii_case(rule.name()))
+        !rule.patterns().is_empty() || self.0.guards.contains(&rule.name().to_ascii_lowercase())
     }
 }
 

@@ -2,3 +2,4 @@
 
 mod errors;
 mod reading;
+mod sizes;
