@@ -16,8 +16,8 @@
 //! # Ok::<(), dripgate::rules::RulesError>(())
 //! ```
 
-// Only the gate matches requests.
-#![cfg_attr(not(feature = "http"), allow(dead_code))]
+// Only the gate matches requests, and exports the helpers for that.
+#![cfg_attr(not(feature = "http"), allow(dead_code, unreachable_pub))]
 
 mod allow;
 mod builder;
