@@ -1,7 +1,10 @@
 //! The `dripgate` command.
 
+mod arguments;
 mod config;
 mod control;
+mod fetch;
+mod files;
 mod gateway;
 mod identity;
 mod logging;
@@ -11,6 +14,7 @@ mod serve;
 mod status;
 mod store;
 mod tools;
+mod words;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use dripgate::RateLimiter;
 use dripgate::store::RedisStore;
 
-use crate::config::Files;
+use crate::files::Files;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Store")]
@@ -39,6 +39,7 @@ pub(crate) struct StoreOptions {
 pub(crate) struct OpenStore {
     pub(crate) limiter: RateLimiter,
     pub(crate) description: String,
+    pub(crate) is_shared: bool,
 }
 
 impl StoreOptions {
@@ -53,7 +54,11 @@ impl StoreOptions {
     pub(crate) async fn open(&self) -> Result<OpenStore> {
         let Some(url) = self.url()? else {
             let description = "memory (limits are not shared; --redis shares them)".to_owned();
-            return Ok(OpenStore { limiter: RateLimiter::in_memory(), description });
+            return Ok(OpenStore {
+                limiter: RateLimiter::in_memory(),
+                description,
+                is_shared: false,
+            });
         };
         let mut builder = RedisStore::builder(&url)?.deadline(self.redis_timeout);
         if let Some(prefix) = &self.redis_prefix {
@@ -63,6 +68,6 @@ impl StoreOptions {
         let description = store.to_string();
         let limiter = RateLimiter::new(store);
         let limiter = if self.local_first_pass { limiter.with_local_first_pass() } else { limiter };
-        Ok(OpenStore { limiter, description })
+        Ok(OpenStore { limiter, description, is_shared: true })
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use dripgate::rules::{Rules, RulesFile, Spanned};
 use serde::Deserialize;
 
-use super::Files;
+use crate::files::Files;
 use crate::gateway::UpstreamSection;
 use crate::identity::{ApiKeysSection, JwtSection};
 

@@ -1,17 +1,16 @@
 //! Everything that a reload replaces.
 
 mod document;
-mod files;
 
 use anyhow::{Result, ensure};
 pub(crate) use document::Document;
 use dripgate::RateLimiter;
 use dripgate::http::Gate;
 use dripgate::rules::{Rule, Rules};
-pub(crate) use files::Files;
 use tokio_rustls::TlsAcceptor;
 
 use crate::control::Tokens;
+use crate::files::Files;
 use crate::gateway::Upstream;
 use crate::identity::Identities;
 use crate::net::tls;

@@ -1,7 +1,7 @@
 //! Who may call the control address.
 
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use dripgate::http::host_name;
@@ -9,7 +9,7 @@ use http::header::{HOST, ORIGIN};
 use http::request::Parts;
 use http::{HeaderName, StatusCode};
 
-use crate::config::Files;
+use crate::files::Files;
 use crate::identity::{Digest, bearer_token, digest};
 use crate::net::parse_address;
 use crate::reply::Problem;
@@ -34,6 +34,34 @@ pub(crate) struct ControlOptions {
     admin_token_file: Option<PathBuf>,
 }
 
+/// Where a program on this machine reaches a listener on `address`.
+pub(crate) fn reachable(address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        (Ipv4Addr::LOCALHOST, address.port()).into()
+    } else {
+        address
+    }
+}
+
+/// The token in `file`, or else in `variable`.
+pub(crate) fn read_token(
+    file: Option<&Path>,
+    variable: &str,
+    files: &mut Files,
+) -> Result<Option<String>> {
+    let (source, text) = match (file, std::env::var_os(variable)) {
+        (Some(path), _) => (path.display().to_string(), files.read(path)?),
+        (None, Some(text)) => (variable.to_owned(), text.to_string_lossy().into_owned()),
+        (None, None) => return Ok(None),
+    };
+    let token = text.trim();
+    ensure!(
+        !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()),
+        "{source} must hold one token in ASCII with no spaces, as from `openssl rand -hex 32`"
+    );
+    Ok(Some(token.to_owned()))
+}
+
 /// What a route asks of its caller.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
@@ -52,18 +80,9 @@ pub(crate) struct Tokens {
 
 impl Tokens {
     pub(crate) fn load(options: &ControlOptions, files: &mut Files) -> Result<Self> {
-        let mut load = |file: &Option<PathBuf>, variable: &str| {
-            let (source, text) = match (file, std::env::var_os(variable)) {
-                (Some(path), _) => (path.display().to_string(), files.read(path)?),
-                (None, Some(text)) => (variable.to_owned(), text.to_string_lossy().into_owned()),
-                (None, None) => return Ok(None),
-            };
-            let token = text.trim();
-            ensure!(
-                !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()),
-                "{source} must hold one token in ASCII with no spaces, as from `openssl rand -hex 32`"
-            );
-            Ok(Some(digest(token.as_bytes())))
+        let mut load = |file: &Option<PathBuf>, variable| {
+            read_token(file.as_deref(), variable, files)
+                .map(|it| it.map(|it| digest(it.as_bytes())))
         };
         let caller = load(&options.token_file, "DRIPGATE_TOKEN")?;
         let admin = load(&options.admin_token_file, "DRIPGATE_ADMIN_TOKEN")?;

@@ -32,6 +32,11 @@ pub(super) struct Answer<'a> {
     refusal: Option<Refusal>,
 }
 
+/// Rounded up: a caller that waits exactly this long must get through.
+pub(super) fn milliseconds(wait: Duration) -> u64 {
+    (wait.as_micros() as u64).div_ceil(1000)
+}
+
 impl<'a> Answer<'a> {
     pub(super) fn unlimited() -> Self {
         Self { allowed: true, retry_after_ms: Some(0), ..Self::default() }
@@ -43,8 +48,7 @@ impl<'a> Answer<'a> {
         Self {
             allowed: decision.allowed(),
             remaining: limit.map(|_| decision.remaining()),
-            // Rounded up: a caller that waits exactly this long must get through.
-            retry_after_ms: decision.retry_after().map(|it| (it.as_micros() as u64).div_ceil(1000)),
+            retry_after_ms: decision.retry_after().map(milliseconds),
             refill_at: limit.and_then(|limit| after(limit.refill_after())),
             full_at: limit.and_then(|_| after(decision.full_after())),
             degraded: decision.degraded(),

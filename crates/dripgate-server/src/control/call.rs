@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::reply::Problem;
 
 const MAX_BUCKETS: usize = 32;
-const MAX_KEY_VALUES: usize = 16;
+pub(super) const MAX_KEY_VALUES: usize = 16;
 
 /// One bucket, or under `buckets` several.
 #[derive(Deserialize)]
@@ -142,7 +142,7 @@ fn key_of(rule: &Rule, values: &[SmolStr], rules: &Rules) -> Result<Key, Problem
     Ok(rule.key(values))
 }
 
-pub(crate) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a Rule, Problem> {
+pub(super) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a Rule, Problem> {
     let name = name.ok_or_else(|| {
         let example = rules.iter().next().map_or("default", |rule| rule.name());
         Problem::bad_request(format!("name a rule, such as {example:?}"))

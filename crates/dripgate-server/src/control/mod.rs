@@ -5,6 +5,7 @@ mod answer;
 mod api;
 mod body;
 mod call;
+mod caller;
 mod forward_auth;
 mod reservation;
 
@@ -12,9 +13,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use access::Access;
-pub(crate) use access::{ControlOptions, Tokens};
+pub(crate) use access::{ControlOptions, Tokens, reachable, read_token};
 use api::Verb;
-pub(crate) use call::find_rule;
+pub(crate) use caller::{Action, Caller, Standing};
 pub(crate) use forward_auth::needs_a_response;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
@@ -25,7 +26,6 @@ use crate::net::{Client, Site};
 use crate::reply::{self, Problem, Reply};
 use crate::serve::{Current, Server};
 use crate::status;
-use crate::tools::buckets::{Action, Caller};
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -113,7 +113,9 @@ impl Control {
             Route::Buckets(action) => {
                 let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
                 let caller: Caller = body::parse(&body)?;
-                let standing = Box::pin(caller.act(action, &config.rules, &server.store)).await?;
+                let standing =
+                    Box::pin(caller.act(action, &config.rules, &config.identities, &server.store))
+                        .await?;
                 reply::json(StatusCode::OK, &standing)
             }
             Route::Health => reply::json(StatusCode::OK, &json!({"status": "ok"})),

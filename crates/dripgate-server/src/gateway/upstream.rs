@@ -9,7 +9,8 @@ use dripgate::http::{canonical_path, host_name};
 use dripgate::rules::Spanned;
 use serde::Deserialize;
 
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 use crate::net::Origin;
 
 /// An `[[upstream]]` of the rules file.

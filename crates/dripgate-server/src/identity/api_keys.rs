@@ -10,9 +10,12 @@ use http::HeaderName;
 use serde::Deserialize;
 
 use super::{Digest, count_rejected, digest};
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 
 pub(super) const DIGEST_PREFIX: &str = "sha256:";
+/// What the keys that `dripgate api-key` makes begin with.
+pub(super) const KEY_PREFIX: &str = "dg_";
 
 /// The `[api_keys]` of the rules file.
 #[derive(Deserialize)]
@@ -20,6 +23,12 @@ pub(super) const DIGEST_PREFIX: &str = "sha256:";
 pub(crate) struct ApiKeysSection {
     file: PathBuf,
     header: Option<Spanned<String>>,
+}
+
+impl ApiKeysSection {
+    pub(crate) fn header(&self) -> Option<&str> {
+        self.header.as_ref().map(|name| name.get_ref().as_str())
+    }
 }
 
 pub(super) struct ApiKeys {
@@ -38,7 +47,13 @@ impl ApiKeys {
             None => HeaderName::from_static("x-api-key"),
         };
         let path = document.resolve(&section.file);
-        let owners = parse(&files.read(&path)?).with_context(|| path.display().to_string())?;
+        let text = files.read(&path).map_err(|error| match path.try_exists() {
+            Ok(false) => {
+                anyhow!("{error:#}; `dripgate api-key USER >> {}` makes it", path.display())
+            }
+            _ => error,
+        })?;
+        let owners = parse(&text).with_context(|| path.display().to_string())?;
         Ok(Self { header, owners })
     }
 
@@ -46,8 +61,12 @@ impl ApiKeys {
         self.owners.values()
     }
 
+    pub(super) fn owner_of(&self, key: &[u8]) -> Option<&Identity> {
+        self.owners.get(&digest(key))
+    }
+
     pub(super) fn identify(&self, key: &[u8]) -> Option<&Identity> {
-        let owner = self.owners.get(&digest(key));
+        let owner = self.owner_of(key);
         if owner.is_none() {
             count_rejected("api_key");
         }

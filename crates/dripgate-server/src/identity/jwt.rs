@@ -17,7 +17,8 @@ use serde_json::Value;
 use super::count_rejected;
 use super::key_set::KeySet;
 use super::list::List;
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 use crate::logging::warn_seldom;
 use crate::net::Origin;
 

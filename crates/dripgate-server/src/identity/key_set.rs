@@ -3,20 +3,18 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
-use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::header::{ACCEPT, USER_AGENT};
 use http::uri::PathAndQuery;
 use http::{Request, StatusCode, Uri};
-use http_body_util::{BodyExt, Limited};
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::net::{Origin, Protocol};
+use crate::net::Origin;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 /// However many forged tokens arrive, the publisher is asked no more often than this.
@@ -113,19 +111,14 @@ async fn keep_fresh(set: Weak<KeySet>, wanted: Arc<Notify>) {
 }
 
 async fn fetch(publisher: &Origin) -> Result<Vec<Key>> {
-    let stream = publisher.connect(Protocol::Http1).await?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let target: Option<PathAndQuery> = publisher.url().path_and_query().cloned();
     let request = Request::get(target.map_or_else(Uri::default, Uri::from))
-        .header(HOST, publisher.host_header())
         .header(ACCEPT, "application/json")
         .header(USER_AGENT, "dripgate")
         .body(String::new())?;
-    let response = sender.send_request(request).await?;
-    ensure!(response.status() == StatusCode::OK, "the answer was {}", response.status());
-    let body = Limited::new(response.into_body(), MAX_JWKS_BYTES).collect().await;
-    parse_jwks(&body.map_err(|error| anyhow!(error))?.to_bytes())
+    let (status, body) = publisher.fetch(request, MAX_JWKS_BYTES).await?;
+    ensure!(status == StatusCode::OK, "the answer was {status}");
+    parse_jwks(&body)
 }
 
 /// Skips the keys that it cannot use, as RFC 7517 asks.

@@ -7,12 +7,14 @@ mod list;
 mod new_key;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
-use api_keys::ApiKeys;
 pub(crate) use api_keys::ApiKeysSection;
+use api_keys::{ApiKeys, KEY_PREFIX};
+use dripgate::Key;
 use dripgate::http::{Headers, Identity};
-use dripgate::rules::Rules;
+use dripgate::rules::{KeyPart, Rule, Rules};
 use http::header::{AUTHORIZATION, AsHeaderName};
 use http::{HeaderMap, HeaderName};
 use jwt::Jwt;
@@ -20,7 +22,8 @@ pub(crate) use jwt::JwtSection;
 pub(crate) use new_key::NewKey;
 use sha2::{Digest as _, Sha256};
 
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 use crate::reply::Problem;
 
 #[derive(Default)]
@@ -35,10 +38,7 @@ impl Identities {
         previous: Option<&Self>,
         files: &mut Files,
     ) -> Result<Self> {
-        let mut identities = Self::default();
-        if let Some(section) = &document.sections.api_keys {
-            identities.api_keys = Some(ApiKeys::load(section, document, files)?);
-        }
+        let mut identities = Self::of_api_keys(document, files)?;
         if let Some(section) = &document.sections.jwt {
             let previous = previous.and_then(|previous| previous.jwt.as_ref());
             identities.jwt = Some(Jwt::load(section, document, previous, files).await?);
@@ -46,20 +46,48 @@ impl Identities {
         Ok(identities)
     }
 
+    pub(crate) fn of_api_keys(document: &Document, files: &mut Files) -> Result<Self> {
+        let load = |section| ApiKeys::load(section, document, files);
+        Ok(Self { jwt: None, api_keys: document.sections.api_keys.as_ref().map(load).transpose()? })
+    }
+
+    pub(crate) fn owner_of(&self, api_key: &str) -> Option<&Identity> {
+        self.api_keys.as_ref()?.owner_of(api_key.trim().as_bytes())
+    }
+
+    /// Whether it is a known key, or looks like one that was withdrawn or mistyped.
+    pub(crate) fn is_api_key(&self, value: &str) -> bool {
+        value.split_whitespace().any(|word| word.starts_with(KEY_PREFIX))
+            || self.owner_of(value).is_some()
+    }
+
+    /// The tier, or the lack of one, on which the owners who have this key under a rule agree.
+    pub(crate) fn tier_of(&self, rule: &Rule, key: &Key) -> Option<Option<&str>> {
+        let owners = self.owners().filter(|owner| key_of(owner, rule).as_ref() == Some(key));
+        let mut tiers = owners.map(Identity::tier);
+        let tier = tiers.next()?;
+        let token_may_give_one = tier.is_none() && self.jwt.as_ref().is_some_and(Jwt::gives_tiers);
+        (!token_may_give_one && tiers.all(|other| other == tier)).then_some(tier)
+    }
+
+    fn owners(&self) -> impl Iterator<Item = &Identity> {
+        self.api_keys.iter().flat_map(ApiKeys::owners)
+    }
+
     pub(crate) fn are_unset(&self) -> bool {
         self.jwt.is_none() && self.api_keys.is_none()
     }
 
-    /// Sentences about the fields and tiers that rules name and no credential can give.
+    /// Sentences about the fields and tiers that rules name and no credential can give, and
+    /// the tiers of API keys that no rule names.
     pub(crate) fn warnings(&self, rules: &Rules) -> Vec<String> {
-        let owners = || self.api_keys.iter().flat_map(ApiKeys::owners);
         let gives_field = |field: &&str| {
             self.jwt.as_ref().is_some_and(|jwt| jwt.gives_field(field))
-                || owners().any(|owner| owner.get(field).is_some())
+                || self.owners().any(|owner| owner.get(field).is_some())
         };
         let gives_tier = |tier: &&str| {
             self.jwt.as_ref().is_some_and(Jwt::gives_tiers)
-                || owners().filter_map(Identity::tier).any(|it| it.eq_ignore_ascii_case(tier))
+                || self.owners().filter_map(Identity::tier).any(|it| it.eq_ignore_ascii_case(tier))
         };
         let mut warnings = Vec::new();
         for rule in rules.iter().filter(|rule| !self.are_unset() && rules.judges_requests(rule)) {
@@ -74,6 +102,15 @@ impl Identities {
                     rule.name()
                 )
             }));
+        }
+        for tier in BTreeSet::from_iter(self.owners().filter_map(Identity::tier)) {
+            if !rules.iter().flat_map(Rule::tier_names).any(|it| it.eq_ignore_ascii_case(tier)) {
+                let hint = rules.closest_tier(tier).map(|it| format!("; did you mean {it:?}?"));
+                warnings.push(format!(
+                    "an API key has the tier {tier:?}, which no rule names, and so the base limits{}",
+                    hint.unwrap_or_default()
+                ));
+            }
         }
         warnings
     }
@@ -96,6 +133,15 @@ impl Identities {
             (None, from_key) => from_key.map(Cow::Borrowed),
         })
     }
+}
+
+/// A caller's key under a rule that is keyed by identity alone.
+pub(crate) fn key_of(caller: &Identity, rule: &Rule) -> Option<Key> {
+    let values = rule.key_parts().iter().map(|part| match part {
+        KeyPart::Identity(field) => caller.get(field),
+        _ => None,
+    });
+    values.collect::<Option<Vec<_>>>().filter(|it| !it.is_empty()).map(|it| rule.key(&it))
 }
 
 fn credential<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a [u8]>, Problem> {

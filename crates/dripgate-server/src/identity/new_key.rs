@@ -5,8 +5,9 @@ use std::io::{self, Read, Write};
 use anyhow::{Context, Result, ensure};
 use toml::{Table, Value};
 
-use super::api_keys::DIGEST_PREFIX;
+use super::api_keys::{DIGEST_PREFIX, KEY_PREFIX};
 use super::digest;
+use crate::arguments::parse_pair;
 
 const MAX_KEY_BYTES: usize = 4096;
 
@@ -26,17 +27,13 @@ pub(crate) struct NewKey {
     tier: Option<String>,
 
     /// Another identity field; may be repeated
-    #[arg(long = "field", value_name = "NAME=VALUE", value_parser = parse_field)]
+    #[arg(long = "field", value_name = "NAME=VALUE")]
+    #[arg(value_parser = |text: &str| parse_pair(text, '='))]
     fields: Vec<(String, String)>,
 
     /// Make the entry for an existing key, read from standard input
     #[arg(long)]
     stdin: bool,
-}
-
-fn parse_field(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as tenant=acme")?;
-    Ok((name.trim().to_owned(), value.trim().to_owned()))
 }
 
 impl NewKey {
@@ -71,5 +68,5 @@ fn read_key() -> Result<String> {
 fn random_key() -> Result<String> {
     let mut random = [0; 24];
     getrandom::fill(&mut random).context("no source of randomness")?;
-    Ok(format!("dg_{}", hex::encode(random)))
+    Ok(format!("{KEY_PREFIX}{}", hex::encode(random)))
 }

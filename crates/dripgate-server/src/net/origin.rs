@@ -18,7 +18,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::tls;
-use crate::config::Files;
+use crate::files::Files;
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::Files;
+use crate::files::Files;
 
 pub(crate) fn acceptor(chain: &Path, key: &Path, files: &mut Files) -> Result<TlsAcceptor> {
     let certificates = certificates(chain, files)?;

@@ -1,15 +1,21 @@
 //! What the server says once it is ready.
 
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
+
+use dripgate::OnOutage;
+use dripgate::rules::Rule;
 
 use super::Server;
+use crate::control::reachable;
 use crate::logging::Format;
 
 pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<SocketAddr>) {
     let config = server.config.load();
     let store = &server.store.description;
     let scheme = if config.tls.is_some() { "https" } else { "http" };
+    let sample = gateway.map(|it| format!("  curl -i {scheme}://{}/\n", reachable(it)));
+    let sample = sample.unwrap_or_default();
     let gateway = gateway.map(|address| format!("{scheme}://{address}"));
     if server.options.logs.log_format == Format::Json {
         tracing::info!(store, control = format!("http://{control}"), gateway, "ready");
@@ -26,10 +32,13 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
         let upstreams: Vec<_> = config.upstreams.iter().map(|it| it.origin.to_string()).collect();
         lines.push(format!("Gateway: {gateway} -> {}", upstreams.join(", ")));
     }
-    let mut local = control;
-    if local.ip().is_unspecified() {
-        local.set_ip(Ipv4Addr::LOCALHOST.into());
+    let is_undivided =
+        |rule: &Rule| rule.base_policy().on_outage() == OnOutage::Local { instances: 1 };
+    if server.store.is_shared && config.rules.iter().any(is_undivided) {
+        let outage = "each instance allows the whole limit, unless the rule sets `instances`";
+        lines.insert(1, format!("Outage:  {outage}"));
     }
+    let local = reachable(control);
     lines.push(format!("Status:  http://{local}/"));
     let token = if config.tokens.guards_every_call() {
         " -H \"Authorization: Bearer $DRIPGATE_TOKEN\""
@@ -38,7 +47,7 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     };
     let rule = serde_json::Value::from(names.first().copied()).to_string().replace('\'', r"'\''");
     lines.push(format!(
-        "Try:\n  curl http://{local}/v1/consume -H 'Content-Type: application/json'{token} \
+        "Try:\n{sample}  curl http://{local}/v1/consume -H 'Content-Type: application/json'{token} \
          -d '{{\"rule\": {rule}, \"key\": \"alice\"}}'\n"
     ));
     // Nobody may be listening, which is no reason to stop.

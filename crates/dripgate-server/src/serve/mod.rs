@@ -25,7 +25,8 @@ use tokio_util::sync::CancellationToken;
 use workers::{Door, Workers};
 
 use self::metrics::Metrics;
-use crate::config::{Config, Files};
+use crate::config::Config;
+use crate::files::Files;
 use crate::net::Listener;
 use crate::store::OpenStore;
 

@@ -8,7 +8,8 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::Signal;
 
 use super::Server;
-use crate::config::{Config, Files};
+use crate::config::Config;
+use crate::files::Files;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 

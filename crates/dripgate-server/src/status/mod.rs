@@ -63,7 +63,7 @@ pub(crate) async fn state(server: &Server, config: &Config) -> Reply {
     let latency = server.limiter().check().await.ok().map(|()| asked.elapsed().as_secs_f64());
     let health = server.limiter().health();
     let rules = config.rules.iter().map(|rule| {
-        let limits = rule.base_policy().limits().iter().map(crate::tools::allowance);
+        let limits = rule.base_policy().limits().iter().map(crate::words::allowance);
         json!({"name": rule.name(), "shadow": rule.is_shadow(), "limits": Vec::from_iter(limits)})
     });
     let state = json!({

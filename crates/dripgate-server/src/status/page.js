@@ -236,7 +236,7 @@ byId("look-up").addEventListener("submit", async (event) => {
   }
   Object.assign(byId("look-up-note"), { textContent: note, className: "bad" });
   fillTable("buckets", ["", "code", "", ""], buckets.map((bucket) =>
-    [bucket.rule, bucket.key, bucket.summary, bucket.limits.map((limit) => limit.summary).join("\n")]));
+    [bucket.rule, bucket.key, bucket.summary, [...bucket.limits.map((limit) => limit.summary), ...bucket.notes].join("\n")]));
 });
 
 poll();

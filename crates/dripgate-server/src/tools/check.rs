@@ -7,11 +7,12 @@ use dripgate::Policy;
 use dripgate::rules::Rule;
 
 use super::output::{Sheet, warn};
-use super::words::{self, counted};
 use super::{Ending, block_on};
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 use crate::gateway::Upstream;
 use crate::identity::Identities;
+use crate::words::{self, counted};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

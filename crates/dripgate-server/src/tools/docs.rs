@@ -7,9 +7,9 @@ use anyhow::Result;
 use dripgate::rules::{Rule, Rules};
 use dripgate::{Limit, Policy};
 
-use super::output::{print, printable};
+use super::output::{print, printable, warn};
 use super::read_rules;
-use super::words::{self, listed};
+use crate::words::{self, listed};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -37,6 +37,9 @@ impl Docs {
                 let notes = if policy.is_some() { &notes } else { "" };
                 table += &format!("| {requests} | {tier} | {limits} | {sharers} | {notes} |\n");
             }
+        }
+        for rule in rules.iter().filter(|rule| rule.is_shadow()) {
+            warn(format!("rule {:?} is left out, since it is a shadow rule", rule.name()));
         }
         print(table)
     }

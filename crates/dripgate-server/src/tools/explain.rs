@@ -11,8 +11,10 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::output::{Sheet, print_json, warn};
-use super::read_rules;
-use super::words::{allowance, listed, terms};
+use crate::arguments::parse_pair;
+use crate::config::Document;
+use crate::files::Files;
+use crate::words::{allowance, listed, terms};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -62,14 +64,15 @@ fn parse_target(text: &str) -> Result<String, &'static str> {
     is_target.then(|| text.to_owned()).ok_or("expected a path that begins with /, or a whole URL")
 }
 
-fn parse_pair(text: &str, divider: char) -> Result<(String, String), String> {
-    let (name, value) = text.split_once(divider).ok_or(format!("expected NAME{divider}VALUE"))?;
-    Ok((name.trim().to_owned(), value.trim().to_owned()))
-}
-
 impl Explain {
     pub(crate) fn run(self) -> Result<()> {
-        let rules = read_rules(&self.rules)?;
+        let Document { rules, sections, .. } = Document::read(&self.rules, &mut Files::default())?;
+        let key_header = sections.api_keys.as_ref().and_then(|it| it.header());
+        for credential in ["Authorization", key_header.unwrap_or("X-API-Key")] {
+            if self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(credential)) {
+                warn(format!("{credential} was not checked: --identity and --tier say who calls"));
+            }
+        }
         let identity = self.identity(&rules);
         let request = Request::new(self.method.as_str(), &self.path, Client::Peer(self.ip))
             .with_headers(&self.headers)

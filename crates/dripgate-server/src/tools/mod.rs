@@ -6,7 +6,6 @@ mod docs;
 mod explain;
 mod output;
 mod replay;
-mod words;
 
 use std::path::Path;
 
@@ -17,9 +16,9 @@ use dripgate::rules::Rules;
 pub(crate) use explain::Explain;
 pub(crate) use output::print;
 pub(crate) use replay::Replay;
-pub(crate) use words::allowance;
 
-use crate::config::{Document, Files};
+use crate::config::Document;
+use crate::files::Files;
 
 /// How a command that did its work ends.
 pub(crate) enum Ending {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testkit::{Redis, free_port};
 
 use crate::command::{Folder, Ran};
-use crate::support::{Dripgate, Launch, assert_says};
+use crate::support::{Dripgate, Launch, assert_says, binary};
 
 const RULES: &str = r#"
 [[rule]]
@@ -102,7 +102,8 @@ fn mending_needs_the_admin_token() {
     };
     let looking = |arguments| Ran::of(command(arguments).env("DRIPGATE_TOKEN", "look"));
     assert_says(&Ran::of(&mut command("inspect")).exits(1), "set DRIPGATE_TOKEN");
-    looking("inspect").exits(0);
+    Ran::of(command("inspect").env("DRIPGATE_ADMIN_TOKEN", "").env("DRIPGATE_TOKEN", "look"))
+        .exits(0);
     assert_says(&looking("reset").exits(1), "needs the admin token");
     assert_says(&looking("add --tokens 1").exits(1), "needs the admin token");
     looking("reset --token-file token").exits(0);
@@ -139,4 +140,38 @@ fn flags_choose_between_a_server_and_redis_whatever_the_environment_holds() {
     assert_says(&run("inspect a --rules limits.toml --redis-timeout 20s").exits(0), "Redis");
     let both = format!("inspect alice --rules limits.toml --control {}", server.control);
     assert_says(&run(&both).exits(2), "cannot be used with");
+}
+
+#[test]
+fn an_api_key_stands_for_its_owner_and_is_never_shown() {
+    let made = binary().args(["api-key", "alice", "--tier", "premium"]).output().unwrap();
+    let notice = String::from_utf8(made.stderr).unwrap();
+    let key = notice.split_whitespace().last().unwrap();
+    let (rules, redis) = (format!("{RULES}[api_keys]\nfile = 'keys'"), Redis::start());
+    let server = Launch::rules(&rules).file("keys", &made.stdout).redis(&redis.url()).start();
+    assert_says(&server.output(), "each instance allows the whole limit");
+    let folder = Folder::new(&rules).file("keys", &made.stdout);
+    for flags in [
+        format!("--control {}", server.control),
+        format!("--rules limits.toml --redis {} --redis-timeout 20s", redis.url()),
+    ] {
+        let says = |arguments: &str, status, phrase| {
+            let text = folder.run(&format!("{arguments} {flags}")).exits(status);
+            assert_says(&text, phrase);
+            assert!(!text.contains("dg_"), "{text}");
+        };
+        server
+            .api("consume", json!({"rule": "api", "key": "alice", "tier": "premium", "cost": 20}));
+        says(&format!("inspect {key}"), 0, "api, key alice: over the limit");
+        says("inspect alice", 0, "day: 0 of 20 left");
+        says("add alice --tokens 30", 0, "day: 20 of 20 left (20 added)");
+        says(&format!("reset {key}"), 0, "(tier premium, as in the key file)");
+        says("reset dg_withdrawn --rule api", 1, "not in the key file");
+        server.api("consume", json!({"rule": "login", "key": key}));
+        says(&format!("reset {key} --rule login"), 0, "These buckets were reset");
+        says("inspect bobb", 0, "(no usage is recorded)");
+        says("inspect bobb", 0, "base limits assumed; this rule also has: premium");
+    }
+    server.wait_for_log("bucket reset", 2);
+    assert!(!server.output().contains("dg_"), "{}", server.output());
 }

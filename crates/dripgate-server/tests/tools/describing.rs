@@ -153,7 +153,8 @@ fn docs_lists_what_callers_meet_and_nothing_private() {
 | `/search` | all | 10,000 tokens per calendar month (UTC) | each x-api-key header | A request costs 5 tokens. |
 | `/search` | all | 10 per second, in bursts of up to 50 | each address |  |
 ";
-    assert_eq!(Folder::new(RULES).run("docs limits.toml").exits(0), expected);
+    let ran = Folder::new(RULES).run("docs limits.toml");
+    assert_eq!(ran.exits(0).strip_suffix(&ran.errors), Some(expected));
 }
 
 #[test]
@@ -189,4 +190,22 @@ fn a_reader_that_stops_early_is_no_failure() {
         Ran::of(folder.command("check limits.toml").stdout(Stdio::from(writer))).exits(0),
         ""
     );
+}
+
+#[test]
+fn check_finds_a_missing_key_file_and_a_slip_in_a_keys_tier() {
+    let folder =
+        Folder::new(&(rule("1/s") + "tiers.premium.main = '2/s'\n[api_keys]\nfile = 'keys'"));
+    let check = "check limits.toml --secrets --strict";
+    assert_says(&folder.run(check).exits(1), "`dripgate api-key USER >> keys` makes it");
+    let entry = format!("'sha256:{}' = {{ user = 'alice', tier = 'premuim' }}", "0".repeat(64));
+    assert_says(&folder.file("keys", entry).run(check).exits(3), "did you mean \"premium\"?");
+}
+
+#[test]
+fn explain_and_docs_say_what_they_pass_over() {
+    let folder = Folder::new(&(rule("1/s") + "shadow = true"));
+    let explained = folder.run("explain limits.toml GET / -H x-api-key:sesame");
+    assert_says(&explained.exits(0), "X-API-Key was not checked");
+    assert_says(&folder.run("docs limits.toml").errors, "rule \"all\" is left out");
 }

@@ -256,3 +256,16 @@ fn max_refused_does_not_pass_a_log_that_was_not_replayed() {
     run("new old").exits(0);
     run("straggler").exits(0);
 }
+
+#[test]
+fn max_refused_counts_what_a_shadow_rule_would_refuse() {
+    let folder = Folder::new(&(rule("1/day") + "shadow = true")).file("log", hits(0..3));
+    folder.run("replay limits.toml log --max-refused 1").exits(3);
+    folder.run("replay limits.toml log --max-refused 2").exits(0);
+}
+
+#[test]
+fn a_log_in_the_place_of_the_rules_is_explained() {
+    let folder = Folder::new("").file("access.log", hits([0]));
+    assert_says(&folder.run("replay access.log").exits(1), "the rules file comes first");
+}

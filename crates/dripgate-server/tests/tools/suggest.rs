@@ -84,3 +84,11 @@ fn there_is_no_suggestion_where_no_size_would_do() {
     let rules = rule("5/min").replace("'5/min'", "{ rate = '5/min', initial_tokens = 0 }");
     assert_eq!(sizes(&replay(&rules, hit(0, "192.0.2.1"), "--suggest"))[2]["count"], Value::Null);
 }
+
+#[test]
+fn it_says_when_one_client_of_few_sets_every_figure() {
+    let log = hit(0, "192.0.2.1") + &hit(0, "192.0.2.2").repeat(50);
+    let text = Folder::new(&rule("5/min")).file("log", log).run("replay limits.toml log --suggest");
+    assert_says(&text.exits(0), "the figure for all is set by 192.0.2.2.");
+    assert_says(&text.exits(0), "too few clients for 99% or 99.9%");
+}

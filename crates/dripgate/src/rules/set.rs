@@ -106,6 +106,11 @@ impl Rules {
         closest(name, self.iter().map(Rule::name))
     }
 
+    /// The tier that `name` is likeliest a slip for.
+    pub fn closest_tier(&self, name: &str) -> Option<&str> {
+        closest(name, self.iter().flat_map(Rule::tier_names))
+    }
+
     /// Whether any rule looks at a caller's identity or tier.
     pub fn needs_identity(&self) -> bool {
         self.0.needs_identity

@@ -1,19 +1,20 @@
 //! `dripgate inspect`, `reset` and `add`.
 
-mod caller;
 mod remote;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use caller::Standing;
-pub(crate) use caller::{Action, Caller};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
-use super::output::{Sheet, print_json};
-use super::{block_on, read_rules};
+use super::block_on;
+use super::output::{Sheet, print_json, warn};
+use crate::config::Document;
+use crate::control::{Action, Caller, Standing};
+use crate::files::Files;
+use crate::identity::Identities;
 use crate::net::parse_address;
 use crate::store::StoreOptions;
 
@@ -146,6 +147,7 @@ impl Options {
             sheet.line("");
             sheet.line(format!("{}, key {}: {}", bucket.rule, bucket.key, bucket.summary));
             bucket.limits.iter().for_each(|limit| sheet.line(format!("  {}", limit.summary)));
+            bucket.notes.iter().for_each(|note| sheet.line(format!("  ({note})")));
         }
         sheet.print()
     }
@@ -164,7 +166,16 @@ impl Options {
             self.store.url()?.is_some(),
             "--rules needs --redis or REDIS_URL; for buckets in a server's memory, leave --rules out"
         );
-        let (rules, store) = (read_rules(rules)?, self.store.open().await?);
-        self.caller.act(action, &rules, &store).await.map_err(|it| anyhow!("{}", it.detail()))
+        let document = Document::read(rules, &mut Files::default())?;
+        let identities = Identities::of_api_keys(&document, &mut Files::default());
+        let identities = identities.unwrap_or_else(|error| {
+            warn(format!("going on without the API keys' owners and tiers: {error:#}"));
+            Identities::default()
+        });
+        let store = self.store.open().await?;
+        self.caller
+            .act(action, &document.rules, &identities, &store)
+            .await
+            .map_err(|it| anyhow!("{}", it.detail()))
     }
 }

@@ -1,20 +1,17 @@
 //! Has a running server show or mend a caller's buckets.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
-use http::{HeaderValue, Request, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Request, StatusCode};
 use serde_json::Value;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::caller::{Action, Caller, Standing};
-use crate::config::Files;
-use crate::net::{Origin, Protocol, parse_address};
+use crate::control::{Action, Caller, Standing, reachable, read_token};
+use crate::files::Files;
+use crate::net::{Origin, parse_address};
 use crate::tools::output::printable;
 
 const DEFAULT_PORT: u16 = 8081;
@@ -27,24 +24,20 @@ pub(super) async fn ask(
     action: Action,
     caller: &Caller,
 ) -> Result<Standing> {
-    let mut address = match (control, std::env::var("DRIPGATE_CONTROL")) {
+    let address = match (control, std::env::var("DRIPGATE_CONTROL")) {
         (Some(address), _) => address,
         (None, Ok(text)) => parse_address(&text).map_err(|it| anyhow!("DRIPGATE_CONTROL: {it}"))?,
         (None, Err(_)) => (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
     };
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
+    let address = reachable(address);
     let origin = Origin::new(&format!("http://{address}"), None, &mut Files::default())?;
     let mut request = Request::post(action.path())
-        .header(HOST, origin.host_header())
         .header(CONTENT_TYPE, "application/json")
         .body(serde_json::to_string(caller)?)?;
     if let Some(token) = token(token_file)? {
-        let bearer = HeaderValue::try_from(format!("Bearer {}", token.trim()));
-        request.headers_mut().insert(AUTHORIZATION, bearer.context("the token is not one line")?);
+        request.headers_mut().insert(AUTHORIZATION, format!("Bearer {token}").try_into()?);
     }
-    let answer = tokio::time::timeout(PATIENCE, send(&origin, request)).await;
+    let answer = tokio::time::timeout(PATIENCE, origin.fetch(request, MAX_ANSWER_BYTES)).await;
     let (status, body) = answer.map_err(Into::into).flatten().with_context(|| {
         format!(
             "no server answers at {address} (name one with --control, or give --rules and --redis)"
@@ -65,22 +58,15 @@ pub(super) async fn ask(
     }
 }
 
-/// Found as the server finds its own. The admin token comes first, since it opens everything.
+/// The admin token comes first, since it opens everything. An empty variable counts as unset.
 fn token(file: Option<&Path>) -> Result<Option<String>> {
-    let read = |path: &Path| Files::default().read(path);
-    let from_variable = |name: &str| match std::env::var_os(format!("{name}_FILE")) {
-        Some(path) => Some(read(&PathBuf::from(path))),
-        None => std::env::var(name).ok().map(Ok),
-    };
-    let variables = ["DRIPGATE_ADMIN_TOKEN", "DRIPGATE_TOKEN"];
-    file.map(read).or_else(|| variables.into_iter().find_map(from_variable)).transpose()
-}
-
-async fn send(origin: &Origin, request: Request<String>) -> Result<(StatusCode, Bytes)> {
-    let stream = origin.connect(Protocol::Http1).await?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-    let (head, body) = sender.send_request(request).await?.into_parts();
-    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|it| anyhow!(it))?;
-    Ok((head.status, body.to_bytes()))
+    let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+    for variable in ["DRIPGATE_ADMIN_TOKEN", "DRIPGATE_TOKEN"] {
+        let named = set(&format!("{variable}_FILE"));
+        let file = file.or(named.as_deref().map(Path::new));
+        if file.is_some() || set(variable).is_some() {
+            return read_token(file, variable, &mut Files::default());
+        }
+    }
+    Ok(None)
 }

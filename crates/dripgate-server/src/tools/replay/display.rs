@@ -9,7 +9,7 @@ use super::report::{Report, RuleReport};
 use super::suggest::Suggestion;
 use super::timeline::Slice;
 use crate::tools::output::Sheet;
-use crate::tools::words::{counted, length};
+use crate::words::{counted, length, listed};
 
 const BARS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -125,6 +125,16 @@ fn display_suggestions(suggestions: &[Suggestion], sheet: &mut Sheet) {
         let [most, nearly_all, all] =
             untouched.each_ref().map(|it| it.setting.as_deref().unwrap_or("none"));
         sheet.row(&[&format!("  {limit}"), &most, &nearly_all, &all, current]);
+    }
+    for Suggestion { limit, untouched: [.., all], .. } in suggestions {
+        if let Some(client) = &all.set_by {
+            sheet.line(format!("  Under {limit}, the figure for all is set by {client}."));
+        }
+    }
+    let blurred = suggestions[0].untouched.iter().filter(|size| size.too_few_clients);
+    let shares = listed(blurred.map(|size| format!("{}%", size.percent)), " or ");
+    if !shares.is_empty() {
+        sheet.line(format!("  There are too few clients for {shares} to leave out even one."));
     }
 }
 

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use details::Details;
+use dripgate::rules::Rules;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use log_line::KNOWN_FORMATS;
 use order::Merged;
@@ -28,8 +29,8 @@ use source::Source;
 use tally::Tally;
 
 use super::output::{print_json, printable, warn};
-use super::words::counted;
 use super::{Ending, block_on, read_rules};
+use crate::words::counted;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -68,23 +69,27 @@ pub(crate) struct Replay {
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
 
-    /// Exit with 3 if more requests than this are refused, and with 1 if over 1% were skipped
+    /// Exit with 3 if more requests than this are refused, shadow rules included, and with 1 if over 1% were skipped
     #[arg(long, value_name = "N")]
     max_refused: Option<u64>,
 }
 
 impl Replay {
     pub(crate) fn run(mut self) -> Result<Ending> {
+        let rules = read_rules(&self.rules).map_err(|error| match self.rules.extension() {
+            Some(extension) if extension == "toml" => error,
+            _ => error.context("the rules file comes first, as in `replay limits.toml access.log`"),
+        })?;
         if self.logs.is_empty() {
             ensure!(!io::stdin().is_terminal(), "name an access log, or pipe one in");
             self.logs.push("-".into());
         }
         // Every log stays open, as does each rule's spool. If this fails, opening one will say so.
         let _ = rlimit::increase_nofile_limit(u64::MAX);
-        let report = block_on(self.replay())?;
+        let report = block_on(self.replay(rules))?;
         if self.json { print_json(&report) } else { display::display(&report).print() }?;
         let Some(most) = self.max_refused else { return Ok(Ending::Clean) };
-        if report.refused > most {
+        if report.refused + report.would_refuse > most {
             return Ok(Ending::Objection);
         }
         let (lost, all) = (report.lost_requests, report.lost_requests + report.requests);
@@ -97,8 +102,7 @@ impl Replay {
         Ok(Ending::Clean)
     }
 
-    async fn replay(&self) -> Result<Report> {
-        let rules = read_rules(&self.rules)?;
+    async fn replay(&self, rules: Rules) -> Result<Report> {
         let details = Details::new(&rules, self.host.clone());
         let progress = self.progress_bar()?;
         let mut requests = Merged::new(self.open_logs(&details, &progress)?, self.window);
@@ -117,7 +121,7 @@ impl Replay {
             let Some(mut spool) = tally.spool.take() else { continue };
             progress.set_message(format!("trying limits for {}", report.name));
             progress.enable_steady_tick(Duration::from_millis(100));
-            report.suggestions = suggest::suggest(&tally.rule, &mut spool).await?;
+            report.suggestions = suggest::suggest(tally, &mut spool).await?;
         }
         // Parsers that are winding down may still hold the bar.
         progress.finish_and_clear();

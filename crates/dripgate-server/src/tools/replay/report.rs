@@ -10,7 +10,7 @@ use super::skipped::{Reason, Sample, Skipped};
 use super::suggest::Suggestion;
 use super::tally::{ClientTally, RuleTally, Tally, Totals};
 use super::timeline::{Slice, timestamp};
-use crate::tools::words::counted;
+use crate::words::counted;
 
 #[derive(Serialize)]
 pub(super) struct Report {

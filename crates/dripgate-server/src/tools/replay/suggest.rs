@@ -11,7 +11,8 @@ use serde::Serialize;
 
 use super::past::Past;
 use super::spool::{Charge, Spool};
-use crate::tools::words::{calendar_unit, settings};
+use super::tally::RuleTally;
+use crate::words::{calendar_unit, settings};
 
 /// The shares of clients to leave untouched, in thousandths, from the least.
 const SHARES: [usize; 3] = [990, 999, 1000];
@@ -28,7 +29,11 @@ pub(super) struct Suggestion {
 /// Without a count or a setting if no limit of this kind is large enough.
 #[derive(Serialize)]
 pub(super) struct Size {
-    percent: f64,
+    pub(super) percent: f64,
+    /// A client who needs just this much.
+    pub(super) set_by: Option<String>,
+    /// Whether the share leaves out less than one client, and so is the same as all.
+    pub(super) too_few_clients: bool,
     count: Option<u64>,
     pub(super) setting: Option<String>,
 }
@@ -48,7 +53,8 @@ impl Need {
     }
 }
 
-pub(super) async fn suggest(rule: &Rule, spool: &mut Spool) -> Result<Vec<Suggestion>> {
+pub(super) async fn suggest(tally: &RuleTally, spool: &mut Spool) -> Result<Vec<Suggestion>> {
+    let rule = &tally.rule;
     let mut suggestions = Vec::new();
     if spool.totals.is_empty() {
         return Ok(suggestions);
@@ -56,11 +62,22 @@ pub(super) async fn suggest(rule: &Rule, spool: &mut Spool) -> Result<Vec<Sugges
     for limit in rule.base_policy().limits() {
         let current = settings(limit);
         let needs = find_needs(rule, &current, spool).await?;
+        let clients = needs.iter().filter(|need| need.enough > 0).count();
         let size = |share| {
             let count = at_share(&needs, share, |need| need.enough);
             let setting =
                 resized(&current, count).map(|policy| setting(&settings(&policy.limits()[0])));
-            Size { percent: share as f64 / 10.0, count: setting.as_ref().map(|_| count), setting }
+            let setter =
+                needs.iter().position(|it| it.enough == count && it.too_small + 1 == count);
+            let set_by =
+                setter.and_then(|it| tally.clients.get_index(it)).map(|it| it.0.to_string());
+            Size {
+                percent: share as f64 / 10.0,
+                set_by,
+                too_few_clients: share < 1000 && clients * (1000 - share) < 1000,
+                count: setting.as_ref().map(|_| count),
+                setting,
+            }
         };
         let (limit, untouched) = (limit.name().to_owned(), SHARES.map(size));
         suggestions.push(Suggestion { limit, current: setting(&current), untouched });

@@ -7,21 +7,21 @@ use dripgate::rules::{KeyPart, Rule};
 use dripgate::{Algorithm, Calendar, DAY, HOUR, Limit, LimitSettings, MINUTE, SECOND};
 use indicatif::HumanCount;
 
-pub(super) fn settings(limit: &Limit) -> LimitSettings {
+pub(crate) fn settings(limit: &Limit) -> LimitSettings {
     limit.settings().expect("a limit in a policy has a rate")
 }
 
 /// `1 request`, `2,000 requests`.
-pub(super) fn counted(count: u64, noun: &str) -> String {
+pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
-pub(super) fn listed(items: impl IntoIterator<Item: Display>, separator: &str) -> String {
+pub(crate) fn listed(items: impl IntoIterator<Item: Display>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 /// `1 minute`, `90 seconds`: exact, in the largest unit that divides it.
-pub(super) fn length(duration: Duration) -> String {
+pub(crate) fn length(duration: Duration) -> String {
     let millisecond = Duration::from_millis(1);
     [
         (DAY, "day"),
@@ -39,12 +39,12 @@ pub(super) fn length(duration: Duration) -> String {
 }
 
 /// `2h 5m 1s`. Rounded up, since whoever waits this long must get through.
-pub(super) fn wait(duration: Duration) -> String {
+pub(crate) fn wait(duration: Duration) -> String {
     let seconds = duration.as_micros().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX);
     format!("{:#}", jiff::SignedDuration::from_secs(seconds))
 }
 
-pub(super) fn calendar_unit(unit: Calendar) -> &'static str {
+pub(crate) fn calendar_unit(unit: Calendar) -> &'static str {
     match unit {
         Calendar::Day => "day",
         Calendar::Week => "week",
@@ -80,12 +80,12 @@ pub(crate) fn allowance(limit: &Limit) -> String {
 }
 
 /// Whether the limit counts something other than the rule's requests.
-pub(super) fn counts_tokens(rule: &Rule, limit: &Limit) -> bool {
+pub(crate) fn counts_tokens(rule: &Rule, limit: &Limit) -> bool {
     (rule.cost() != 1 || rule.cost_header().is_some()) && !settings(limit).counts_calls
 }
 
 /// The most that one key can get past a limit in a short time.
-pub(super) fn worst_burst(rule: &Rule, limit: &Limit) -> String {
+pub(crate) fn worst_burst(rule: &Rule, limit: &Limit) -> String {
     let noun = if counts_tokens(rule, limit) { "token" } else { "request" };
     let limit = settings(limit);
     let (count, capacity, period) = (limit.rate.count, limit.capacity, period(&limit));
@@ -127,7 +127,7 @@ pub(super) fn worst_burst(rule: &Rule, limit: &Limit) -> String {
 }
 
 /// Who shares a bucket: `address`, `user and address`, `everyone together`.
-pub(super) fn sharers(rule: &Rule) -> String {
+pub(crate) fn sharers(rule: &Rule) -> String {
     let name = |part: &KeyPart| match part {
         KeyPart::Ip => "address".to_owned(),
         KeyPart::Identity(field) => field.clone(),
@@ -143,7 +143,7 @@ pub(super) fn sharers(rule: &Rule) -> String {
 }
 
 /// Which requests a rule is for, with each pattern and host put through `quote`.
-pub(super) fn scope(rule: &Rule, quote: fn(&dyn Display) -> String) -> String {
+pub(crate) fn scope(rule: &Rule, quote: fn(&dyn Display) -> String) -> String {
     let mut words = listed(rule.patterns().iter().map(|it| quote(it)), ", ");
     if !rule.hosts().is_empty() {
         words += &format!(" on {}", listed(rule.hosts().iter().map(|it| quote(it)), ", "));
@@ -155,7 +155,7 @@ pub(super) fn scope(rule: &Rule, quote: fn(&dyn Display) -> String) -> String {
 }
 
 /// What else bears on a caller: costs, refunds and bans.
-pub(super) fn terms(rule: &Rule) -> Vec<String> {
+pub(crate) fn terms(rule: &Rule) -> Vec<String> {
     let mut terms = Vec::new();
     if rule.cost_header().is_some() {
         let cost = counted(rule.cost(), "token");
