@@ -121,8 +121,9 @@ fn a_version_lasts_long_enough_to_see_what_the_other_charged() {
 fn a_refusal_under_a_longer_period_holds_until_its_retry_time() {
     on_every_store(|f| {
         for algorithm in BURSTY {
-            let [short, long] =
-                ["10/s", "10/hour"].map(|rate| policy("api", limit(algorithm, rate)));
+            // The limit that stays the same refuses too.
+            let [short, long] = ["10/s", "10/hour"]
+                .map(|text| Policy::new("api", [rate("10/s"), limit(algorithm, text)]).unwrap());
             f.limiter.bucket(&short, algorithm.name()).take(10).leaves(0);
             let bucket = f.limiter.bucket(&long, algorithm.name());
             f.clock.advance(bucket.take(1).retry_after().unwrap() - MICROSECOND);

@@ -69,7 +69,7 @@ do
     local fits = not value or #value == size
     local from, written, life, old_life, old_at = 1, nil, 0, 0, 0
 
-    while fits and granted > 0 and from < size do
+    while fits and from < size do
       local format = from == 1 and '<c35I7I7I7I7' or '<c24I7I7I7I7'
       if number ~= read_number or from ~= read_from then
         read_number, read_from = number, from
@@ -91,6 +91,9 @@ do
       local room = capacity - used
       if not fits then
         break
+      elseif granted == 0 or room < cost then
+        -- None passes. The other tags are still read, since a changed limit is written even then.
+        granted, from = 0, after
       elseif room < granted * cost then
         -- Fewer of the calls pass, so the limits before this one are charged anew.
         granted, from, written, life = (room - room % cost) / cost, 1, nil, 0
