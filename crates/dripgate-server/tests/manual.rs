@@ -19,7 +19,7 @@ fn every_rules_snippet_loads() {
         for snippet in blocks.filter(|block| !block.starts_with("[dependencies]")) {
             std::fs::write(&rules, snippet).unwrap();
             let mut check = Command::new(env!("CARGO_BIN_EXE_dripgate"));
-            let output = check.arg("check").arg(&rules).output().unwrap();
+            let output = check.args(["check", "--strict"]).arg(&rules).output().unwrap();
             let errors = String::from_utf8_lossy(&output.stderr);
             assert!(output.status.success(), "{}:\n{snippet}\n{errors}", page.display());
             snippets += 1;

@@ -102,7 +102,8 @@ impl Reservation {
     }
 
     /// One reservation for each bucket, in order, to be settled apart, whatever its cost was.
-    pub fn split(self) -> impl ExactSizeIterator<Item = Self> {
+    #[cfg(feature = "http")]
+    pub(crate) fn split(self) -> impl ExactSizeIterator<Item = Self> {
         self.receipts.into_iter().map(move |receipt| Self {
             limiter: self.limiter.clone(),
             receipts: SmallVec::from_buf([Receipt { is_estimate: true, ..receipt }]),

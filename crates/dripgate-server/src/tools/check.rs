@@ -25,7 +25,7 @@ pub(crate) struct Check {
     /// The rules file
     rules: PathBuf,
 
-    /// Fail on warnings too
+    /// Fail on warnings too, but for that of a rule with no `match`
     #[arg(long)]
     strict: bool,
 
@@ -40,6 +40,8 @@ impl Check {
         let document = Document::read(&self.rules, &mut files)?;
         Upstream::load_all(None, Some(&document), &mut files)?;
         let mut warnings = document.rules.warnings();
+        // A rule that is used by name is worth a word, but a correct file may have one.
+        let harmless = warnings.len() - document.rules.warnings_for_use_by_name().len();
         if self.secrets {
             let identities = block_on(Identities::load(&document, None, &mut files))?;
             warnings.extend(identities.warnings(&document.rules));
@@ -61,7 +63,7 @@ impl Check {
         }
         sheet.print()?;
         warnings.iter().for_each(warn);
-        Ok(if self.strict && !warnings.is_empty() { Ending::Objection } else { Ending::Clean })
+        Ok(if self.strict && warnings.len() > harmless { Ending::Objection } else { Ending::Clean })
     }
 }
 

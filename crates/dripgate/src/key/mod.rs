@@ -33,6 +33,7 @@ const SEPARATOR: u8 = 0xFF;
 const GLOBAL: u8 = 0xFE;
 const DIGEST: u8 = 0xFD;
 
+const DIGEST_BYTES: usize = 16;
 const LONGEST_PART: usize = 128;
 
 /// Braces would capture a Cluster's hash tag, and a colon would run parts together.
@@ -66,10 +67,21 @@ impl Key {
     }
 
     fn digest(bytes: &[u8]) -> Self {
-        let mut text = [DIGEST; 33];
-        hex::encode_to_slice(&Sha256::digest(bytes)[..16], &mut text[1..])
-            .expect("the sizes match");
+        Self::of_digest(&Sha256::digest(bytes)[..DIGEST_BYTES])
+    }
+
+    fn of_digest(digest: &[u8]) -> Self {
+        let mut text = [DIGEST; 1 + 2 * DIGEST_BYTES];
+        hex::encode_to_slice(digest, &mut text[1..]).expect("the sizes match");
         Self::from_bytes(&text)
+    }
+
+    /// The key that displays as `text`, if that is `#` and a digest.
+    #[cfg(feature = "rules")]
+    pub(crate) fn from_shown_digest(text: &str) -> Option<Self> {
+        let mut digest = [0; DIGEST_BYTES];
+        hex::decode_to_slice(text.strip_prefix('#')?, &mut digest).ok()?;
+        Some(Self::of_digest(&digest))
     }
 
     #[inline]

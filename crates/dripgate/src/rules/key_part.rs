@@ -161,7 +161,7 @@ impl KeyRecipe {
     /// No caller's value is read this way, or a log would be as good as the secret.
     pub(super) fn of_override(&self, values: &[String]) -> Key {
         let part = |(position, value): (usize, &String)| {
-            let digest = shown_digest(value).filter(|_| self.is_secret[position]);
+            let digest = Key::from_shown_digest(value).filter(|_| self.is_secret[position]);
             digest.or_else(|| self.part(position, value)).unwrap_or_else(|| "".into())
         };
         values.iter().enumerate().map(part).collect()
@@ -174,14 +174,4 @@ impl KeyRecipe {
         let part = |(position, value)| self.part(position, value).unwrap_or_else(|| "".into());
         values.iter().map(AsRef::as_ref).enumerate().map(part).collect()
     }
-}
-
-/// The part of a key that displays as `text`, if that is `#` and a digest.
-pub(super) fn shown_digest(text: &str) -> Option<Key> {
-    let digits = text.strip_prefix('#')?.to_ascii_lowercase();
-    let mut sample = Key::global();
-    sample.push_secret("");
-    let (mark, sample_digits) = sample.as_bytes().split_at(1);
-    (digits.len() == sample_digits.len() && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
-        .then(|| Key::from_bytes(&[mark, digits.as_bytes()].concat()))
 }

@@ -4,7 +4,7 @@ use toml::de::DeTable;
 
 use super::KeyPart;
 use super::field::{Field, fields_of};
-use super::key_part::shown_digest;
+use crate::Key;
 
 /// Shorter texts guard nothing, and masking them would garble the words that hold them.
 const SHORTEST: usize = 4;
@@ -49,7 +49,7 @@ pub(super) fn key_values(text: &str) -> Vec<String> {
             values.extend(pair.map(|(_, value)| value.trim().to_owned()));
         }
     }
-    values.retain(|value| value.len() >= SHORTEST && shown_digest(value).is_none());
+    values.retain(|value| value.len() >= SHORTEST && Key::from_shown_digest(value).is_none());
     // A value that is part of another must not break that one up.
     values.sort_by_key(|value| std::cmp::Reverse(value.len()));
     values
