@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use dripgate::RateLimiter;
 use dripgate::store::RedisStore;
 
@@ -18,6 +19,8 @@ pub(crate) struct StoreOptions {
 
     /// Read that URL from a file, which keeps its password out of the process list
     #[arg(long, env = "DRIPGATE_REDIS_FILE", value_name = "FILE")]
+    // Lets an empty name through to `url`, whose error says what to do.
+    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
     redis_file: Option<PathBuf>,
 
     /// What every Redis key begins with
@@ -43,11 +46,25 @@ pub(crate) struct OpenStore {
 }
 
 impl StoreOptions {
+    /// An empty setting is most often a secret that did not arrive. Taking it for "no Redis" would
+    /// silently give each instance a whole allowance of its own.
     pub(crate) fn url(&self) -> Result<Option<String>> {
-        match &self.redis_file {
-            Some(path) => Ok(Some(Files::default().read(path)?.trim().to_owned())),
-            None => Ok(self.redis.clone().filter(|url| !url.trim().is_empty())),
-        }
+        let (setting, url) = match (&self.redis_file, &self.redis) {
+            (Some(path), _) if path.to_string_lossy().trim().is_empty() => {
+                ("--redis-file or DRIPGATE_REDIS_FILE".to_owned(), String::new())
+            }
+            (Some(path), _) => {
+                (format!("{} (--redis-file)", path.display()), Files::default().read(path)?)
+            }
+            (None, Some(url)) => ("--redis or REDIS_URL".to_owned(), url.clone()),
+            (None, None) => return Ok(None),
+        };
+        ensure!(
+            !url.trim().is_empty(),
+            "{setting} is empty: supply a URL such as redis://cache:6379, \
+             or remove the setting if each server should keep its own limits in memory"
+        );
+        Ok(Some(url.trim().to_owned()))
     }
 
     /// Tries Redis once. If it is out of reach, the limiter joins it later.

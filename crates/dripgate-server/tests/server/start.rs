@@ -68,6 +68,21 @@ fn a_mistake_stops_the_start_and_names_its_cause() {
 }
 
 #[test]
+fn an_empty_redis_setting_stops_the_start() {
+    let limit = || Launch::new(&["--limit", "9/s"]);
+    for blank in ["", " \n"] {
+        for (launch, setting) in [
+            (limit().env("REDIS_URL", blank), "--redis or REDIS_URL"),
+            (limit().args(&["--redis", blank]), "--redis or REDIS_URL"),
+            (limit().args(&["--redis-file", "url"]).file("url", blank), "url (--redis-file)"),
+            (limit().env("DRIPGATE_REDIS_FILE", blank), "DRIPGATE_REDIS_FILE"),
+        ] {
+            assert_says(&launch.failure(), &format!("{setting} is empty: supply a URL"));
+        }
+    }
+}
+
+#[test]
 fn help_shows_no_secret_from_the_environment() {
     let help =
         binary().args(["serve", "--help"]).env("REDIS_URL", "redis://:hunter2@cache").output();

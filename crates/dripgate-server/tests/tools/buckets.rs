@@ -128,6 +128,18 @@ fn no_answer_is_made_up_without_the_real_store() {
 }
 
 #[test]
+fn an_empty_redis_setting_is_an_error() {
+    let folder = Folder::new(RULES).file("url", "\n");
+    for tool in ["inspect", "reset", "add --tokens 1"] {
+        let command = |flags| folder.command(&format!("{tool} alice --rules limits.toml{flags}"));
+        let says = |command: &mut _, cause| assert_says(&Ran::of(command).exits(1), cause);
+        says(command("").env("REDIS_URL", ""), "REDIS_URL is empty");
+        says(&mut command(" --redis="), "--redis or REDIS_URL is empty");
+        says(&mut command(" --redis-file url"), "url (--redis-file) is empty");
+    }
+}
+
+#[test]
 fn flags_choose_between_a_server_and_redis_whatever_the_environment_holds() {
     let (folder, redis) = (Folder::new(RULES), Redis::start());
     let server = Launch::rules(RULES).start();
