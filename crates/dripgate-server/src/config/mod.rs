@@ -41,7 +41,7 @@ impl Config {
             Some(document) => document.rules.clone(),
             None => {
                 let rule = Rule::builder("default").matching(["/**"]);
-                let rule = options.limit.iter().cloned().fold(rule, |rule, it| rule.limit(it));
+                let rule = options.limit().into_iter().fold(rule, |rule, it| rule.limit(it));
                 Rules::builder().rule(rule).build()?
             }
         };

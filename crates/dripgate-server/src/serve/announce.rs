@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use dripgate::OnOutage;
-use dripgate::rules::Rule;
+use dripgate::rules::{Rule, Rules};
+use dripgate::{Algorithm, OnOutage};
 
 use super::Server;
 use crate::control::reachable;
 use crate::logging::Format;
+use crate::words::{allowance, settings, worst_burst};
 
 pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<SocketAddr>) {
     let config = server.config.load();
@@ -17,17 +18,16 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     let sample = gateway.map(|it| format!("  curl -i {scheme}://{}/\n", reachable(it)));
     let sample = sample.unwrap_or_default();
     let gateway = gateway.map(|address| format!("{scheme}://{address}"));
+    let limits = describe_limits(server, &config.rules);
     if server.options.logs.log_format == Format::Json {
-        tracing::info!(store, control = format!("http://{control}"), gateway, "ready");
+        tracing::info!(store, limits, control = format!("http://{control}"), gateway, "ready");
         return;
     }
 
     let names: Vec<_> = config.rules.iter().map(|rule| rule.name()).collect();
-    let mut lines = vec![
-        format!("Store:   {store}"),
-        format!("Rules:   {}", names.join(", ")),
-        format!("Control: http://{control}"),
-    ];
+    let mut lines = vec![format!("Store:   {store}"), format!("Rules:   {}", names.join(", "))];
+    lines.extend(limits.map(|limits| format!("Limits:  {limits}")));
+    lines.push(format!("Control: http://{control}"));
     if let Some(gateway) = gateway {
         let upstreams: Vec<_> = config.upstreams.iter().map(|it| it.origin.to_string()).collect();
         lines.push(format!("Gateway: {gateway} -> {}", upstreams.join(", ")));
@@ -52,4 +52,23 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     ));
     // Nobody may be listening, which is no reason to stop.
     let _ = io::stdout().write_all(lines.join("\n").as_bytes());
+}
+
+/// Says how much can really pass, since few expect "100/min" to admit 200 in its first minute.
+fn describe_limits(server: &Server, rules: &Rules) -> Option<String> {
+    let Some(limit) = server.options.limit() else {
+        let mut limits = rules.iter().flat_map(|rule| rule.base_policy().limits());
+        let text = "a token bucket allows its capacity at once, plus what refills; \
+                    `dripgate check` gives each limit's worst burst";
+        return limits
+            .any(|it| settings(it).algorithm == Algorithm::TokenBucket)
+            .then(|| text.into());
+    };
+    let (algorithm, burst) =
+        (settings(&limit).algorithm, worst_burst(rules.iter().next()?, &limit));
+    let advice = match algorithm {
+        Algorithm::SlidingLog | Algorithm::LeakyBucket => "",
+        _ => "; for a strict cap, give --algorithm sliding-log",
+    };
+    Some(format!("{} ({algorithm}) allows {burst}{advice}", allowance(&limit)))
 }

@@ -4,7 +4,8 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use dripgate::Limit;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use dripgate::{Algorithm, Limit};
 
 use crate::control::ControlOptions;
 use crate::gateway::GatewayOptions;
@@ -15,7 +16,7 @@ use crate::store::StoreOptions;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  dripgate serve --limit 100/min
+  dripgate serve --limit 100/min --algorithm sliding-log
   dripgate serve limits.toml --redis redis://cache:6379
   dripgate serve limits.toml --listen 0.0.0.0:8080 --upstream http://127.0.0.1:3000")]
 #[command(group = clap::ArgGroup::new("limits").args(["rules", "limit"]).required(true))]
@@ -26,7 +27,13 @@ pub(crate) struct Options {
 
     /// In place of a file: one rule named "default", on every path, keyed by address
     #[arg(long, env = "DRIPGATE_LIMIT", value_name = "RATE")]
-    pub(crate) limit: Option<Limit>,
+    limit: Option<Limit>,
+
+    /// How --limit counts: a token bucket allows the count at once and refills at the rate, while a
+    /// sliding log never allows more than the count in any period [default: token-bucket]
+    #[arg(long, env = "DRIPGATE_ALGORITHM", value_name = "NAME", conflicts_with = "rules")]
+    #[arg(value_parser = algorithm_parser())]
+    algorithm: Option<Algorithm>,
 
     /// Threads that serve requests [default: one for each core]
     #[arg(long, env = "DRIPGATE_THREADS", value_name = "N")]
@@ -60,6 +67,21 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub(super) logs: LogOptions,
+}
+
+impl Options {
+    /// `--limit`, under `--algorithm`.
+    pub(crate) fn limit(&self) -> Option<Limit> {
+        let limit = self.limit.as_ref()?;
+        Some(Limit::new(limit.name(), self.algorithm.unwrap_or_default(), limit.settings()?.rate))
+    }
+}
+
+fn algorithm_parser() -> impl TypedValueParser<Value = Algorithm> {
+    use Algorithm::{FixedWindow, LeakyBucket, SlidingCounter, SlidingLog, TokenBucket};
+    let all = [TokenBucket, FixedWindow, SlidingLog, SlidingCounter, LeakyBucket];
+    PossibleValuesParser::new(all.map(Algorithm::name))
+        .try_map(move |name| all.into_iter().find(|it| it.name() == name).ok_or("unknown"))
 }
 
 /// Unlike a period, a wait may be zero.

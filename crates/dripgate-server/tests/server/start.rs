@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Launch, assert_says, binary, repository, rule};
 
@@ -21,6 +21,44 @@ fn the_curl_line_that_it_prints_gets_a_decision() {
             serde_json::from_slice::<Value>(&reply.unwrap().stdout).unwrap()["remaining"],
             99
         );
+    }
+}
+
+#[test]
+fn the_start_says_that_a_token_bucket_can_double_its_rate() {
+    let said = "100 per minute (token-bucket) allows 100 requests at once, and 200 within 1 minute; \
+                for a strict cap, give --algorithm sliding-log";
+    let limit = || Launch::new(&["--limit", "100/min"]);
+    assert_says(&limit().start().output(), &format!("Limits:  {said}\n"));
+    let logs = limit().args(&["--log-format", "json"]).start().output();
+    let ready = logs.lines().find(|line| line.contains("ready")).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(ready).unwrap()["limits"], said);
+    assert_says(&Launch::rules(&rule("100/min")).start().output(), "its capacity at once, plus");
+}
+
+#[test]
+fn the_limit_flag_takes_each_algorithm() {
+    for (algorithm, burst) in [
+        ("token-bucket", "2 requests at once, and 4 within 1 day"),
+        ("fixed-window", "4 requests in a moment"),
+        ("sliding-log", "2 requests at once, and no more in any day\n"),
+        ("sliding-counter", "2 requests at once, and just under 4"),
+        ("leaky-bucket", "no burst"),
+    ] {
+        let server = Launch::new(&["--limit", "2/day", "--algorithm", algorithm]).start();
+        assert_says(&server.output(), &format!("({algorithm}) allows {burst}"));
+    }
+}
+
+#[test]
+fn a_sliding_log_gives_nothing_back_until_a_whole_period_has_passed() {
+    // A token bucket returns its first token 12 hours before it is full. A log returns both at once.
+    for (algorithm, hours) in [("token-bucket", 12), ("sliding-log", 0)] {
+        let server =
+            Launch::new(&["--limit", "2/day"]).env("DRIPGATE_ALGORITHM", algorithm).start();
+        let spent = server.api("consume", json!({"rule": "default", "key": "a", "cost": 2})).json();
+        let at = |field: &str| spent[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+        assert_eq!(at("full_at").duration_since(at("refill_at")).as_hours(), hours);
     }
 }
 
@@ -47,6 +85,9 @@ fn a_mistake_stops_the_start_and_names_its_cause() {
         (Launch::new(&["missing.toml"]), "cannot read missing.toml"),
         (Launch::new(&["--limit", "100/mnute"]), "minute"),
         (limit(&["limits.toml"]), "cannot be used with"),
+        (limit(&["--algorithm", "sliding"]), "sliding-log, sliding-counter"),
+        (section("").env("DRIPGATE_ALGORITHM", "sliding-log"), "cannot be used with"),
+        (Launch::new(&["--limit", "200000/day", "--algorithm", "sliding-log"]), "sliding-counter"),
         (limit(&["--control", "nowhere"]), "127.0.0.1:8080"),
         (limit(&["--redis", "memcached://:hunter2@127.0.0.1"]), "redis://"),
         (limit(&["--upstream", "http://127.0.0.1:1"]), "--listen"),
