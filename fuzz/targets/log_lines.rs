@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../crates/dripgate-server/src/tools/replay/log_line/mod.rs"]
+#[path = "../../crates/dripgate-server/src/commands/replay/log_line/mod.rs"]
 #[allow(dead_code)]
 mod log_line;
 

@@ -14,33 +14,18 @@ pub(crate) enum Format {
     Json,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Logs")]
-pub(crate) struct LogOptions {
-    /// How to write logs
-    #[arg(long, env = "DRIPGATE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    pub(crate) log_format: Format,
-
-    /// The least severe logs to write: error, warn, info, debug or off
-    #[arg(long, env = "DRIPGATE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
-}
-
-impl LogOptions {
-    pub(crate) fn install(&self) {
-        // The debug logs of HTTP libraries can hold request headers, and so credentials.
-        let filter = Targets::new()
-            .with_target("dripgate", self.log_level)
-            .with_default(self.log_level.min(LevelFilter::WARN));
-        let lines = tracing_subscriber::fmt::layer()
-            .with_writer(io::stderr)
-            .with_target(false)
-            .log_internal_errors(false);
-        let logs = tracing_subscriber::registry().with(filter);
-        match self.log_format {
-            Format::Text => logs.with(lines.with_ansi(io::stderr().is_terminal())).init(),
-            Format::Json => logs.with(lines.json().flatten_event(true)).init(),
-        }
+pub(crate) fn install(format: Format, level: LevelFilter) {
+    // The debug logs of HTTP libraries can hold request headers, and so credentials.
+    let filter =
+        Targets::new().with_target("dripgate", level).with_default(level.min(LevelFilter::WARN));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let logs = tracing_subscriber::registry().with(filter);
+    match format {
+        Format::Text => logs.with(lines.with_ansi(io::stderr().is_terminal())).init(),
+        Format::Json => logs.with(lines.json().flatten_event(true)).init(),
     }
 }
 

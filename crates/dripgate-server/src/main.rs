@@ -1,27 +1,26 @@
 //! The `dripgate` command.
 
-mod arguments;
+mod buckets;
+mod commands;
 mod config;
 mod control;
-mod fetch;
 mod files;
 mod gateway;
 mod identity;
 mod logging;
 mod net;
+mod problem;
 mod reply;
-mod serve;
-mod status;
-mod store;
-mod tools;
-mod words;
+mod state;
+mod text;
+mod upstream;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use tools::{Ending, buckets};
+use commands::Ending;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -43,23 +42,23 @@ Exit status:
   3  done, and found what --strict or --max-refused forbids")]
 enum Command {
     /// Serve the decision API and forward auth, and with --listen a gateway
-    Serve(Box<serve::Options>),
+    Serve(Box<config::Options>),
     /// Try rules on access logs, and find limits that fit the traffic
-    Replay(tools::Replay),
+    Replay(commands::Replay),
     /// Check a rules file, and state the worst burst that each limit allows
-    Check(tools::Check),
+    Check(commands::Check),
     /// Show which rules apply to a request, and why the others do not
-    Explain(tools::Explain),
+    Explain(commands::Explain),
     /// Show how a caller's buckets stand
-    Inspect(buckets::Inspect),
+    Inspect(commands::Inspect),
     /// Forget a caller's usage, and lift any ban
-    Reset(buckets::Reset),
+    Reset(commands::Reset),
     /// Give a caller tokens, up to each limit's capacity
-    Add(buckets::Add),
+    Add(commands::Add),
     /// Write the public limits as a Markdown table
-    Docs(tools::Docs),
+    Docs(commands::Docs),
     /// Make an API key, and its entry for the key file
-    ApiKey(identity::NewKey),
+    ApiKey(commands::NewKey),
     /// Write a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -76,7 +75,7 @@ impl Command {
         match self {
             Self::Replay(replay) => return replay.run(),
             Self::Check(check) => return check.run(),
-            Self::Serve(options) => serve::run(*options)?,
+            Self::Serve(options) => commands::serve::run(*options)?,
             Self::Explain(explain) => explain.run()?,
             Self::Inspect(inspect) => inspect.run()?,
             Self::Reset(reset) => reset.run()?,
@@ -86,7 +85,7 @@ impl Command {
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "dripgate", &mut script);
-                tools::print(script)?;
+                commands::print(script)?;
             }
         }
         Ok(Ending::Clean)

@@ -1,21 +1,16 @@
-//! The responses that the server makes or relays.
-
-use std::borrow::Cow;
+//! The responses that the server makes itself.
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
-use http_body_util::{Either, Full};
+use http_body_util::Full;
 use serde::Serialize;
 
-use crate::gateway::Download;
-
-/// A response whose body is at hand, or streams from an upstream.
 pub(crate) type Reply = Response<Body>;
-pub(crate) type Body = Either<Full<Bytes>, Download>;
+pub(crate) type Body = Full<Bytes>;
 
 pub(crate) fn body(bytes: impl Into<Bytes>) -> Body {
-    Either::Left(Full::new(bytes.into()))
+    Full::new(bytes.into())
 }
 
 pub(crate) fn empty(status: StatusCode) -> Reply {
@@ -36,87 +31,9 @@ pub(crate) fn json(status: StatusCode, value: &impl Serialize) -> Reply {
 }
 
 /// Ends in a newline, so that `curl` leaves the prompt where it belongs.
-fn json_line(value: &impl Serialize) -> Vec<u8> {
+pub(crate) fn json_line(value: &impl Serialize) -> Vec<u8> {
     let mut line = Vec::with_capacity(256);
     serde_json::to_writer(&mut line, value).expect("replies have only strings as map keys");
     line.push(b'\n');
     line
-}
-
-/// An error as RFC 9457 describes it.
-#[derive(Debug, Serialize)]
-pub(crate) struct Problem {
-    title: &'static str,
-    #[serde(serialize_with = "status_number")]
-    status: StatusCode,
-    detail: Cow<'static, str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    field: Option<String>,
-}
-
-const PROBLEM_JSON: &str = "application/problem+json";
-
-fn status_number<S: serde::Serializer>(status: &StatusCode, to: S) -> Result<S::Ok, S::Error> {
-    to.serialize_u16(status.as_u16())
-}
-
-impl Problem {
-    pub(crate) fn new(status: StatusCode, detail: impl Into<Cow<'static, str>>) -> Self {
-        let title = status.canonical_reason().unwrap_or_default();
-        Self { title, status, detail: detail.into(), field: None }
-    }
-
-    pub(crate) fn bad_request(detail: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, detail)
-    }
-
-    /// Names the field or header at fault.
-    pub(crate) fn at(self, field: impl Into<String>) -> Self {
-        Self { field: Some(field.into()), ..self }
-    }
-
-    /// Says which part of the body holds the field.
-    pub(crate) fn within(self, part: &str) -> Self {
-        Self { field: self.field.map(|field| format!("{part}.{field}")), ..self }
-    }
-
-    pub(crate) fn detail(&self) -> &str {
-        &self.detail
-    }
-
-    /// A whole HTTP/1.1 message, for a connection that has no request to answer.
-    pub(crate) fn to_wire(&self) -> Vec<u8> {
-        let body = json_line(self);
-        let head = format!(
-            "HTTP/1.1 {}\r\ncontent-type: {PROBLEM_JSON}\r\ncontent-length: {}\r\n\
-             connection: close\r\n\r\n",
-            self.status,
-            body.len()
-        );
-        [head.into_bytes(), body].concat()
-    }
-}
-
-impl From<dripgate::Error> for Problem {
-    fn from(error: dripgate::Error) -> Self {
-        let status = if error.is_invalid() {
-            StatusCode::BAD_REQUEST
-        } else if error.is_unavailable() {
-            StatusCode::SERVICE_UNAVAILABLE
-        } else {
-            StatusCode::INTERNAL_SERVER_ERROR
-        };
-        Self::new(status, error.to_string())
-    }
-}
-
-impl From<Problem> for Reply {
-    fn from(problem: Problem) -> Self {
-        let mut reply = content(problem.status, PROBLEM_JSON, json_line(&problem));
-        if problem.status == StatusCode::UNAUTHORIZED {
-            let challenge = HeaderValue::from_static("Bearer");
-            reply.headers_mut().insert(http::header::WWW_AUTHENTICATE, challenge);
-        }
-        reply
-    }
 }

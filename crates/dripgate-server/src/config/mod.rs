@@ -1,91 +1,50 @@
-//! Everything that a reload replaces.
+//! What the operator sets: flags, and the rules file.
 
-mod document;
+mod list;
+mod options;
+mod sections;
+mod store;
 
-use anyhow::{Result, ensure};
-pub(crate) use document::Document;
-use dripgate::RateLimiter;
-use dripgate::http::Gate;
-use dripgate::rules::{Rule, Rules};
-use tokio_rustls::TlsAcceptor;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 
-use crate::control::Tokens;
+use anyhow::Result;
+use dripgate::rules::{Rules, RulesFile, Spanned};
+pub(crate) use options::{ControlOptions, Options};
+pub(crate) use sections::{ApiKeysSection, JwtSection, Sections, UpstreamSection};
+pub(crate) use store::{OpenStore, StoreOptions};
+
 use crate::files::Files;
-use crate::gateway::Upstream;
-use crate::identity::Identities;
-use crate::net::tls;
-use crate::serve::Options;
 
-/// Swapped as a whole, so that no request sees half of a change.
-pub(crate) struct Config {
-    pub(crate) gate: Gate,
+/// A parsed rules file. Parsing reads no other file, and no secret.
+pub(crate) struct Document {
     pub(crate) rules: Rules,
-    pub(crate) identities: Identities,
-    /// The headers that the rules believe only from a trusted proxy.
-    pub(crate) proxy_headers: Vec<String>,
-    pub(crate) upstreams: Vec<Upstream>,
-    pub(crate) tls: Option<TlsAcceptor>,
-    pub(crate) tokens: Tokens,
+    pub(crate) sections: Sections,
+    file: RulesFile,
+    directory: PathBuf,
 }
 
-impl Config {
-    /// Notes in `files` what it read, even if it then fails.
-    pub(crate) async fn load(
-        options: &Options,
-        limiter: &RateLimiter,
-        previous: Option<&Self>,
-        files: &mut Files,
-    ) -> Result<Self> {
-        let document = options.rules.as_ref().map(|it| Document::read(it, files)).transpose()?;
-        let rules = match &document {
-            Some(document) => document.rules.clone(),
-            None => {
-                let rule = Rule::builder("default").matching(["/**"]);
-                let rule = options.limit().into_iter().fold(rule, |rule, it| rule.limit(it));
-                Rules::builder().rule(rule).build()?
-            }
-        };
-        let tokens = Tokens::load(&options.control, files)?;
-        let gateway = &options.gateway;
-        let upstreams = Upstream::load_all(gateway.upstream.as_deref(), document.as_ref(), files)?;
-        ensure!(
-            gateway.listen.is_none() || !upstreams.is_empty(),
-            "--listen needs somewhere to forward to: give --upstream URL, or an [[upstream]] section"
-        );
-        let tls = match (&gateway.tls_cert, &gateway.tls_key) {
-            (Some(chain), Some(key)) => Some(tls::acceptor(chain, key, files)?),
-            _ => None,
-        };
-        let identities = match &document {
-            Some(document) => {
-                Identities::load(document, previous.map(|it| &it.identities), files).await?
-            }
-            None => Identities::default(),
-        };
-        let gate = Gate::new(limiter.clone(), rules.clone());
-        let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
-        let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
-        let config = Self { gate, rules, identities, proxy_headers, upstreams, tls, tokens };
-        config.warn_of_surprises(gateway.listen.is_some());
-        Ok(config)
+impl Document {
+    pub(crate) fn read(path: &Path, files: &mut Files) -> Result<Self> {
+        let file = files.read_toml(path)?;
+        let (rules, sections) = file.parse_with(&["upstream", "jwt", "api_keys"])?;
+        let directory = path.parent().unwrap_or(path).to_owned();
+        Ok(Self { rules, sections, file, directory })
     }
 
-    fn warn_of_surprises(&self, has_gateway: bool) {
-        let of_rules = match has_gateway {
-            true => self.rules.warnings(),
-            false => self.rules.warnings_for_use_by_name(),
-        };
-        for warning in of_rules.into_iter().chain(self.identities.warnings(&self.rules)) {
-            tracing::warn!("{warning}");
-        }
-        if has_gateway && self.rules.needs_identity() && self.identities.are_unset() {
-            tracing::warn!("with no [jwt] or [api_keys] section, every caller is keyed by address");
-        }
-        if !has_gateway {
-            let on_paths = self.rules.iter().filter(|rule| !rule.patterns().is_empty());
-            for rule in on_paths.filter(|rule| rule.needs_response()) {
-                tracing::warn!("{}", crate::control::needs_a_response(rule));
-            }
-        }
+    /// A path in the file starts from the file's directory.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        self.directory.join(path)
+    }
+
+    /// An error that shows the line.
+    pub(crate) fn error<T>(&self, at: &Spanned<T>, message: impl Display) -> anyhow::Error {
+        self.file.error(at.span(), format!("{message:#}")).into()
+    }
+
+    /// Names a line without showing it, for one that may hold a secret.
+    pub(crate) fn line_of<T>(&self, at: &Spanned<T>) -> String {
+        let line = self.file.text()[..at.span().start].matches('\n').count() + 1;
+        format!("line {line} of the rules file")
     }
 }

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::reply::{self, Reply};
+use crate::text::milliseconds;
 
 /// What is not known is null, as when a rule is unlimited or an outage was decided blindly.
 #[derive(Default, Serialize)]
@@ -30,11 +31,6 @@ pub(super) struct Answer<'a> {
     expires_at: Option<Timestamp>,
     #[serde(skip)]
     refusal: Option<Refusal>,
-}
-
-/// Rounded up: a caller that waits exactly this long must get through.
-pub(super) fn milliseconds(wait: Duration) -> u64 {
-    (wait.as_micros() as u64).div_ceil(1000)
 }
 
 impl<'a> Answer<'a> {

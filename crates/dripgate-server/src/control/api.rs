@@ -6,8 +6,9 @@ use smol_str::SmolStr;
 use super::answer::Answer;
 use super::call::{Call, Target, shared_cost};
 use super::{body, reservation};
-use crate::config::Config;
-use crate::reply::{Problem, Reply};
+use crate::problem::Problem;
+use crate::reply::Reply;
+use crate::state::Config;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verb {

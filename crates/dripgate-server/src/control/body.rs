@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use serde::de::DeserializeOwned;
 
-use crate::reply::Problem;
+use crate::problem::Problem;
 
 const MAX_BODY_BYTES: usize = 64 * 1024;
 

@@ -5,17 +5,16 @@ use std::net::IpAddr;
 
 use dripgate::rules::{Rule, Rules};
 use dripgate::{Buckets, Decision, Key, Policy};
-use http::StatusCode;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use smallvec::{SmallVec, smallvec};
 use smol_str::{SmolStr, ToSmolStr};
 
-use crate::config::Config;
-use crate::reply::Problem;
+use crate::buckets::{MAX_KEY_VALUES, find_rule};
+use crate::problem::Problem;
+use crate::state::Config;
 
 const MAX_BUCKETS: usize = 32;
-pub(super) const MAX_KEY_VALUES: usize = 16;
 
 /// One bucket, or under `buckets` several.
 #[derive(Deserialize)]
@@ -52,7 +51,7 @@ impl<'a> Target<'a> {
     pub(super) fn record(&self, config: &Config, decision: Decision) {
         let (rule, tier) = (self.rule.name(), self.tier.as_deref());
         if let Some(verdict) = config.gate.record(rule, tier, self.key.clone(), decision) {
-            crate::status::note(&verdict);
+            crate::state::count_refusals(&verdict);
         }
     }
 
@@ -140,21 +139,6 @@ fn key_of(rule: &Rule, values: &[SmolStr], rules: &Rules) -> Result<Key, Problem
         return Err(Problem::bad_request(detail).at("key"));
     }
     Ok(rule.key(values))
-}
-
-pub(super) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a Rule, Problem> {
-    let name = name.ok_or_else(|| {
-        let example = rules.iter().next().map_or("default", |rule| rule.name());
-        Problem::bad_request(format!("name a rule, such as {example:?}"))
-    })?;
-    rules.get(name).ok_or_else(|| {
-        let name = &name[..name.floor_char_boundary(80)];
-        let detail = match rules.closest_name(name) {
-            Some(closest) => format!("no rule is named {name:?}; did you mean {closest:?}?"),
-            None => format!("no rule is named {name:?}"),
-        };
-        Problem::new(StatusCode::NOT_FOUND, detail)
-    })
 }
 
 /// A string, a whole number, or a list of them.

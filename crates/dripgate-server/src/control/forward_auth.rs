@@ -5,9 +5,11 @@ use dripgate::rules::Rule;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use crate::config::Config;
 use crate::logging::warn_seldom;
-use crate::reply::{self, Problem, Reply};
+use crate::problem::Problem;
+use crate::reply::{self, Reply};
+use crate::state::Config;
+use crate::text::needs_a_response;
 
 const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
 
@@ -71,7 +73,7 @@ async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
     }
 
     let verdict = gate.check(&request).await;
-    crate::status::note(&verdict);
+    crate::state::count_refusals(&verdict);
     if let Some(refusal) = verdict.response() {
         return Ok(refusal.map(reply::body));
     }
@@ -97,14 +99,4 @@ fn missing(header: &str, meaning: &str) -> Problem {
          as the configurations in Dripgate's deploy directory do"
     );
     Problem::bad_request(detail).at(header)
-}
-
-pub(crate) fn needs_a_response(rule: &Rule) -> String {
-    let field = if rule.cost_header().is_some() { "cost_header" } else { "refund_on" };
-    let effect = if rule.is_shadow() { "counts the full cost of" } else { "fails" };
-    format!(
-        "rule {:?} has `{field}`, which needs the response. Forward auth sees none, so it {effect} \
-         the requests that this rule matches: remove `{field}`, or use the gateway (--listen)",
-        rule.name()
-    )
 }

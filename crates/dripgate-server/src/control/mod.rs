@@ -1,31 +1,28 @@
 //! The control address: the decision API, forward auth, health checks, metrics and the status page.
 
-mod access;
 mod answer;
 mod api;
 mod body;
 mod call;
-mod caller;
 mod forward_auth;
 mod reservation;
+mod status;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-use access::Access;
-pub(crate) use access::{ControlOptions, Tokens, reachable, read_token};
 use api::Verb;
-pub(crate) use caller::{Action, Caller, Standing};
-pub(crate) use forward_auth::needs_a_response;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
 
+use crate::buckets::{Action, Caller};
+use crate::identity::Access;
 use crate::net::{Client, Site};
-use crate::reply::{self, Problem, Reply};
-use crate::serve::{Current, Server};
-use crate::status;
+use crate::problem::Problem;
+use crate::reply::{self, Reply};
+use crate::state::{Current, Server};
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -129,6 +126,8 @@ impl Control {
 }
 
 impl Site for Control {
+    type Body = reply::Body;
+
     async fn answer(&self, request: Request<Incoming>, _: &Rc<Client>) -> Reply {
         self.route(request).await.unwrap_or_else(Reply::from)
     }

@@ -12,8 +12,9 @@ use serde_json::json;
 use super::answer::Answer;
 use super::api::{Charges, charge};
 use super::call::{Call, shared_cost};
-use crate::config::Config;
-use crate::reply::{self, Problem, Reply};
+use crate::problem::Problem;
+use crate::reply::{self, Reply};
+use crate::state::Config;
 
 const DEFAULT_TTL_MS: u64 = 300_000;
 const MAX_TTL_MS: u64 = 86_400_000;

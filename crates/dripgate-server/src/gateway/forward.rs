@@ -4,17 +4,14 @@ use std::rc::Rc;
 
 use http::header::HOST;
 use http::request::Parts;
-use http::{Request, StatusCode, Version};
-use http_body_util::Either;
+use http::{Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 
 use super::headers::{self, Sender};
-use super::pool::Pool;
-use super::upload::Upload;
-use super::{Failure, Upstream, tunnel};
+use super::tunnel;
 use crate::net::Timeouts;
-use crate::reply::Reply;
+use crate::upstream::{Download, Failure, Pool, Upload, Upstream};
 
 /// An upstream, with this thread's connections to it.
 pub(super) struct Route<'a> {
@@ -29,7 +26,7 @@ impl Route<'_> {
         mut head: Parts,
         body: Incoming,
         sender: &Sender<'_>,
-    ) -> Result<Reply, Failure> {
+    ) -> Result<Response<Download>, Failure> {
         let origin = &self.upstream.origin;
         let is_grpc = headers::is_native_grpc(&head);
         let upgrade = head.extensions.remove::<OnUpgrade>();
@@ -71,6 +68,6 @@ impl Route<'_> {
             tokio::task::spawn_local(tunnel::run(downstream, upstream, Rc::clone(sender.client)));
             headers::restore_websocket_upgrade(response.headers_mut());
         }
-        Ok(response.map(Either::Right))
+        Ok(response)
     }
 }

@@ -9,8 +9,8 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
 use smallvec::SmallVec;
 
-use crate::net::Client;
-use crate::reply::Problem;
+use crate::net::{Client, is_host};
+use crate::problem::Problem;
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -36,12 +36,6 @@ pub(super) fn pin_target(head: &mut Parts) -> Result<(), Problem> {
         (None, _) if head.version == Version::HTTP_10 => Ok(()),
         _ => Err(bad_host()),
     }
-}
-
-/// Stricter than a URI's authority, which may hold a user, commas and escapes.
-pub(super) fn is_host(host: &[u8]) -> bool {
-    !host.is_empty()
-        && host.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(byte))
 }
 
 /// WebSocket is the only upgrade passed on. After one to `h2c`, a client could send the upstream

@@ -1,35 +1,19 @@
 //! A file of API-key digests, each with the identity that it proves.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use dripgate::http::Identity;
 use dripgate::rules::Spanned;
 use http::HeaderName;
-use serde::Deserialize;
 
 use super::{Digest, count_rejected, digest};
-use crate::config::Document;
+use crate::config::{ApiKeysSection, Document};
 use crate::files::Files;
 
-pub(super) const DIGEST_PREFIX: &str = "sha256:";
+pub(crate) const DIGEST_PREFIX: &str = "sha256:";
 /// What the keys that `dripgate api-key` makes begin with.
-pub(super) const KEY_PREFIX: &str = "dg_";
-
-/// The `[api_keys]` of the rules file.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ApiKeysSection {
-    file: PathBuf,
-    header: Option<Spanned<String>>,
-}
-
-impl ApiKeysSection {
-    pub(crate) fn header(&self) -> Option<&str> {
-        self.header.as_ref().map(|name| name.get_ref().as_str())
-    }
-}
+pub(crate) const KEY_PREFIX: &str = "dg_";
 
 pub(super) struct ApiKeys {
     pub(super) header: HeaderName,

@@ -2,46 +2,20 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use dripgate::http::Identity;
-use dripgate::rules::Spanned;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::count_rejected;
 use super::key_set::KeySet;
-use super::list::List;
-use crate::config::Document;
+use crate::config::{Document, JwtSection};
 use crate::files::Files;
 use crate::logging::warn_seldom;
 use crate::net::Origin;
-
-/// The `[jwt]` of the rules file.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct JwtSection {
-    algorithms: Spanned<List<Algorithm>>,
-    /// Known only so that it can be refused without showing its line.
-    secret: Option<Spanned<IgnoredAny>>,
-    secret_env: Option<Spanned<String>>,
-    secret_file: Option<Spanned<PathBuf>>,
-    public_key_file: Option<Spanned<PathBuf>>,
-    jwks_file: Option<Spanned<PathBuf>>,
-    jwks_url: Option<Spanned<String>>,
-    ca_file: Option<PathBuf>,
-    #[serde(default)]
-    issuer: List<String>,
-    #[serde(default)]
-    audience: List<String>,
-    identity: Option<BTreeMap<String, String>>,
-    tier: Option<String>,
-}
 
 pub(super) struct Jwt {
     keys: Arc<KeySet>,
@@ -54,12 +28,11 @@ pub(super) struct Jwt {
 
 impl Jwt {
     pub(super) async fn load(
-        spanned: &Spanned<JwtSection>,
+        section: &JwtSection,
         document: &Document,
         previous: Option<&Self>,
         files: &mut Files,
     ) -> Result<Self> {
-        let section = spanned.get_ref();
         section.check(document)?;
         let keys = section.keys(document, previous.map(|jwt| &jwt.keys), files).await?;
         let algorithms = section.algorithms.get_ref();

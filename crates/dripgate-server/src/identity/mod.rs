@@ -1,30 +1,28 @@
 //! Who is calling, from a verified JWT or a known API key. Anyone else is anonymous.
 
+mod access;
 mod api_keys;
 mod jwt;
 mod key_set;
-mod list;
-mod new_key;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
+pub(crate) use access::{Access, Tokens, read_token};
 use anyhow::Result;
-pub(crate) use api_keys::ApiKeysSection;
-use api_keys::{ApiKeys, KEY_PREFIX};
+use api_keys::ApiKeys;
+pub(crate) use api_keys::{DIGEST_PREFIX, KEY_PREFIX};
 use dripgate::Key;
 use dripgate::http::{Headers, Identity};
 use dripgate::rules::{KeyPart, Rule, Rules};
 use http::header::{AUTHORIZATION, AsHeaderName};
 use http::{HeaderMap, HeaderName};
 use jwt::Jwt;
-pub(crate) use jwt::JwtSection;
-pub(crate) use new_key::NewKey;
 use sha2::{Digest as _, Sha256};
 
 use crate::config::Document;
 use crate::files::Files;
-use crate::reply::Problem;
+use crate::problem::Problem;
 
 #[derive(Default)]
 pub(crate) struct Identities {
@@ -41,7 +39,7 @@ impl Identities {
         let mut identities = Self::of_api_keys(document, files)?;
         if let Some(section) = &document.sections.jwt {
             let previous = previous.and_then(|previous| previous.jwt.as_ref());
-            identities.jwt = Some(Jwt::load(section, document, previous, files).await?);
+            identities.jwt = Some(Jwt::load(section.get_ref(), document, previous, files).await?);
         }
         Ok(identities)
     }
@@ -176,7 +174,7 @@ pub(crate) fn only_value(headers: &HeaderMap, name: impl AsHeaderName) -> Option
     values.next().filter(|_| values.next().is_none()).map(|value| value.as_bytes().trim_ascii())
 }
 
-pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     bearer(only_value(headers, AUTHORIZATION)?)
 }
 

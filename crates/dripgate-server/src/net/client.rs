@@ -10,13 +10,11 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::HeaderValue;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Timeouts, streams};
-use crate::reply;
 
 /// A connection counts against the cap, and delays a drain, for as long as this lives.
 pub(crate) struct Client {
@@ -90,7 +88,7 @@ impl Exchange {
         Self { client, unread: false }
     }
 
-    pub(super) fn respond(mut self, body: reply::Body) -> Watched {
+    pub(super) fn respond<B>(mut self, body: B) -> Watched<B> {
         self.moved_on(true);
         Watched { body, exchange: self }
     }
@@ -114,19 +112,19 @@ impl Drop for Exchange {
 }
 
 /// A response body that reports how fast it is read.
-pub(super) struct Watched {
-    body: reply::Body,
+pub(super) struct Watched<B> {
+    body: B,
     exchange: Exchange,
 }
 
-impl Body for Watched {
-    type Data = Bytes;
-    type Error = <reply::Body as Body>::Error;
+impl<B: Body + Unpin> Body for Watched<B> {
+    type Data = B::Data;
+    type Error = B::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+    ) -> Poll<Option<Result<Frame<B::Data>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
         self.exchange.moved_on(frame.is_ready());
         frame

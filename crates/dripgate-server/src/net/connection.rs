@@ -6,8 +6,9 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
@@ -20,22 +21,26 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::{Client, Exchange, Watched};
+use super::client::{Client, Exchange};
 use super::listener::{Accepted, register};
 use super::streams::Streams;
 use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Timeouts};
-use crate::reply::{Problem, Reply};
+use crate::problem::Problem;
 
 const MAX_STREAMS: u32 = 128;
 /// The time that a connection gets to say its first or last words.
 const GRACE: Duration = Duration::from_secs(1);
 const MAX_LINGER: Duration = Duration::from_secs(5);
 
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// What answers the requests of a listener.
 pub(crate) trait Site: 'static {
-    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>) -> Reply;
+    type Body: Body<Data = Bytes, Error: Into<BoxError>> + Unpin;
+
+    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>)
+    -> Response<Self::Body>;
 }
 
 enum Interruption {
@@ -100,9 +105,10 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Stream
     Ok((Either::Left(stream), &start == b"PRI "))
 }
 
-async fn serve_http1<S>(stream: Stream, service: S, watchdog: &mut Watchdog, client: &Client)
+async fn serve_http1<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, client: &Client)
 where
-    S: Service<Request<Incoming>, Response = Response<Watched>, Error = Infallible> + Unpin,
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible> + Unpin,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + 'static,
 {
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
@@ -130,10 +136,11 @@ where
     close_gently(io.into_inner(), complaint).await;
 }
 
-async fn serve_http2<S>(stream: Stream, service: S, watchdog: &mut Watchdog, patience: Duration)
+async fn serve_http2<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, patience: Duration)
 where
-    S: Service<Request<Incoming>, Response = Response<Watched>, Error = Infallible>,
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
     S::Future: 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + 'static,
 {
     let mut connection = pin!(
         http2::Builder::new(Streams { patience })

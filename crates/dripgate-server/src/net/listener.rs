@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::close_gently;
 use crate::logging::warn_seldom;
-use crate::reply::Problem;
+use crate::problem::Problem;
 
 /// The kernel lowers this to its own ceiling, `net.core.somaxconn` on Linux.
 const BACKLOG: i32 = 65_535;
@@ -136,4 +136,13 @@ pub(crate) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
         _ => text.trim().parse().ok(),
     };
     address.ok_or("expected an address and a port, such as 127.0.0.1:8080 or 0.0.0.0:8080")
+}
+
+/// Where a program on this machine reaches a listener on `address`.
+pub(crate) fn reachable(address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        (Ipv4Addr::LOCALHOST, address.port()).into()
+    } else {
+        address
+    }
 }

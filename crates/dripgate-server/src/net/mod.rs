@@ -2,6 +2,7 @@
 
 mod client;
 mod connection;
+mod fetch;
 mod listener;
 mod origin;
 mod streams;
@@ -12,8 +13,8 @@ use std::time::Duration;
 
 pub(crate) use client::Client;
 pub(crate) use connection::{Site, serve};
-pub(crate) use listener::{Accepted, Listener, parse_address};
-pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol};
+pub(crate) use listener::{Accepted, Listener, parse_address, reachable};
+pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol, is_host};
 use socket2::{Socket, TcpKeepalive};
 
 /// The most bytes in the request line and headers of one request or response.

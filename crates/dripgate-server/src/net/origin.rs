@@ -85,6 +85,12 @@ impl Origin {
     }
 }
 
+/// Stricter than a URI's authority, which may hold a user, commas and escapes.
+pub(crate) fn is_host(host: &[u8]) -> bool {
+    !host.is_empty()
+        && host.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(byte))
+}
+
 /// Leaves out the path and the query, which may hold a secret.
 impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,0 +1,180 @@
+//! `dripgate inspect`, `reset` and `add`.
+
+mod remote;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, FromArgMatches};
+
+use super::block_on;
+use super::output::{Sheet, print_json, warn};
+use crate::buckets::{Action, Caller, Standing};
+use crate::config::{Document, StoreOptions};
+use crate::files::Files;
+use crate::identity::Identities;
+use crate::net::parse_address;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  dripgate inspect alice --tier premium
+  dripgate inspect 203.0.113.7 --rule login --control 10.0.0.5:8081
+  dripgate inspect acme alice --rules limits.toml --redis redis://cache:6379")]
+pub(crate) struct Inspect {
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  dripgate reset 203.0.113.7 --rule login
+  dripgate reset alice --rules limits.toml --redis redis://cache:6379")]
+pub(crate) struct Reset {
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+A ban stays; `reset` lifts it. A rule with tiers needs --tier or --no-tier.
+
+Examples:
+  dripgate add alice --tokens 50 --rule api --tier premium
+  dripgate add bob --tokens 50 --no-tier")]
+pub(crate) struct Add {
+    /// How many tokens to give
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    tokens: u64,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Inspect {
+    pub(crate) fn run(self) -> Result<()> {
+        self.options.run(Action::Inspect)
+    }
+}
+
+impl Reset {
+    pub(crate) fn run(self) -> Result<()> {
+        self.options.run(Action::Reset)
+    }
+}
+
+impl Add {
+    pub(crate) fn run(mut self) -> Result<()> {
+        self.options.caller.tokens = self.tokens;
+        self.options.run(Action::Add)
+    }
+}
+
+#[derive(clap::Args)]
+struct Options {
+    #[command(flatten)]
+    caller: Caller,
+
+    /// Write JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Ask the server with this control address [default: DRIPGATE_CONTROL, or 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    control: Option<SocketAddr>,
+
+    /// A file with that server's token; or set DRIPGATE_ADMIN_TOKEN or DRIPGATE_TOKEN to the token
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// Ask no server, and go to Redis under these rules
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["control", "token_file"])]
+    rules: Option<PathBuf>,
+
+    // Before `store`, which takes its arguments away.
+    #[command(flatten)]
+    redis_flag: RedisFlag,
+
+    #[command(flatten)]
+    store: StoreOptions,
+}
+
+/// Whether the command line names Redis. The environment may do so only for a server's sake.
+struct RedisFlag(bool);
+
+impl FromArgMatches for RedisFlag {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+        Ok(Self(is_typed("redis") || is_typed("redis_file")))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flag| *self = flag)
+    }
+}
+
+impl clap::Args for RedisFlag {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        command
+    }
+}
+
+impl Options {
+    fn run(self, action: Action) -> Result<()> {
+        let standing = block_on(self.act(action))?;
+        if self.json {
+            return print_json(&standing);
+        }
+        let mut sheet = Sheet::default();
+        sheet.line(format!("Store: {}", standing.store));
+        match action {
+            Action::Inspect => {}
+            _ if !standing.found_usage => {
+                sheet.line("No usage was found under this key, so nothing has changed:");
+            }
+            Action::Reset => sheet.line("These buckets were reset:"),
+            Action::Add => sheet.line("Tokens were added to these buckets:"),
+        }
+        for bucket in &standing.buckets {
+            sheet.line("");
+            sheet.line(format!("{}, key {}: {}", bucket.rule, bucket.key, bucket.summary));
+            bucket.limits.iter().for_each(|limit| sheet.line(format!("  {}", limit.summary)));
+            bucket.notes.iter().for_each(|note| sheet.line(format!("  ({note})")));
+        }
+        sheet.print()
+    }
+
+    async fn act(&self, action: Action) -> Result<Standing> {
+        let Some(rules) = &self.rules else {
+            ensure!(
+                !self.redis_flag.0,
+                "Redis holds usage but not limits: give --rules FILE too, \
+                 or leave Redis out to ask a running server"
+            );
+            return remote::ask(self.control, self.token_file.as_deref(), action, &self.caller)
+                .await;
+        };
+        ensure!(
+            self.store.url()?.is_some(),
+            "--rules needs --redis or REDIS_URL; for buckets in a server's memory, leave --rules out"
+        );
+        let document = Document::read(rules, &mut Files::default())?;
+        let identities = Identities::of_api_keys(&document, &mut Files::default());
+        let identities = identities.unwrap_or_else(|error| {
+            warn(format!("going on without the API keys' owners and tiers: {error:#}"));
+            Identities::default()
+        });
+        let store = self.store.open().await?;
+        self.caller
+            .act(action, &document.rules, &identities, &store)
+            .await
+            .map_err(|it| anyhow!("{}", it.detail()))
+    }
+}

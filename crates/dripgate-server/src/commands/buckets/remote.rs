@@ -1,0 +1,73 @@
+//! Has a running server show or mend a caller's buckets.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Request, StatusCode};
+use serde_json::Value;
+
+use crate::buckets::{Action, Caller, Standing};
+use crate::commands::output::printable;
+use crate::files::Files;
+use crate::identity::read_token;
+use crate::net::{Origin, parse_address, reachable};
+
+const DEFAULT_PORT: u16 = 8081;
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+
+pub(super) async fn ask(
+    control: Option<SocketAddr>,
+    token_file: Option<&Path>,
+    action: Action,
+    caller: &Caller,
+) -> Result<Standing> {
+    let address = match (control, std::env::var("DRIPGATE_CONTROL")) {
+        (Some(address), _) => address,
+        (None, Ok(text)) => parse_address(&text).map_err(|it| anyhow!("DRIPGATE_CONTROL: {it}"))?,
+        (None, Err(_)) => (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
+    };
+    let address = reachable(address);
+    let origin = Origin::new(&format!("http://{address}"), None, &mut Files::default())?;
+    let mut request = Request::post(action.path())
+        .header(CONTENT_TYPE, "application/json")
+        .body(serde_json::to_string(caller)?)?;
+    if let Some(token) = token(token_file)? {
+        request.headers_mut().insert(AUTHORIZATION, format!("Bearer {token}").try_into()?);
+    }
+    let answer = tokio::time::timeout(PATIENCE, origin.fetch(request, MAX_ANSWER_BYTES)).await;
+    let (status, body) = answer.map_err(Into::into).flatten().with_context(|| {
+        format!(
+            "no server answers at {address} (name one with --control, or give --rules and --redis)"
+        )
+    })?;
+    let stranger = || format!("{address} answered {status}, and is not a control address");
+    match status {
+        StatusCode::OK => serde_json::from_slice(&body).ok().with_context(stranger),
+        StatusCode::UNAUTHORIZED => {
+            bail!(
+                "the server at {address} needs its token: set DRIPGATE_TOKEN, or give --token-file"
+            )
+        }
+        _ => {
+            let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
+            bail!("{}", printable(problem["detail"].as_str().with_context(stranger)?))
+        }
+    }
+}
+
+/// The admin token comes first, since it opens everything. An empty variable counts as unset.
+fn token(file: Option<&Path>) -> Result<Option<String>> {
+    let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+    for variable in ["DRIPGATE_ADMIN_TOKEN", "DRIPGATE_TOKEN"] {
+        let named = set(&format!("{variable}_FILE"));
+        let file = file.or(named.as_deref().map(Path::new));
+        if file.is_some() || set(variable).is_some() {
+            return read_token(file, variable, &mut Files::default());
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,102 @@
+//! `dripgate check`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dripgate::Policy;
+use dripgate::rules::Rule;
+
+use super::output::{Sheet, warn};
+use super::{Ending, block_on};
+use crate::config::Document;
+use crate::files::Files;
+use crate::identity::Identities;
+use crate::text::{self, counted};
+use crate::upstream::Upstream;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Exits with 1 if the file is wrong, and under --strict with 3 if there is a warning.
+
+Examples:
+  dripgate check limits.toml
+  dripgate check limits.toml --strict --secrets")]
+pub(crate) struct Check {
+    /// The rules file
+    rules: PathBuf,
+
+    /// Fail on warnings too, but for that of a rule with no `match`
+    #[arg(long)]
+    strict: bool,
+
+    /// Also load the keys and secrets that [jwt] and [api_keys] name, as the server would
+    #[arg(long)]
+    secrets: bool,
+}
+
+impl Check {
+    pub(crate) fn run(self) -> Result<Ending> {
+        let mut files = Files::default();
+        let document = Document::read(&self.rules, &mut files)?;
+        Upstream::load_all(None, Some(&document), &mut files)?;
+        let mut warnings = document.rules.warnings();
+        // A rule that is used by name is worth a word, but a correct file may have one.
+        let harmless = warnings.len() - document.rules.warnings_for_use_by_name().len();
+        if self.secrets {
+            let identities = block_on(Identities::load(&document, None, &mut files))?;
+            warnings.extend(identities.warnings(&document.rules));
+        } else if let Some(jwt) = &document.sections.jwt {
+            jwt.get_ref().check(&document)?;
+        }
+
+        let mut sheet = Sheet::default();
+        document.rules.iter().for_each(|rule| describe(rule, &mut sheet));
+        sheet.line(format!(
+            "{} is valid: {}, {}.",
+            self.rules.display(),
+            counted(document.rules.iter().len() as u64, "rule"),
+            counted(warnings.len() as u64, "warning"),
+        ));
+        let names_secrets = document.sections.jwt.is_some() || document.sections.api_keys.is_some();
+        if names_secrets && !self.secrets {
+            sheet.line("Its keys and secrets were not read; --secrets reads them.");
+        }
+        sheet.print()?;
+        warnings.iter().for_each(warn);
+        Ok(if self.strict && warnings.len() > harmless { Ending::Objection } else { Ending::Clean })
+    }
+}
+
+fn describe(rule: &Rule, sheet: &mut Sheet) {
+    let scope = match rule.patterns() {
+        [] => "by name or as a guard".to_owned(),
+        _ => text::scope(rule, |it| it.to_string()),
+    };
+    sheet.line(format!("{}: {scope}, for {}", rule.name(), text::sharers(rule)));
+    let base = rule.base_policy();
+    let mut show = |whose: String, policy: Option<&Policy>| {
+        let Some(policy) = policy else {
+            return sheet.row(&[&format!("  {whose}all"), &"unlimited"]);
+        };
+        for (position, limit) in base.limits().iter().enumerate() {
+            let name = format!("  {whose}{}", limit.name());
+            match policy.limits().iter().find(|it| it.name() == limit.name()) {
+                None => sheet.row(&[&name, &"unlimited"]),
+                Some(same) if !whose.is_empty() && *same == base.limits()[position] => {}
+                Some(limit) => {
+                    let algorithm = text::settings(limit).algorithm;
+                    sheet.row(&[&name, &format!("{} ({algorithm})", text::allowance(limit))]);
+                    sheet.row(&[&"", &format!("worst burst: {}", text::worst_burst(rule, limit))]);
+                }
+            }
+        }
+    };
+    show(String::new(), Some(base));
+    rule.tiers().for_each(|(tier, policy)| show(format!("tier {tier}, "), policy));
+    rule.overrides().for_each(|(key, policy)| show(format!("key {key}, "), policy));
+    text::terms(rule).iter().for_each(|term| sheet.line(format!("  {term}")));
+    if rule.is_shadow() {
+        sheet.line("  It is a shadow rule, which counts and refuses no one.");
+    }
+    sheet.line("");
+}

@@ -1,0 +1,159 @@
+//! `dripgate explain`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dripgate::RateLimiter;
+use dripgate::http::{Client, Explanation, Finding, Gate, Identity, Request, canonical_path};
+use dripgate::rules::Rules;
+use http::Method;
+use serde_json::{Value, json};
+
+use super::output::{Sheet, print_json, warn};
+use super::parse_pair;
+use crate::config::Document;
+use crate::files::Files;
+use crate::text::{allowance, listed, terms};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+No bucket is read or charged, and no credential is verified: say who calls with --identity.
+
+Examples:
+  dripgate explain limits.toml POST /login --ip 203.0.113.7
+  dripgate explain limits.toml GET /api/orders --identity user=alice --tier premium
+  dripgate explain limits.toml GET https://api.example.com/ --ip 10.0.0.1 -H 'X-Forwarded-For: 203.0.113.7'")]
+pub(crate) struct Explain {
+    /// The rules file
+    rules: PathBuf,
+
+    /// The request's method
+    #[arg(value_parser = |text: &str| text.to_ascii_uppercase().parse::<Method>())]
+    method: Method,
+
+    /// Its path and query, or its whole URL
+    #[arg(value_parser = parse_target)]
+    path: String,
+
+    /// The address that it comes from, which may be a trusted proxy's
+    #[arg(long, visible_alias = "address", value_name = "ADDRESS", default_value = "192.0.2.1")]
+    ip: IpAddr,
+
+    /// A header; may be repeated
+    #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
+    #[arg(value_parser = |text: &str| parse_pair(text, ':'))]
+    headers: Vec<(String, String)>,
+
+    /// A verified field of the caller, such as user=alice; may be repeated
+    #[arg(long = "identity", value_name = "NAME=VALUE")]
+    #[arg(value_parser = |text: &str| parse_pair(text.trim_start_matches("identity."), '='))]
+    fields: Vec<(String, String)>,
+
+    /// The caller's tier
+    #[arg(long)]
+    tier: Option<String>,
+
+    /// Write JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_target(text: &str) -> Result<String, &'static str> {
+    let is_target = text.starts_with('/') || text.contains("://");
+    is_target.then(|| text.to_owned()).ok_or("expected a path that begins with /, or a whole URL")
+}
+
+impl Explain {
+    pub(crate) fn run(self) -> Result<()> {
+        let Document { rules, sections, .. } = Document::read(&self.rules, &mut Files::default())?;
+        let key_header = sections.api_keys.as_ref().and_then(|it| it.header.as_ref());
+        for credential in ["Authorization", key_header.map_or("X-API-Key", |it| it.get_ref())] {
+            if self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(credential)) {
+                warn(format!("{credential} was not checked: --identity and --tier say who calls"));
+            }
+        }
+        let identity = self.identity(&rules);
+        let request = Request::new(self.method.as_str(), &self.path, Client::Peer(self.ip))
+            .with_headers(&self.headers)
+            .with_identity(identity.as_ref());
+        let gate = Gate::new(RateLimiter::in_memory(), rules.clone());
+        let (client, explanations) = (gate.client_address(&request), gate.explain(&request));
+        let client = client.unwrap_or(self.ip);
+        if self.json {
+            let rules = Vec::from_iter(explanations.iter().map(to_json));
+            return print_json(&json!({"client": client, "rules": rules}));
+        }
+
+        let mut sheet = Sheet::default();
+        sheet.line(format!("{} {} from {client}", self.method, self.path));
+        let path = self.path.split('?').next().unwrap_or_default();
+        if path.starts_with('/') && canonical_path(path) != path {
+            sheet.line(format!("The path reads as {}.", canonical_path(path)));
+        }
+        let header = rules.client_ip_header();
+        let names_a_client = self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(header));
+        if names_a_client && !rules.trusts(self.ip) {
+            sheet.line(format!("{header} is ignored, since {} is no trusted proxy.", self.ip));
+        }
+        sheet.line("");
+        explanations.iter().for_each(|explanation| describe(explanation, &mut sheet));
+        if explanations.iter().all(|it| matches!(it.finding, Finding::Skipped(_))) {
+            sheet.line("");
+            sheet.line("No rule applies, so the request is not limited.");
+        }
+        sheet.print()
+    }
+
+    fn identity(&self, rules: &Rules) -> Option<Identity> {
+        let fields = self.fields.iter();
+        let identity = fields.fold(Identity::new(), |it, (name, value)| it.with(name, value));
+        let Some(tier) = &self.tier else { return (!self.fields.is_empty()).then_some(identity) };
+        let mut tiers = rules.iter().flat_map(|rule| rule.tiers());
+        if !tiers.any(|(known, _)| known.eq_ignore_ascii_case(tier)) {
+            warn(format!("no rule has limits for a tier named {tier:?}"));
+        }
+        Some(identity.with_tier(tier))
+    }
+}
+
+fn describe(Explanation { rule, finding, .. }: &Explanation, sheet: &mut Sheet) {
+    match finding {
+        Finding::Skipped(why) => sheet.row(&[&rule.name(), &"skipped", why]),
+        Finding::Rejects(rejection) => {
+            let verb = if rule.is_shadow() { "would reject" } else { "rejects" };
+            let why = format!("{}: {}", rejection.status(), rejection.detail());
+            sheet.row(&[&rule.name(), &verb, &why]);
+        }
+        Finding::Applies { key, policy, guarding } => {
+            let parts = match rule.key_parts() {
+                [] => "global".to_owned(),
+                parts => listed(parts, ", "),
+            };
+            let verb = if rule.is_shadow() { "applies in shadow" } else { "applies" };
+            sheet.row(&[&rule.name(), &verb, &format!("key: {key} ({parts})")]);
+            let limits =
+                policy.limits().iter().map(|it| format!("{}: {}", it.name(), allowance(it)));
+            let guarding = guarding.iter().map(|other| format!("It is the guard of {other}."));
+            for detail in limits.chain(terms(rule)).chain(guarding) {
+                sheet.row(&[&"", &"", &detail]);
+            }
+        }
+    }
+}
+
+fn to_json(Explanation { rule, finding, .. }: &Explanation) -> Value {
+    let mut value = match finding {
+        Finding::Skipped(why) => json!({"finding": "skipped", "reason": why.to_string()}),
+        Finding::Rejects(rejection) => json!({"finding": "rejects", "reason": rejection.detail()}),
+        Finding::Applies { key, policy, guarding } => {
+            let limits = policy.limits().iter();
+            let limits = limits.map(|it| json!({"name": it.name(), "allows": allowance(it)}));
+            let (key, limits) = (key.to_string(), Vec::from_iter(limits));
+            json!({"finding": "applies", "key": key, "limits": limits, "guarding": guarding})
+        }
+    };
+    value["rule"] = rule.name().into();
+    value["shadow"] = rule.is_shadow().into();
+    value
+}

@@ -1,0 +1,152 @@
+//! What a replay found. This is also its JSON.
+
+use std::cmp::Reverse;
+
+use dripgate::Key;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::skipped::{Reason, Sample, Skipped};
+use super::suggest::Suggestion;
+use super::tally::{ClientTally, RuleTally, Tally, Totals};
+use super::timeline::{Slice, timestamp};
+use crate::text::counted;
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    pub(super) requests: u64,
+    pub(super) refused: u64,
+    pub(super) skipped: u64,
+    pub(super) would_refuse: u64,
+    pub(super) rejected: u64,
+    pub(super) unmatched: u64,
+    pub(super) from: Timestamp,
+    pub(super) to: Timestamp,
+    pub(super) slice_seconds: u64,
+    pub(super) notes: Vec<String>,
+    pub(super) rules: Vec<RuleReport>,
+    pub(super) skipped_lines: Vec<SkippedLines>,
+    /// The skipped lines that told of requests.
+    #[serde(skip)]
+    pub(super) lost_requests: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct RuleReport {
+    pub(super) name: String,
+    pub(super) shadow: bool,
+    pub(super) requests: u64,
+    pub(super) refused: u64,
+    pub(super) banned: u64,
+    pub(super) delayed: u64,
+    pub(super) clients: u64,
+    pub(super) refused_clients: u64,
+    pub(super) notes: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) suggestions: Vec<Suggestion>,
+    pub(super) most_refused: Vec<RefusedClient>,
+    pub(super) timeline: Vec<Slice>,
+}
+
+#[derive(Serialize)]
+pub(super) struct RefusedClient {
+    pub(super) key: String,
+    pub(super) requests: u64,
+    pub(super) refused: u64,
+    pub(super) first_refused: Timestamp,
+    pub(super) last_refused: Timestamp,
+}
+
+#[derive(Serialize)]
+pub(super) struct SkippedLines {
+    reason: &'static str,
+    #[serde(skip)]
+    pub(super) phrase: &'static str,
+    pub(super) count: u64,
+    pub(super) samples: Vec<Sample>,
+}
+
+impl Report {
+    pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize) -> Self {
+        let Totals { requests, refused, would_refuse, rejected, unmatched, .. } = tally.totals;
+        let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
+        let lost_requests = lost.map(|(_, lines)| lines.count).sum();
+        let mut notes = notes_on_proxies(&tally.totals);
+        notes.extend(skipped.0.get(&Reason::Late).map(|lines| note_on_late(lines.count)));
+        let skipped_lines =
+            Vec::from_iter(skipped.0.into_iter().map(|(reason, lines)| SkippedLines {
+                reason: reason.name(),
+                phrase: reason.phrase(),
+                count: lines.count,
+                samples: lines.samples,
+            }));
+        Self {
+            requests,
+            refused,
+            skipped: skipped_lines.iter().map(|lines| lines.count).sum(),
+            would_refuse,
+            rejected,
+            unmatched,
+            from: timestamp(tally.span.first),
+            to: timestamp(tally.span.last),
+            slice_seconds: tally.span.step().as_secs(),
+            notes,
+            rules: tally.rules.iter().map(|it| RuleReport::new(it, tally, clients_shown)).collect(),
+            skipped_lines,
+            lost_requests,
+        }
+    }
+}
+
+fn note_on_late(count: u64) -> String {
+    format!(
+        "{} came too late to be replayed. If logs were joined, as by `zcat access.log* |`, name \
+         the files instead, and they are merged by time. If one log is that far out of order, \
+         widen --window.",
+        counted(count, "request")
+    )
+}
+
+fn notes_on_proxies(totals: &Totals) -> Vec<String> {
+    let causes = [
+        (totals.from_untrusted_proxies, "a proxy that is not among `trusted_proxies`"),
+        (totals.from_unnamed_clients, "a trusted proxy whose client the log does not name"),
+    ];
+    let sentence = |(count, proxy)| {
+        format!("{} came through {proxy}, and had the proxy's address.", counted(count, "request"))
+    };
+    causes.into_iter().filter(|(count, _)| *count > 0).map(sentence).collect()
+}
+
+impl RuleReport {
+    fn new(own: &RuleTally, tally: &Tally, clients_shown: usize) -> Self {
+        let mut refused = Vec::from_iter(own.clients.iter().filter(|(_, it)| it.refused > 0));
+        refused.sort_by_key(|(_, client)| Reverse(client.refused));
+        let describe = |(key, client): &(&Key, &ClientTally)| RefusedClient {
+            key: key.to_string(),
+            requests: client.requests,
+            refused: client.refused,
+            first_refused: timestamp(client.first_refused),
+            last_refused: timestamp(client.last_refused),
+        };
+        let timeline = own.timeline.slices(&tally.span);
+        let is_by_name = own.clients.is_empty() && own.rule.patterns().is_empty();
+        Self {
+            name: own.rule.name().to_owned(),
+            shadow: own.rule.is_shadow(),
+            requests: timeline.iter().map(|slice| slice.requests).sum(),
+            refused: timeline.iter().map(|slice| slice.refused).sum(),
+            banned: own.banned,
+            delayed: own.delayed,
+            clients: own.clients.len() as u64,
+            refused_clients: refused.len() as u64,
+            notes: match is_by_name {
+                true => vec!["It has no `match`, so no log can show its use.".to_owned()],
+                false => tally.details.missed_by(&own.rule),
+            },
+            suggestions: Vec::new(),
+            most_refused: refused.iter().take(clients_shown).map(describe).collect(),
+            timeline,
+        }
+    }
+}

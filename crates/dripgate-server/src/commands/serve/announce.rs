@@ -1,0 +1,74 @@
+//! What the server says once it is ready.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+
+use dripgate::rules::{Rule, Rules};
+use dripgate::{Algorithm, OnOutage};
+
+use crate::logging::Format;
+use crate::net::reachable;
+use crate::state::Server;
+use crate::text::{allowance, settings, worst_burst};
+
+pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<SocketAddr>) {
+    let config = server.config.load();
+    let store = &server.store.description;
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    let sample = gateway.map(|it| format!("  curl -i {scheme}://{}/\n", reachable(it)));
+    let sample = sample.unwrap_or_default();
+    let gateway = gateway.map(|address| format!("{scheme}://{address}"));
+    let limits = describe_limits(server, &config.rules);
+    if server.options.logs.log_format == Format::Json {
+        tracing::info!(store, limits, control = format!("http://{control}"), gateway, "ready");
+        return;
+    }
+
+    let names: Vec<_> = config.rules.iter().map(|rule| rule.name()).collect();
+    let mut lines = vec![format!("Store:   {store}"), format!("Rules:   {}", names.join(", "))];
+    lines.extend(limits.map(|limits| format!("Limits:  {limits}")));
+    lines.push(format!("Control: http://{control}"));
+    if let Some(gateway) = gateway {
+        let upstreams: Vec<_> = config.upstreams.iter().map(|it| it.origin.to_string()).collect();
+        lines.push(format!("Gateway: {gateway} -> {}", upstreams.join(", ")));
+    }
+    let is_undivided =
+        |rule: &Rule| rule.base_policy().on_outage() == OnOutage::Local { instances: 1 };
+    if server.store.is_shared && config.rules.iter().any(is_undivided) {
+        let outage = "each instance allows the whole limit, unless the rule sets `instances`";
+        lines.insert(1, format!("Outage:  {outage}"));
+    }
+    let local = reachable(control);
+    lines.push(format!("Status:  http://{local}/"));
+    let token = if config.tokens.guards_every_call() {
+        " -H \"Authorization: Bearer $DRIPGATE_TOKEN\""
+    } else {
+        ""
+    };
+    let rule = serde_json::Value::from(names.first().copied()).to_string().replace('\'', r"'\''");
+    lines.push(format!(
+        "Try:\n{sample}  curl http://{local}/v1/consume -H 'Content-Type: application/json'{token} \
+         -d '{{\"rule\": {rule}, \"key\": \"alice\"}}'\n"
+    ));
+    // Nobody may be listening, which is no reason to stop.
+    let _ = io::stdout().write_all(lines.join("\n").as_bytes());
+}
+
+/// Says how much can really pass, since few expect "100/min" to admit 200 in its first minute.
+fn describe_limits(server: &Server, rules: &Rules) -> Option<String> {
+    let Some(limit) = server.options.limit() else {
+        let mut limits = rules.iter().flat_map(|rule| rule.base_policy().limits());
+        let text = "a token bucket allows its capacity at once, plus what refills; \
+                    `dripgate check` gives each limit's worst burst";
+        return limits
+            .any(|it| settings(it).algorithm == Algorithm::TokenBucket)
+            .then(|| text.into());
+    };
+    let (algorithm, burst) =
+        (settings(&limit).algorithm, worst_burst(rules.iter().next()?, &limit));
+    let advice = match algorithm {
+        Algorithm::SlidingLog | Algorithm::LeakyBucket => "",
+        _ => "; for a strict cap, give --algorithm sliding-log",
+    };
+    Some(format!("{} ({algorithm}) allows {burst}{advice}", allowance(&limit)))
+}

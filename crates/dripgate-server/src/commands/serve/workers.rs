@@ -1,0 +1,92 @@
+//! The threads that serve connections.
+
+use std::num::NonZero;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result};
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::spawn_local;
+use tokio_util::sync::CancellationToken;
+
+use crate::control::Control;
+use crate::gateway::Gateway;
+use crate::net::{self, Accepted};
+use crate::state::Server;
+
+/// A request takes several tasks, and each look at the sockets is a system call.
+const TASKS_BETWEEN_POLLS: u32 = 512;
+
+/// The address that a connection came in by.
+#[derive(Clone, Copy)]
+pub(super) enum Door {
+    Control,
+    Gateway,
+}
+
+/// The queues need no bound of their own: each connection in one holds a slot of its listener.
+pub(super) struct Workers(Vec<UnboundedSender<(Door, Accepted)>>);
+
+impl Workers {
+    pub(super) fn start(server: &Arc<Server>, draining: &CancellationToken) -> Result<Self> {
+        let count = server.options.threads.map(NonZero::<usize>::from);
+        let count = count.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
+        let start = |number| {
+            let (queue, connections) = unbounded_channel();
+            let (server, draining) = (Arc::clone(server), draining.child_token());
+            let (report, started) = std::sync::mpsc::channel();
+            thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
+                match Builder::new_current_thread()
+                    .enable_all()
+                    .event_interval(TASKS_BETWEEN_POLLS)
+                    .build_local(LocalOptions::default())
+                {
+                    Ok(runtime) => {
+                        let _ = report.send(Ok(()));
+                        runtime.block_on(work(server, connections, draining));
+                    }
+                    Err(error) => drop(report.send(Err(error))),
+                }
+            })?;
+            started.recv()??;
+            Ok(queue)
+        };
+        (0..count).map(start).collect::<Result<_>>().map(Self).context("cannot start a thread")
+    }
+
+    /// Deals connections to the threads in turn. That spreads even a handful evenly, which the
+    /// hash behind SO_REUSEPORT does not.
+    pub(super) fn dealer(&self, door: Door) -> impl FnMut(Accepted) {
+        let mut queues = self.0.iter().cycle();
+        move |connection| {
+            if let Some(queue) = queues.next() {
+                // A worker outlives its queue's sender.
+                let _ = queue.send((door, connection));
+            }
+        }
+    }
+}
+
+async fn work(
+    server: Arc<Server>,
+    mut connections: UnboundedReceiver<(Door, Accepted)>,
+    draining: CancellationToken,
+) {
+    let control = Rc::new(Control::new(Arc::clone(&server)));
+    let gateway = Rc::new(Gateway::new(Arc::clone(&server)));
+    let timeouts = server.options.timeouts;
+    while let Some((door, connection)) = connections.recv().await {
+        let draining = draining.clone();
+        match door {
+            Door::Control => {
+                spawn_local(net::serve(connection, None, Rc::clone(&control), timeouts, draining))
+            }
+            Door::Gateway => {
+                let tls = server.config.load().tls.clone();
+                spawn_local(net::serve(connection, tls, Rc::clone(&gateway), timeouts, draining))
+            }
+        };
+    }
+}

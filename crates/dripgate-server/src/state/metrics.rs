@@ -1,0 +1,50 @@
+//! Prometheus metrics.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use dripgate::RateLimiter;
+use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+
+const LATENCY_BUCKETS: [f64; 12] =
+    [1e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0];
+/// Samples wait in memory until they are folded into their histogram.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Metrics(PrometheusHandle);
+
+impl Metrics {
+    pub(crate) fn install() -> Result<Self> {
+        let handle = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+        describe_gauge!("dripgate_store_degraded", "1 while the store is not answering");
+        describe_counter!("dripgate_store_outages_total", "Outages of the store");
+        describe_counter!("dripgate_store_failed_calls_total", "Calls that the store failed");
+        describe_counter!("dripgate_evictions_total", "Live buckets dropped from a full memory");
+        describe_counter!("dripgate_reloads_total", "Reloads of the rules");
+        describe_counter!("dripgate_connections_refused_total", "Connections over the cap");
+        describe_counter!("dripgate_upstream_failures_total", "Requests answered 502 or 504");
+        describe_counter!("dripgate_credentials_rejected_total", "Bad or unknown credentials");
+        // An alert on a counter's increase misses its first step unless it starts at zero.
+        for outcome in ["ok", "failed"] {
+            counter!("dripgate_reloads_total", "outcome" => outcome).absolute(0);
+        }
+        let upkept = handle.clone();
+        std::thread::Builder::new().name("metrics".to_owned()).spawn(move || {
+            loop {
+                std::thread::sleep(UPKEEP_INTERVAL);
+                upkept.run_upkeep();
+            }
+        })?;
+        Ok(Self(handle))
+    }
+
+    pub(crate) fn render(&self, limiter: &RateLimiter) -> String {
+        let health = limiter.health();
+        gauge!("dripgate_store_degraded").set(u8::from(health.degraded));
+        counter!("dripgate_store_outages_total").absolute(health.outages);
+        counter!("dripgate_store_failed_calls_total").absolute(health.failed_calls);
+        counter!("dripgate_evictions_total").absolute(health.evictions);
+        self.0.render()
+    }
+}

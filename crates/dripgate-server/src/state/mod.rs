@@ -1,0 +1,35 @@
+//! What the threads of a running server share.
+
+mod config;
+mod current;
+mod metrics;
+mod most_refused;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arc_swap::ArcSwap;
+pub(crate) use config::Config;
+pub(crate) use current::{Current, Loaded};
+use dripgate::RateLimiter;
+pub(crate) use most_refused::{MOST_REFUSED, count_refusals};
+
+pub(crate) use self::metrics::Metrics;
+use crate::config::{OpenStore, Options};
+
+pub(crate) struct Server {
+    pub(crate) options: Options,
+    pub(crate) config: ArcSwap<Config>,
+    pub(crate) store: OpenStore,
+    pub(crate) metrics: Metrics,
+    pub(crate) stopping: AtomicBool,
+}
+
+impl Server {
+    pub(crate) fn limiter(&self) -> &RateLimiter {
+        &self.store.limiter
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,133 @@
+//! The clients that were refused most of late, in bounded memory.
+//!
+//! This is the summary of Misra and Gries. When a table is full, a newcomer takes one off every
+//! count instead of joining. A count is thus never too high, and a flood of one-off keys cannot
+//! hide a client that is refused much.
+
+use std::cmp::Reverse;
+use std::hash::BuildHasher;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use dripgate::Key;
+use dripgate::http::Verdict;
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use serde::Serialize;
+use smol_str::SmolStr;
+
+const SHARDS: usize = 16;
+const CLIENTS_PER_SHARD: usize = 64;
+/// Counts cover this span so far, and the whole of the one before.
+const SPAN: Duration = Duration::from_secs(5 * 60);
+
+/// One for the process, as the metrics are, so that it outlives a reload.
+pub(crate) static MOST_REFUSED: LazyLock<MostRefused> =
+    LazyLock::new(|| MostRefused::new(Instant::now()));
+
+/// Counts a verdict's violations against their clients.
+#[inline]
+pub(crate) fn count_refusals(verdict: &Verdict) {
+    for violation in verdict.outcomes().filter(|it| it.outcome.is_violation()) {
+        MOST_REFUSED.count(violation.rule.name(), violation.key, Instant::now());
+    }
+}
+
+pub(crate) struct MostRefused {
+    shards: [Mutex<Shard>; SHARDS],
+    hasher: RandomState,
+    started: Instant,
+}
+
+type Counts = HashMap<(SmolStr, Key), u64>;
+
+#[derive(Default)]
+struct Shard {
+    span: u64,
+    current: Counts,
+    previous: Counts,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Client {
+    rule: SmolStr,
+    key: String,
+    refused: u64,
+}
+
+impl MostRefused {
+    fn new(started: Instant) -> Self {
+        Self { shards: Default::default(), hasher: RandomState::default(), started }
+    }
+
+    fn count(&self, rule: &str, key: &Key, now: Instant) {
+        let client = (SmolStr::new(rule), key.into());
+        let counts = &mut self.shard(self.hasher.hash_one(key) as usize % SHARDS, now).current;
+        if let Some(count) = counts.get_mut(&client) {
+            *count += 1;
+        } else if counts.len() < CLIENTS_PER_SHARD {
+            counts.insert(client, 1);
+        } else {
+            counts.retain(|_, count| {
+                *count -= 1;
+                *count > 0
+            });
+        }
+    }
+
+    pub(crate) fn top(&self, most: usize, now: Instant) -> Vec<Client> {
+        let mut totals = Counts::default();
+        for shard in (0..SHARDS).map(|number| self.shard(number, now)) {
+            for (client, count) in shard.current.iter().chain(&shard.previous) {
+                *totals.entry(client.clone()).or_default() += count;
+            }
+        }
+        let mut ranked: Vec<_> = totals.into_iter().map(|(who, n)| (Reverse(n), who)).collect();
+        ranked.sort_unstable();
+        let top = ranked.into_iter().take(most);
+        top.map(|(Reverse(refused), (rule, key))| Client { rule, key: key.to_string(), refused })
+            .collect()
+    }
+
+    fn shard(&self, number: usize, now: Instant) -> MutexGuard<'_, Shard> {
+        let mut shard = self.shards[number].lock().unwrap_or_else(PoisonError::into_inner);
+        let span = now.duration_since(self.started).as_secs() / SPAN.as_secs();
+        if span > shard.span {
+            let ended = std::mem::take(&mut shard.current);
+            shard.previous = if span == shard.span + 1 { ended } else { Counts::default() };
+            shard.span = span;
+        }
+        shard
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_keys_neither_grows_the_tables_nor_hides_a_heavy_client() {
+        let now = Instant::now();
+        let table = MostRefused::new(now);
+        for stranger in 0..100_000u32 {
+            table.count("api", &stranger.into(), now);
+            if stranger % 100 == 0 {
+                table.count("api", &"mallory".into(), now);
+            }
+        }
+        let all = table.top(usize::MAX, now);
+        assert!(all.len() <= SHARDS * CLIENTS_PER_SHARD);
+        assert_eq!(all[0].key, "mallory");
+        assert!((800..=1000).contains(&all[0].refused), "{:?}", all[0]);
+    }
+
+    #[test]
+    fn refusals_are_forgotten_after_two_spans() {
+        let start = Instant::now();
+        let table = MostRefused::new(start);
+        table.count("api", &"alice".into(), start);
+        table.count("api", &"alice".into(), start + SPAN);
+        let refused = |spans| table.top(1, start + SPAN * spans).first().map(|it| it.refused);
+        assert_eq!([1, 2, 3].map(refused), [Some(2), Some(1), None]);
+    }
+}

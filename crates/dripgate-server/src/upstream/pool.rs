@@ -1,0 +1,180 @@
+//! One thread's connections to one upstream.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::client::conn::{TrySendError, http1};
+use tokio::task::spawn_local;
+
+use super::Failure;
+use super::early_answer::EarlyAnswer;
+use super::multiplex::{Multiplexed, Seat};
+use super::upload::Upload;
+use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
+
+/// An idle connection lives for one to two of these: less than the five seconds after which Node
+/// and Apache close theirs, so that a request seldom meets a closing connection.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+
+struct Idle {
+    sender: http1::SendRequest<Upload>,
+    swept_before: bool,
+}
+
+pub(crate) struct Pool {
+    origin: Arc<Origin>,
+    idle: RefCell<Vec<Idle>>,
+    multiplexed: Multiplexed,
+}
+
+impl Pool {
+    pub(crate) fn new(origin: Arc<Origin>) -> Rc<Self> {
+        let pool =
+            Rc::new(Self { origin, idle: RefCell::default(), multiplexed: Multiplexed::default() });
+        spawn_local(sweep(Rc::downgrade(&pool)));
+        pool
+    }
+
+    pub(crate) async fn send_http1(
+        self: &Rc<Self>,
+        mut request: Request<Upload>,
+    ) -> Result<Response<Download>, Failure> {
+        let lend = |response: Response<Incoming>, sender| {
+            response.map(|body| Download {
+                body,
+                lease: Some((Rc::clone(self), sender)),
+                _seat: None,
+            })
+        };
+        if let Some(mut sender) = self.take_idle() {
+            let spare = spare_copy(&request);
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok(lend(response, sender)),
+                Err(error) => request = second_try(error, spare)?,
+            }
+        }
+        // Boxed, because a handshake's state would make every request's future much larger.
+        let mut sender = Box::pin(self.connect_http1()).await?;
+        let response = sender.send_request(request).await.map_err(Failure::Broken)?;
+        Ok(lend(response, sender))
+    }
+
+    pub(crate) async fn send_http2(
+        &self,
+        request: Request<Upload>,
+    ) -> Result<Response<Download>, Failure> {
+        let spare = spare_copy(&request);
+        let (mut sender, mut seat) = self.multiplexed.take_seat(&self.origin).await?;
+        let response = match sender.try_send_request(request).await {
+            Ok(response) => response,
+            Err(error) => {
+                let request = second_try(error, spare)?;
+                (sender, seat) = self.multiplexed.take_seat(&self.origin).await?;
+                sender.send_request(request).await.map_err(Failure::Broken)?
+            }
+        };
+        Ok(response.map(|body| Download { body, lease: None, _seat: Some(seat) }))
+    }
+
+    fn take_idle(&self) -> Option<http1::SendRequest<Upload>> {
+        let mut idle = self.idle.borrow_mut();
+        std::iter::from_fn(|| idle.pop()).map(|idle| idle.sender).find(|it| it.is_ready())
+    }
+
+    fn keep(&self, sender: http1::SendRequest<Upload>) {
+        self.idle.borrow_mut().push(Idle { sender, swept_before: false });
+    }
+
+    async fn connect_http1(&self) -> Result<http1::SendRequest<Upload>, Failure> {
+        let stream = self.origin.connect(Protocol::Http1).await.map_err(Failure::Unreachable)?;
+        let (sender, connection) = http1::Builder::new()
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_BUFFER_BYTES)
+            .writev(false)
+            .handshake(EarlyAnswer(stream))
+            .await
+            .map_err(Failure::Broken)?;
+        spawn_local(connection.with_upgrades());
+        Ok(sender)
+    }
+}
+
+async fn sweep(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let Some(pool) = pool.upgrade() else { return };
+        pool.multiplexed.sweep();
+        pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
+    }
+}
+
+/// A copy of a request that does no harm if it arrives twice.
+fn spare_copy(request: &Request<Upload>) -> Option<Request<Upload>> {
+    (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
+        let mut copy = Request::new(Upload::default());
+        *copy.method_mut() = request.method().clone();
+        *copy.uri_mut() = request.uri().clone();
+        *copy.version_mut() = request.version();
+        *copy.headers_mut() = request.headers().clone();
+        copy
+    })
+}
+
+/// An upstream may close a kept connection just as a request sets out on it. The request goes
+/// again if it never left, or if it is safe to repeat.
+fn second_try(
+    mut error: TrySendError<Request<Upload>>,
+    spare: Option<Request<Upload>>,
+) -> Result<Request<Upload>, Failure> {
+    error.take_message().or(spare).ok_or_else(|| Failure::Broken(error.into_error()))
+}
+
+/// A response's body on its way from the upstream. Its connection returns to the pool afterwards.
+pub(crate) struct Download {
+    body: Incoming,
+    lease: Option<(Rc<Pool>, http1::SendRequest<Upload>)>,
+    _seat: Option<Seat>,
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        let Some((pool, mut sender)) = self.lease.take() else { return };
+        if sender.is_ready() {
+            pool.keep(sender);
+        } else if !sender.is_closed() {
+            // hyper is still finishing the exchange, or is about to give the connection up.
+            spawn_local(async move {
+                if sender.ready().await.is_ok() {
+                    pool.keep(sender);
+                }
+            });
+        }
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
