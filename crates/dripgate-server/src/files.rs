@@ -30,7 +30,7 @@ impl Files {
     }
 
     /// The same files, as they are now.
-    pub(crate) fn look_again(&self) -> Self {
+    pub(crate) fn reread(&self) -> Self {
         let mut now = Self::default();
         for (path, _) in &self.0 {
             // Being unreadable is one more state to remember.

@@ -30,9 +30,9 @@ pub(crate) fn install(format: Format, level: LevelFilter) {
 }
 
 /// Lets one place log once in a while, however often clients lead there.
-pub(crate) struct Seldom(Mutex<Option<Instant>>);
+pub(crate) struct LogThrottle(Mutex<Option<Instant>>);
 
-impl Seldom {
+impl LogThrottle {
     const PAUSE: Duration = Duration::from_secs(10);
 
     pub(crate) const fn new() -> Self {
@@ -50,12 +50,12 @@ impl Seldom {
 }
 
 /// `tracing::warn!`, at most once in ten seconds for each place that uses it.
-macro_rules! warn_seldom {
+macro_rules! warn_throttled {
     ($($event:tt)*) => {{
-        static PLACE: $crate::logging::Seldom = $crate::logging::Seldom::new();
+        static PLACE: $crate::logging::LogThrottle = $crate::logging::LogThrottle::new();
         if PLACE.is_due() {
             tracing::warn!($($event)*);
         }
     }};
 }
-pub(crate) use warn_seldom;
+pub(crate) use warn_throttled;

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use commands::Ending;
+use commands::Exit;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -42,7 +42,7 @@ Exit status:
   3  done, and found what --strict or --max-refused forbids")]
 enum Command {
     /// Serve the decision API and forward auth, and with --listen a gateway
-    Serve(Box<config::Options>),
+    Serve(Box<config::ServeOptions>),
     /// Try rules on access logs, and find limits that fit the traffic
     Replay(commands::Replay),
     /// Check a rules file, and state the worst burst that each limit allows
@@ -71,7 +71,7 @@ Examples:
 }
 
 impl Command {
-    fn run(self) -> Result<Ending> {
+    fn run(self) -> Result<Exit> {
         match self {
             Self::Replay(replay) => return replay.run(),
             Self::Check(check) => return check.run(),
@@ -88,16 +88,16 @@ impl Command {
                 commands::print(script)?;
             }
         }
-        Ok(Ending::Clean)
+        Ok(Exit::Success)
     }
 }
 
 fn main() -> ExitCode {
     match Command::parse().run() {
-        Ok(Ending::Clean) => ExitCode::SUCCESS,
-        Ok(Ending::Objection) => ExitCode::from(3),
+        Ok(Exit::Success) => ExitCode::SUCCESS,
+        Ok(Exit::CheckFailed) => ExitCode::from(3),
         Err(error) => {
-            // With standard error closed, the status alone must tell.
+            // If standard error is closed, the exit status still reports the failure.
             let _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }

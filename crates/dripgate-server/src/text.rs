@@ -132,7 +132,7 @@ pub(crate) fn worst_burst(rule: &Rule, limit: &Limit) -> String {
 }
 
 /// Who shares a bucket: `address`, `user and address`, `everyone together`.
-pub(crate) fn sharers(rule: &Rule) -> String {
+pub(crate) fn keyed_by(rule: &Rule) -> String {
     let name = |part: &KeyPart| match part {
         KeyPart::Ip => "address".to_owned(),
         KeyPart::Identity(field) => field.clone(),

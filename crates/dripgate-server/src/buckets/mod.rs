@@ -1,16 +1,16 @@
-//! Shows or mends one caller's buckets, for the commands and the status page.
+//! Inspects, resets or adds to one caller's buckets, for the commands and the status page.
 
+mod report;
 mod search;
-mod standing;
 
 use std::collections::BTreeSet;
 
 use dripgate::rules::{Rule, Rules};
-use search::{Found, Search};
+pub(crate) use report::CallerReport;
+use report::{BucketReport, is_in_use, policies};
+use search::{FoundBucket, Search};
 pub(crate) use search::{MAX_KEY_VALUES, find_rule};
 use serde::{Deserialize, Serialize};
-pub(crate) use standing::Standing;
-use standing::{BucketStanding, is_in_use, policies};
 
 use crate::config::OpenStore;
 use crate::identity::Identities;
@@ -60,7 +60,7 @@ pub(crate) struct Caller {
     pub(crate) tokens: u64,
 }
 
-/// Whose limits a bucket is held against.
+/// The tier whose limits apply, and how it is known.
 #[derive(Clone, Copy)]
 enum Tier<'a> {
     Given(Option<&'a str>),
@@ -100,7 +100,7 @@ impl Caller {
         rules: &Rules,
         identities: &Identities,
         store: &OpenStore,
-    ) -> Result<Standing, Problem> {
+    ) -> Result<CallerReport, Problem> {
         let limiter = &store.limiter;
         limiter.check().await?;
         self.check_tier_is_known(rules)?;
@@ -120,11 +120,11 @@ impl Caller {
         }
 
         let (mut buckets, mut found_usage) = (Vec::new(), false);
-        for (found @ Found { rule, key, label }, tier) in all {
+        for (found @ FoundBucket { rule, key, label }, tier) in all {
             let was_in_use = is_in_use(rule, key, limiter).await?;
             found_usage |= was_in_use;
-            let look = || BucketStanding::of(found, tier.name(), limiter);
-            let mut standing = look().await?;
+            let look = || BucketReport::of(found, tier.name(), limiter);
+            let mut report = look().await?;
             match action {
                 Action::Inspect => {}
                 Action::Reset => {
@@ -132,24 +132,28 @@ impl Caller {
                         limiter.bucket(policy, key).reset().await?;
                     }
                     tracing::info!(rule = rule.name(), key = %label, "bucket reset");
-                    standing = look().await?;
+                    report = look().await?;
                 }
                 Action::Add => {
                     let policy = rule.policy(tier.name(), key).unwrap_or(rule.base_policy());
                     let tokens = self.tokens;
                     limiter.bucket(policy, key).add_tokens(tokens).await?;
                     tracing::info!(rule = rule.name(), key = %label, tokens, "tokens added");
-                    standing = look().await?.with_gain_over(&standing, tokens);
+                    report = look().await?.with_gain_over(&report, tokens);
                 }
             }
-            standing.notes.extend((!was_in_use).then(|| "no usage is recorded".to_owned()));
-            standing.notes.extend(tier.note(rule));
-            buckets.push(standing);
+            report.notes.extend((!was_in_use).then(|| "no usage is recorded".to_owned()));
+            report.notes.extend(tier.note(rule));
+            buckets.push(report);
         }
-        Ok(Standing { store: store.description.clone(), found_usage, buckets })
+        Ok(CallerReport { store: store.description.clone(), found_usage, buckets })
     }
 
-    fn tier<'a>(&'a self, Found { rule, key, .. }: &Found, identities: &'a Identities) -> Tier<'a> {
+    fn tier<'a>(
+        &'a self,
+        FoundBucket { rule, key, .. }: &FoundBucket,
+        identities: &'a Identities,
+    ) -> Tier<'a> {
         if self.tier.is_some() || self.no_tier || rule.tiers().next().is_none() {
             return Tier::Given(self.tier.as_deref());
         }

@@ -7,13 +7,13 @@ use dripgate::{Key, RateLimiter};
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
 
-use super::standing::is_in_use;
+use super::report::is_in_use;
 use crate::identity::{Identities, key_of};
 use crate::problem::Problem;
 
 pub(crate) const MAX_KEY_VALUES: usize = 16;
 
-pub(super) struct Found<'r> {
+pub(super) struct FoundBucket<'r> {
     pub(super) rule: &'r Rule,
     pub(super) key: Key,
     /// The key as it may be shown and logged.
@@ -31,7 +31,7 @@ impl Search<'_> {
         &self,
         rule_name: Option<&str>,
         rules: &'r Rules,
-    ) -> Result<Vec<Found<'r>>, Problem> {
+    ) -> Result<Vec<FoundBucket<'r>>, Problem> {
         if self.values.len() > MAX_KEY_VALUES {
             return Err(Problem::bad_request(format!("a key has at most {MAX_KEY_VALUES} values")));
         }
@@ -54,13 +54,16 @@ impl Search<'_> {
         Err(Problem::new(StatusCode::NOT_FOUND, why))
     }
 
-    /// A key that has the shape of the rule's counts even if it is unused. Any other counts only if
-    /// it is in use, as the decision API lets callers send any key under any rule. So does a key
-    /// as reports show it, with its escapes.
-    async fn under<'r>(&self, rule: &'r Rule, is_named: bool) -> Result<Vec<Found<'r>>, Problem> {
-        let plain = |key: Key| Found { rule, label: key.to_string(), key };
+    /// Values that fit the rule's key parts always name a bucket. Others do only if it is in use,
+    /// since the decision API takes any key. The same goes for escaped values, such as `jos%C3%A9`.
+    async fn under<'r>(
+        &self,
+        rule: &'r Rule,
+        is_named: bool,
+    ) -> Result<Vec<FoundBucket<'r>>, Problem> {
+        let plain = |key: Key| FoundBucket { rule, label: key.to_string(), key };
         let typed = |key: Key| match self.has_an_api_key() {
-            true => Found { rule, label: "(the API key)".to_owned(), key },
+            true => FoundBucket { rule, label: "(the API key)".to_owned(), key },
             false => plain(key),
         };
         let decode = |value| percent_decode_str(value).decode_utf8_lossy();

@@ -6,8 +6,8 @@ use anyhow::Result;
 use dripgate::Policy;
 use dripgate::rules::Rule;
 
-use super::output::{Sheet, warn};
-use super::{Ending, block_on};
+use super::output::{Table, warn};
+use super::{Exit, block_on};
 use crate::config::Document;
 use crate::files::Files;
 use crate::identity::Identities;
@@ -35,12 +35,12 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    pub(crate) fn run(self) -> Result<Ending> {
+    pub(crate) fn run(self) -> Result<Exit> {
         let mut files = Files::default();
         let document = Document::read(&self.rules, &mut files)?;
         Upstream::load_all(None, Some(&document), &mut files)?;
         let mut warnings = document.rules.warnings();
-        // A rule that is used by name is worth a word, but a correct file may have one.
+        // A rule with no `match` draws a warning, but a correct file may have one.
         let harmless = warnings.len() - document.rules.warnings_for_use_by_name().len();
         if self.secrets {
             let identities = block_on(Identities::load(&document, None, &mut files))?;
@@ -49,9 +49,9 @@ impl Check {
             jwt.get_ref().check(&document)?;
         }
 
-        let mut sheet = Sheet::default();
-        document.rules.iter().for_each(|rule| describe(rule, &mut sheet));
-        sheet.line(format!(
+        let mut table = Table::default();
+        document.rules.iter().for_each(|rule| describe(rule, &mut table));
+        table.line(format!(
             "{} is valid: {}, {}.",
             self.rules.display(),
             counted(document.rules.iter().len() as u64, "rule"),
@@ -59,34 +59,34 @@ impl Check {
         ));
         let names_secrets = document.sections.jwt.is_some() || document.sections.api_keys.is_some();
         if names_secrets && !self.secrets {
-            sheet.line("Its keys and secrets were not read; --secrets reads them.");
+            table.line("Its keys and secrets were not read; --secrets reads them.");
         }
-        sheet.print()?;
+        table.print()?;
         warnings.iter().for_each(warn);
-        Ok(if self.strict && warnings.len() > harmless { Ending::Objection } else { Ending::Clean })
+        Ok(if self.strict && warnings.len() > harmless { Exit::CheckFailed } else { Exit::Success })
     }
 }
 
-fn describe(rule: &Rule, sheet: &mut Sheet) {
+fn describe(rule: &Rule, table: &mut Table) {
     let scope = match rule.patterns() {
         [] => "by name or as a guard".to_owned(),
         _ => text::scope(rule, |it| it.to_string()),
     };
-    sheet.line(format!("{}: {scope}, for {}", rule.name(), text::sharers(rule)));
+    table.line(format!("{}: {scope}, for {}", rule.name(), text::keyed_by(rule)));
     let base = rule.base_policy();
     let mut show = |whose: String, policy: Option<&Policy>| {
         let Some(policy) = policy else {
-            return sheet.row(&[&format!("  {whose}all"), &"unlimited"]);
+            return table.row(&[&format!("  {whose}all"), &"unlimited"]);
         };
         for (position, limit) in base.limits().iter().enumerate() {
             let name = format!("  {whose}{}", limit.name());
             match policy.limits().iter().find(|it| it.name() == limit.name()) {
-                None => sheet.row(&[&name, &"unlimited"]),
+                None => table.row(&[&name, &"unlimited"]),
                 Some(same) if !whose.is_empty() && *same == base.limits()[position] => {}
                 Some(limit) => {
                     let algorithm = text::settings(limit).algorithm;
-                    sheet.row(&[&name, &format!("{} ({algorithm})", text::allowance(limit))]);
-                    sheet.row(&[&"", &format!("worst burst: {}", text::worst_burst(rule, limit))]);
+                    table.row(&[&name, &format!("{} ({algorithm})", text::allowance(limit))]);
+                    table.row(&[&"", &format!("worst burst: {}", text::worst_burst(rule, limit))]);
                 }
             }
         }
@@ -94,9 +94,9 @@ fn describe(rule: &Rule, sheet: &mut Sheet) {
     show(String::new(), Some(base));
     rule.tiers().for_each(|(tier, policy)| show(format!("tier {tier}, "), policy));
     rule.overrides().for_each(|(key, policy)| show(format!("key {key}, "), policy));
-    text::terms(rule).iter().for_each(|term| sheet.line(format!("  {term}")));
+    text::terms(rule).iter().for_each(|term| table.line(format!("  {term}")));
     if rule.is_shadow() {
-        sheet.line("  It is a shadow rule, which counts and refuses no one.");
+        table.line("  It is a shadow rule, which counts and refuses no one.");
     }
-    sheet.line("");
+    table.line("");
 }

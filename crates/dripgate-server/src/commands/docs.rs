@@ -29,13 +29,13 @@ impl Docs {
             "| Requests | Tier | Limit | For | Notes |\n|---|---|---|---|---|\n".to_owned();
         for rule in rules.iter().filter(|rule| !rule.is_shadow()) {
             let Some(requests) = requests(rule, &rules) else { continue };
-            let (sharers, notes) = (text(text::sharers(rule)), text::terms(rule).join(" "));
+            let (keyed_by, notes) = (text(text::keyed_by(rule)), text::terms(rule).join(" "));
             let base = if rule.tiers().next().is_some() { "default" } else { "all" };
             for (tier, policy) in [(base, Some(rule.base_policy()))].into_iter().chain(rule.tiers())
             {
                 let (tier, limits) = (text(tier), limits(rule, policy));
                 let notes = if policy.is_some() { &notes } else { "" };
-                table += &format!("| {requests} | {tier} | {limits} | {sharers} | {notes} |\n");
+                table += &format!("| {requests} | {tier} | {limits} | {keyed_by} | {notes} |\n");
             }
         }
         for rule in rules.iter().filter(|rule| rule.is_shadow()) {

@@ -10,7 +10,7 @@ use dripgate::rules::Rules;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::output::{Sheet, print_json, warn};
+use super::output::{Table, print_json, warn};
 use super::parse_pair;
 use crate::config::Document;
 use crate::files::Files;
@@ -85,24 +85,24 @@ impl Explain {
             return print_json(&json!({"client": client, "rules": rules}));
         }
 
-        let mut sheet = Sheet::default();
-        sheet.line(format!("{} {} from {client}", self.method, self.path));
+        let mut table = Table::default();
+        table.line(format!("{} {} from {client}", self.method, self.path));
         let path = self.path.split('?').next().unwrap_or_default();
         if path.starts_with('/') && canonical_path(path) != path {
-            sheet.line(format!("The path reads as {}.", canonical_path(path)));
+            table.line(format!("The path reads as {}.", canonical_path(path)));
         }
         let header = rules.client_ip_header();
         let names_a_client = self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(header));
         if names_a_client && !rules.trusts(self.ip) {
-            sheet.line(format!("{header} is ignored, since {} is no trusted proxy.", self.ip));
+            table.line(format!("{header} is ignored, since {} is no trusted proxy.", self.ip));
         }
-        sheet.line("");
-        explanations.iter().for_each(|explanation| describe(explanation, &mut sheet));
+        table.line("");
+        explanations.iter().for_each(|explanation| describe(explanation, &mut table));
         if explanations.iter().all(|it| matches!(it.finding, Finding::Skipped(_))) {
-            sheet.line("");
-            sheet.line("No rule applies, so the request is not limited.");
+            table.line("");
+            table.line("No rule applies, so the request is not limited.");
         }
-        sheet.print()
+        table.print()
     }
 
     fn identity(&self, rules: &Rules) -> Option<Identity> {
@@ -117,13 +117,13 @@ impl Explain {
     }
 }
 
-fn describe(Explanation { rule, finding, .. }: &Explanation, sheet: &mut Sheet) {
+fn describe(Explanation { rule, finding, .. }: &Explanation, table: &mut Table) {
     match finding {
-        Finding::Skipped(why) => sheet.row(&[&rule.name(), &"skipped", why]),
+        Finding::Skipped(why) => table.row(&[&rule.name(), &"skipped", why]),
         Finding::Rejects(rejection) => {
             let verb = if rule.is_shadow() { "would reject" } else { "rejects" };
             let why = format!("{}: {}", rejection.status(), rejection.detail());
-            sheet.row(&[&rule.name(), &verb, &why]);
+            table.row(&[&rule.name(), &verb, &why]);
         }
         Finding::Applies { key, policy, guarding } => {
             let parts = match rule.key_parts() {
@@ -131,12 +131,12 @@ fn describe(Explanation { rule, finding, .. }: &Explanation, sheet: &mut Sheet) 
                 parts => listed(parts, ", "),
             };
             let verb = if rule.is_shadow() { "applies in shadow" } else { "applies" };
-            sheet.row(&[&rule.name(), &verb, &format!("key: {key} ({parts})")]);
+            table.row(&[&rule.name(), &verb, &format!("key: {key} ({parts})")]);
             let limits =
                 policy.limits().iter().map(|it| format!("{}: {}", it.name(), allowance(it)));
             let guarding = guarding.iter().map(|other| format!("It is the guard of {other}."));
             for detail in limits.chain(terms(rule)).chain(guarding) {
-                sheet.row(&[&"", &"", &detail]);
+                table.row(&[&"", &"", &detail]);
             }
         }
     }

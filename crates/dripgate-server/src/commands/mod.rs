@@ -25,10 +25,10 @@ use crate::config::Document;
 use crate::files::Files;
 
 /// How a command that did its work ends.
-pub(crate) enum Ending {
-    Clean,
+pub(crate) enum Exit {
+    Success,
     /// It found what a flag told it to fail on.
-    Objection,
+    CheckFailed,
 }
 
 fn read_rules(path: &Path) -> Result<Rules> {

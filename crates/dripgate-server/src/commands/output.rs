@@ -49,9 +49,9 @@ pub(super) fn printable(text: impl Display) -> String {
 
 /// Text in lines, where the cells of neighbouring rows line up.
 #[derive(Default)]
-pub(super) struct Sheet(String);
+pub(super) struct Table(String);
 
-impl Sheet {
+impl Table {
     pub(super) fn line(&mut self, text: impl Display) {
         self.row(&[&text]);
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use dripgate::rules::{Rules, RulesFile, Spanned};
-pub(crate) use options::{ControlOptions, Options};
+pub(crate) use options::{ControlOptions, ServeOptions};
 pub(crate) use sections::{ApiKeysSection, JwtSection, Sections, UpstreamSection};
 pub(crate) use store::{OpenStore, StoreOptions};
 

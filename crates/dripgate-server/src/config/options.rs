@@ -20,7 +20,7 @@ Examples:
   dripgate serve limits.toml --redis redis://cache:6379
   dripgate serve limits.toml --listen 0.0.0.0:8080 --upstream http://127.0.0.1:3000")]
 #[command(group = clap::ArgGroup::new("limits").args(["rules", "limit"]).required(true))]
-pub(crate) struct Options {
+pub(crate) struct ServeOptions {
     /// The rules file; it is reloaded when it changes, and on SIGHUP
     #[arg(env = "DRIPGATE_RULES")]
     pub(crate) rules: Option<PathBuf>,
@@ -119,7 +119,7 @@ pub(crate) struct LogOptions {
     pub(crate) log_level: LevelFilter,
 }
 
-impl Options {
+impl ServeOptions {
     /// `--limit`, under `--algorithm`.
     pub(crate) fn limit(&self) -> Option<Limit> {
         let limit = self.limit.as_ref()?;

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::reply::{self, Reply};
 use crate::text::milliseconds;
 
-/// What is not known is null, as when a rule is unlimited or an outage was decided blindly.
+/// What is not known is null, as when a rule is unlimited or `on_outage` is `allow` or `deny`.
 #[derive(Default, Serialize)]
 pub(super) struct Answer<'a> {
     allowed: bool,
@@ -66,15 +66,15 @@ impl<'a> Answer<'a> {
         Self { reservation: Some(id), expires_at: timestamp(from, ttl), ..self }
     }
 
-    /// For a call that only asks or mends: it has succeeded whatever the bucket holds.
-    pub(super) fn report(&self) -> Reply {
+    /// For a call that takes no tokens: an empty bucket is still a 200.
+    pub(super) fn query_reply(&self) -> Reply {
         let unknown = self.refusal == Some(Refusal::StoreUnavailable);
         reply::json(if unknown { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, self)
     }
 
     /// For a call that asks for tokens.
-    pub(super) fn verdict(&self) -> Reply {
-        let mut reply = self.report();
+    pub(super) fn charge_reply(&self) -> Reply {
+        let mut reply = self.query_reply();
         if !self.allowed {
             if reply.status() == StatusCode::OK {
                 *reply.status_mut() = StatusCode::TOO_MANY_REQUESTS;

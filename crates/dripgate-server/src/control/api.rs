@@ -30,12 +30,12 @@ pub(super) async fn answer(verb: Verb, config: &Config, body: &[u8]) -> Result<R
             && target.is_enforced()
         {
             let decision = limiter.bucket(policy, &target.key).try_consume(target.cost).await?;
-            let reply = Answer::new(&decision).verdict();
+            let reply = Answer::new(&decision).charge_reply();
             target.record(config, decision);
             return Ok(reply);
         }
         let charges = Box::pin(charge(config, &targets)).await?;
-        return Ok(Answer::new(&charges.enforced.decision()).verdict());
+        return Ok(Answer::new(&charges.enforced.decision()).charge_reply());
     }
     // Boxed, so that the usual call above does not carry the state of these.
     Box::pin(async move {
@@ -44,7 +44,7 @@ pub(super) async fn answer(verb: Verb, config: &Config, body: &[u8]) -> Result<R
             Verb::Settle => reservation::settle(config, body::parse(body)?).await,
             Verb::Cancel => reservation::cancel(config, body::parse(body)?).await,
             Verb::Estimate => estimate(limiter, &parse(body)?.targets(config)?).await,
-            _ => mend(verb, limiter, &parse(body)?.target(config)?).await,
+            _ => adjust(verb, limiter, &parse(body)?.target(config)?).await,
         }
     })
     .await
@@ -58,12 +58,12 @@ fn parse(body: &[u8]) -> Result<Call, Problem> {
 
 async fn estimate(limiter: &RateLimiter, targets: &[Target<'_>]) -> Result<Reply, Problem> {
     let cost = shared_cost(targets).unwrap_or_default();
-    Ok(Answer::new(&enforced(limiter, targets).estimate(cost).await?).report())
+    Ok(Answer::new(&enforced(limiter, targets).estimate(cost).await?).query_reply())
 }
 
 /// Adds to or resets one bucket, if asked, and shows how it then stands for a cost of 1.
-async fn mend(verb: Verb, limiter: &RateLimiter, target: &Target<'_>) -> Result<Reply, Problem> {
-    let Some(policy) = target.policy else { return Ok(Answer::unlimited().report()) };
+async fn adjust(verb: Verb, limiter: &RateLimiter, target: &Target<'_>) -> Result<Reply, Problem> {
+    let Some(policy) = target.policy else { return Ok(Answer::unlimited().query_reply()) };
     let bucket = limiter.bucket(policy, &target.key);
     let (rule, key) = (policy.name(), &target.key);
     if verb == Verb::Add {
@@ -73,7 +73,7 @@ async fn mend(verb: Verb, limiter: &RateLimiter, target: &Target<'_>) -> Result<
         bucket.reset().await?;
         tracing::debug!(rule, %key, "bucket reset");
     }
-    Ok(Answer::new(&bucket.estimate(1).await?).report())
+    Ok(Answer::new(&bucket.estimate(1).await?).query_reply())
 }
 
 fn enforced<'a>(limiter: &'a RateLimiter, targets: &[Target<'a>]) -> Buckets<'a> {

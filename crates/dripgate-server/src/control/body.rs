@@ -16,7 +16,7 @@ const MAX_BODY_BYTES: usize = 64 * 1024;
 pub(super) async fn read(
     headers: &HeaderMap,
     body: Incoming,
-    patience: Duration,
+    max_wait: Duration,
 ) -> Result<Bytes, Problem> {
     // A browser sends this type to another origin only with that origin's consent.
     let kind = headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
@@ -36,7 +36,7 @@ pub(super) async fn read(
         biased;
         collected = Limited::new(body, MAX_BODY_BYTES).collect() => collected,
         // In a block, so that no timer is made for a body that came with its headers.
-        () = async { tokio::time::sleep(patience).await } => {
+        () = async { tokio::time::sleep(max_wait).await } => {
             return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"));
         }
     };

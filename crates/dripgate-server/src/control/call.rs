@@ -110,7 +110,7 @@ impl Call {
         }
         let rule = find_rule(self.rule.as_deref(), &config.rules).map_err(|it| it.at("rule"))?;
         let key = match (&self.key, self.address) {
-            (Some(KeyValues(values)), None) => key_of(rule, values, &config.rules)?,
+            (Some(KeyValues(values)), None) => key_from_values(rule, values, &config.rules)?,
             (None, Some(address)) => rule.anonymous_key(address),
             (None, None) if rule.key_parts().is_empty() => Key::global(),
             (None, None) => {
@@ -130,7 +130,7 @@ impl Call {
 
 /// A rule that is used only by name takes any key. Under any other, a key of the wrong length would
 /// name a bucket that no request is charged to.
-fn key_of(rule: &Rule, values: &[SmolStr], rules: &Rules) -> Result<Key, Problem> {
+fn key_from_values(rule: &Rule, values: &[SmolStr], rules: &Rules) -> Result<Key, Problem> {
     let parts = rule.key_parts();
     if values.len() != parts.len() && !parts.is_empty() && rules.judges_requests(rule) {
         let parts: Vec<_> = parts.iter().map(ToString::to_string).collect();

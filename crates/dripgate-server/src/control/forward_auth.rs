@@ -1,11 +1,11 @@
-//! Judges a request on behalf of nginx, Caddy or Traefik.
+//! Decides a request on behalf of nginx, Caddy or Traefik.
 
 use dripgate::http::{Client, Finding, Request};
 use dripgate::rules::Rule;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use crate::logging::warn_seldom;
+use crate::logging::warn_throttled;
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::Config;
@@ -15,14 +15,14 @@ const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
 
 /// For Caddy and Traefik, which relay a refusal as it is.
 pub(super) async fn forward_auth(config: &Config, headers: &HeaderMap) -> Reply {
-    judge(config, headers).await.unwrap_or_else(failure)
+    decide(config, headers).await.unwrap_or_else(failure)
 }
 
 /// For nginx, which takes only 401 and 403 as refusals, and drops a connection whose reply has a
 /// body. The real status travels in a header.
 pub(super) async fn auth_request(config: &Config, headers: &HeaderMap) -> Reply {
-    let mut head = match judge(config, headers).await {
-        Ok(consent) if consent.status().is_success() => return consent,
+    let mut head = match decide(config, headers).await {
+        Ok(allowed) if allowed.status().is_success() => return allowed,
         Ok(refusal) => refusal.into_parts().0,
         Err(problem) => return failure(problem),
     };
@@ -33,14 +33,14 @@ pub(super) async fn auth_request(config: &Config, headers: &HeaderMap) -> Reply 
 }
 
 fn failure(problem: Problem) -> Reply {
-    warn_seldom!("forward auth failed: {}", problem.detail());
+    warn_throttled!("forward auth failed: {}", problem.detail());
     problem.into()
 }
 
 /// Gives the answer for the client, or else a fault in how the proxy or the rules are set up.
 ///
 /// Reads nothing from this call's own URL, to which Caddy adds the client's query.
-async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
+async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
     let Config { gate, rules, identities, .. } = config;
     let request = Request::new("GET", "/", Client::Proxy).with_headers(headers);
     if gate.client_address(&request).is_none() {
@@ -68,7 +68,7 @@ async fn judge(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
             if !unfit.rule.is_shadow() {
                 return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
             }
-            warn_seldom!("{detail}");
+            warn_throttled!("{detail}");
         }
     }
 

@@ -19,10 +19,10 @@ use serde_json::json;
 
 use crate::buckets::{Action, Caller};
 use crate::identity::Access;
-use crate::net::{Client, Site};
+use crate::net::{Client, Handler};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
-use crate::state::{Current, Server};
+use crate::state::{ConfigCache, Server};
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -70,12 +70,12 @@ fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
 /// One thread's control address.
 pub(crate) struct Control {
     server: Arc<Server>,
-    current: Current<()>,
+    cache: ConfigCache<()>,
 }
 
 impl Control {
     pub(crate) fn new(server: Arc<Server>) -> Self {
-        Self { current: Current::new(&server, |_| ()), server }
+        Self { cache: ConfigCache::new(&server, |_| ()), server }
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<Reply, Problem> {
@@ -84,8 +84,8 @@ impl Control {
             let detail = "there is nothing here; /v1/openapi.json describes the API";
             return Err(Problem::new(StatusCode::NOT_FOUND, detail));
         };
-        let (server, current) = (&*self.server, self.current.get(&self.server));
-        let config = &*current.config;
+        let (server, loaded) = (&*self.server, self.cache.get(&self.server));
+        let config = &*loaded.config;
         match (config.tokens.admit(&head, access), route) {
             (Err(problem), Route::StatusPage) => return Ok(status::page(Err(problem))),
             (admission, _) => admission?,
@@ -110,10 +110,10 @@ impl Control {
             Route::Buckets(action) => {
                 let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
                 let caller: Caller = body::parse(&body)?;
-                let standing =
+                let report =
                     Box::pin(caller.act(action, &config.rules, &config.identities, &server.store))
                         .await?;
-                reply::json(StatusCode::OK, &standing)
+                reply::json(StatusCode::OK, &report)
             }
             Route::Health => reply::json(StatusCode::OK, &json!({"status": "ok"})),
             Route::Readiness => readiness(server),
@@ -125,7 +125,7 @@ impl Control {
     }
 }
 
-impl Site for Control {
+impl Handler for Control {
     type Body = reply::Body;
 
     async fn answer(&self, request: Request<Incoming>, _: &Rc<Client>) -> Reply {

@@ -46,7 +46,7 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
     let Charges { enforced, shadows } = charge(config, &targets).await?;
     let decision = enforced.decision();
     if !decision.allowed() {
-        return Ok(Answer::new(&decision).verdict());
+        return Ok(Answer::new(&decision).charge_reply());
     }
     // A ticket names rules and keys. Its note gives the tier of each, in order.
     let tiers: Vec<_> = targets.iter().filter(|it| it.is_enforced()).map(|it| &it.tier).collect();
@@ -54,7 +54,7 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
     for (shadow, tier) in shadows {
         id.extend(shadow.into_ticket(ttl, &json!([tier]).to_string()).await);
     }
-    Ok(Answer::new(&decision).reserved(id.join("."), decision.decided_at(), ttl).verdict())
+    Ok(Answer::new(&decision).reserved(id.join("."), decision.decided_at(), ttl).charge_reply())
 }
 
 pub(super) async fn settle(config: &Config, call: Settle) -> Result<Reply, Problem> {

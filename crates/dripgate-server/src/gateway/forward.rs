@@ -8,30 +8,30 @@ use http::{Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 
-use super::headers::{self, Sender};
+use super::headers::{self, Peer};
 use super::tunnel;
 use crate::net::Timeouts;
 use crate::upstream::{Download, Failure, Pool, Upload, Upstream};
 
 /// An upstream, with this thread's connections to it.
-pub(super) struct Route<'a> {
+pub(super) struct Forwarder<'a> {
     pub(super) upstream: &'a Upstream,
     pub(super) pool: &'a Rc<Pool>,
     pub(super) timeouts: Timeouts,
 }
 
-impl Route<'_> {
+impl Forwarder<'_> {
     pub(super) async fn forward(
         &self,
         mut head: Parts,
         body: Incoming,
-        sender: &Sender<'_>,
+        peer: &Peer<'_>,
     ) -> Result<Response<Download>, Failure> {
         let origin = &self.upstream.origin;
         let is_grpc = headers::is_native_grpc(&head);
         let upgrade = head.extensions.remove::<OnUpgrade>();
         let websocket = upgrade.filter(|_| headers::upgrades_to_websocket(&head.headers));
-        headers::prepare_request(&mut head, sender);
+        headers::prepare_request(&mut head, peer);
         if self.upstream.rewrite_host || !head.headers.contains_key(HOST) {
             head.headers.insert(HOST, origin.host_header().clone());
         }
@@ -65,7 +65,7 @@ impl Route<'_> {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let downstream = websocket.ok_or(Failure::UnwantedUpgrade)?;
             let upstream = hyper::upgrade::on(&mut response);
-            tokio::task::spawn_local(tunnel::run(downstream, upstream, Rc::clone(sender.client)));
+            tokio::task::spawn_local(tunnel::run(downstream, upstream, Rc::clone(peer.client)));
             headers::restore_websocket_upgrade(response.headers_mut());
         }
         Ok(response)

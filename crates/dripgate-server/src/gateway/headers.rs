@@ -18,7 +18,7 @@ const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto
 
 /// Leaves a request with one `Host` and a path alone as its target, so that the rules and the
 /// upstream cannot read it in two ways.
-pub(super) fn pin_target(head: &mut Parts) -> Result<(), Problem> {
+pub(super) fn normalize_target(head: &mut Parts) -> Result<(), Problem> {
     if head.method == Method::CONNECT {
         return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, "CONNECT is not forwarded"));
     }
@@ -90,8 +90,8 @@ pub(super) fn prepare_response(headers: &mut HeaderMap) {
     strip(headers, |_| false);
 }
 
-/// Whether a backend may take this field as a proxy's word on who called, or for what.
-fn speaks_for_a_proxy(name: &str, configured: &[String]) -> bool {
+/// Whether a backend may trust this field for the client's address or the original URL.
+fn is_proxy_header(name: &str, configured: &[String]) -> bool {
     const PREFIX: &str = "x-forwarded-";
     const COMMON: [&str; 5] =
         ["forwarded", "x-real-ip", "x-original-uri", "x-original-url", "x-rewrite-url"];
@@ -101,7 +101,7 @@ fn speaks_for_a_proxy(name: &str, configured: &[String]) -> bool {
 }
 
 /// The peer of a connection, as the rules see it.
-pub(super) struct Sender<'a> {
+pub(super) struct Peer<'a> {
     pub(super) client: &'a Rc<Client>,
     pub(super) is_trusted_proxy: bool,
     /// The headers that the rules believe only from a trusted proxy.
@@ -109,20 +109,19 @@ pub(super) struct Sender<'a> {
 }
 
 /// Strips before it adds, or `Connection: x-forwarded-for` would remove what was added.
-pub(super) fn prepare_request(head: &mut Parts, sender: &Sender<'_>) {
+pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) {
     let headers = &mut head.headers;
     let host = headers.get(HOST).cloned();
     strip(headers, |name| {
         // The client is told to continue as soon as its body is wanted.
-        name == "expect"
-            || !sender.is_trusted_proxy && speaks_for_a_proxy(name, sender.proxy_headers)
+        name == "expect" || !peer.is_trusted_proxy && is_proxy_header(name, peer.proxy_headers)
     });
-    let address = sender.client.address_header().clone();
+    let address = peer.client.address_header().clone();
     headers.append(X_FORWARDED_FOR, address);
-    if sender.is_trusted_proxy {
+    if peer.is_trusted_proxy {
         join_lines(headers, X_FORWARDED_FOR, b", ");
     }
-    let scheme = if sender.client.uses_tls { "https" } else { "http" };
+    let scheme = if peer.client.uses_tls { "https" } else { "http" };
     headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static(scheme));
     if let Some(host) = host {
         headers.entry(HOST).or_insert_with(|| host.clone());
@@ -136,8 +135,8 @@ pub(super) fn prepare_request(head: &mut Parts, sender: &Sender<'_>) {
     headers.append(VIA, via);
 }
 
-/// Frames by the body's own `length`. A client's word for it that was wrong would have the
-/// upstream read part of the next client's request as this one's body, or the other way round.
+/// Uses the body's real `length`. With a wrong `Content-Length` from the client, the upstream would
+/// mix up this request and the next one on the connection.
 pub(super) fn frame_for_http1(head: &mut Parts, length: Option<u64>) {
     let headers = &mut head.headers;
     if head.version == Version::HTTP_2 {

@@ -8,25 +8,25 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use dripgate::http as gate;
-use forward::Route;
-use headers::Sender;
+use forward::Forwarder;
+use headers::Peer;
 use http::header::HOST;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use http_body_util::Either;
 use hyper::body::Incoming;
 
-use crate::net::{Client, Site};
+use crate::net::{Client, Handler};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
-use crate::state::{Config, Current, Loaded, Server};
+use crate::state::{Config, ConfigCache, Server, ThreadConfig};
 use crate::upstream::{Download, Pool};
 
 /// One thread's gateway.
 pub(crate) struct Gateway {
     server: Arc<Server>,
     /// A pool for each upstream.
-    current: Current<Vec<Rc<Pool>>>,
+    cache: ConfigCache<Vec<Rc<Pool>>>,
 }
 
 impl Gateway {
@@ -34,28 +34,28 @@ impl Gateway {
         let pools = |config: &Config| {
             config.upstreams.iter().map(|it| Pool::new(Arc::clone(&it.origin))).collect()
         };
-        Self { current: Current::new(&server, pools), server }
+        Self { cache: ConfigCache::new(&server, pools), server }
     }
 
     fn route<'a>(
         &self,
-        loaded: &'a Loaded<Vec<Rc<Pool>>>,
+        loaded: &'a ThreadConfig<Vec<Rc<Pool>>>,
         head: &Parts,
-    ) -> Result<Route<'a>, Problem> {
+    ) -> Result<Forwarder<'a>, Problem> {
         let host =
             || head.headers.get(HOST).and_then(|it| it.to_str().ok()).map_or("", gate::host_name);
         let path = std::cell::LazyCell::new(|| gate::canonical_path(head.uri.path()));
         let mut routes = loaded.config.upstreams.iter().zip(&loaded.local);
         match routes.find(|(upstream, _)| upstream.serves(host, || &path)) {
             Some((upstream, pool)) => {
-                Ok(Route { upstream, pool, timeouts: self.server.options.timeouts })
+                Ok(Forwarder { upstream, pool, timeouts: self.server.options.timeouts })
             }
             None => Err(Problem::new(StatusCode::NOT_FOUND, "nothing serves this host and path")),
         }
     }
 }
 
-impl Site for Gateway {
+impl Handler for Gateway {
     type Body = Either<reply::Body, Download>;
 
     async fn answer(
@@ -64,8 +64,8 @@ impl Site for Gateway {
         client: &Rc<Client>,
     ) -> Response<Self::Body> {
         let (mut head, body) = request.into_parts();
-        let loaded = self.current.get(&self.server);
-        let route = headers::pin_target(&mut head).and_then(|()| self.route(&loaded, &head));
+        let loaded = self.cache.get(&self.server);
+        let route = headers::normalize_target(&mut head).and_then(|()| self.route(&loaded, &head));
         let route = match route {
             Ok(route) => route,
             Err(problem) => return Reply::from(problem).map(Either::Left),
@@ -85,9 +85,8 @@ impl Site for Gateway {
         }
         verdict.wait_for_turn().await;
 
-        let sender =
-            Sender { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
-        let mut reply = match route.forward(head, body, &sender).await {
+        let peer = Peer { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
+        let mut reply = match route.forward(head, body, &peer).await {
             Ok(response) => response.map(Either::Right),
             Err(failure) => Reply::from(failure.report(&route.upstream.origin)).map(Either::Left),
         };

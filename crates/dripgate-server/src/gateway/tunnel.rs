@@ -11,7 +11,7 @@ use tokio::io::{self, AsyncWriteExt, ReadHalf, WriteHalf};
 use crate::net::Client;
 
 /// How long one side may go on after the other has closed.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Holds `_client`, so that the connection still counts as open.
 pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade, _client: Rc<Client>) {
@@ -24,7 +24,7 @@ pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade, _client: Rc<
         () = &mut inward => outward,
         () = &mut outward => inward,
     };
-    let _ = tokio::time::timeout(LAST_WORDS, remaining).await;
+    let _ = tokio::time::timeout(HALF_CLOSE_TIMEOUT, remaining).await;
 }
 
 async fn relay(mut from: ReadHalf<TokioIo<Upgraded>>, mut to: WriteHalf<TokioIo<Upgraded>>) {

@@ -47,12 +47,12 @@ pub(crate) enum Access {
 }
 
 /// Only digests are kept and compared, so the time that a comparison takes gives nothing away.
-pub(crate) struct Tokens {
+pub(crate) struct ControlTokens {
     caller: Option<Digest>,
     admin: Option<Digest>,
 }
 
-impl Tokens {
+impl ControlTokens {
     pub(crate) fn load(options: &ControlOptions, files: &mut Files) -> Result<Self> {
         let mut load = |file: &Option<PathBuf>, variable| {
             read_token(file.as_deref(), variable, files)
@@ -96,8 +96,8 @@ impl Tokens {
     }
 }
 
-/// With no token, being on this machine is the credential, and a browser lends it to any page.
-/// Such a page either calls from another origin, or has pointed its own host name at loopback.
+/// With no token, any local program may call, and so could any page in a local browser. Such a
+/// page shows by its `Origin`, or after DNS rebinding by its `Host`.
 fn refuse_web_pages(head: &Parts, access: Access) -> Result<(), Problem> {
     let header = head.headers.get(HOST).map(|host| host.to_str().unwrap_or_default());
     let host = head.uri.authority().map(|it| it.as_str()).or(header).unwrap_or("localhost");

@@ -14,7 +14,7 @@ use super::count_rejected;
 use super::key_set::KeySet;
 use crate::config::{Document, JwtSection};
 use crate::files::Files;
-use crate::logging::warn_seldom;
+use crate::logging::warn_throttled;
 use crate::net::Origin;
 
 pub(super) struct Jwt {
@@ -60,7 +60,7 @@ impl Jwt {
     pub(super) fn identify(&self, token: &[u8]) -> Option<Identity> {
         let claims = self.verify(token).inspect_err(|reason| {
             count_rejected("jwt");
-            warn_seldom!(reason, "a bearer token was not accepted, so its caller is anonymous");
+            warn_throttled!(reason, "a bearer token was not accepted, so its caller is anonymous");
         });
         let claims = claims.ok()?;
         let mut identity = Identity::new();
@@ -177,7 +177,7 @@ impl JwtSection {
         let mut validation = Validation::new(algorithm);
         validation.validate_nbf = true;
         validation.leeway = 5;
-        // A claim that is merely expected would be checked only when a token has it.
+        // Unless it is also required, a token could pass by leaving the claim out.
         for (claim, expected, accepted) in [
             ("iss", &self.issuer, &mut validation.iss),
             ("aud", &self.audience, &mut validation.aud),

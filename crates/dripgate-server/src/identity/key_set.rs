@@ -23,12 +23,12 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_JWKS_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
-pub(super) struct Key {
+pub(super) struct VerifyingKey {
     id: Option<String>,
     pub(super) material: DecodingKey,
 }
 
-impl Key {
+impl VerifyingKey {
     pub(super) fn may_have_signed(&self, header: &Header) -> bool {
         self.material.family() == header.alg.family()
             && (self.id.is_none() || header.kid.is_none() || self.id == header.kid)
@@ -36,18 +36,18 @@ impl Key {
 }
 
 pub(super) struct KeySet {
-    keys: ArcSwap<Vec<Key>>,
+    keys: ArcSwap<Vec<VerifyingKey>>,
     publisher: Option<Origin>,
     wanted: Arc<Notify>,
 }
 
 impl KeySet {
-    fn new(keys: Vec<Key>, publisher: Option<Origin>) -> Arc<Self> {
+    fn new(keys: Vec<VerifyingKey>, publisher: Option<Origin>) -> Arc<Self> {
         Arc::new(Self { keys: ArcSwap::from_pointee(keys), publisher, wanted: Arc::default() })
     }
 
     pub(super) fn single(material: DecodingKey) -> Arc<Self> {
-        Self::new(vec![Key { id: None, material }], None)
+        Self::new(vec![VerifyingKey { id: None, material }], None)
     }
 
     pub(super) fn from_jwks(json: &[u8]) -> Result<Arc<Self>> {
@@ -70,7 +70,7 @@ impl KeySet {
         set
     }
 
-    pub(super) fn current(&self) -> arc_swap::Guard<Arc<Vec<Key>>> {
+    pub(super) fn current(&self) -> arc_swap::Guard<Arc<Vec<VerifyingKey>>> {
         self.keys.load()
     }
 
@@ -82,7 +82,7 @@ impl KeySet {
         }
     }
 
-    /// A token that no key signed may be the first after a rotation.
+    /// Called when no key verifies a token, since the publisher may have rotated its keys.
     pub(super) fn ask_for_refresh(&self) {
         self.wanted.notify_one();
     }
@@ -110,7 +110,7 @@ async fn keep_fresh(set: Weak<KeySet>, wanted: Arc<Notify>) {
     }
 }
 
-async fn fetch(publisher: &Origin) -> Result<Vec<Key>> {
+async fn fetch(publisher: &Origin) -> Result<Vec<VerifyingKey>> {
     let target: Option<PathAndQuery> = publisher.url().path_and_query().cloned();
     let request = Request::get(target.map_or_else(Uri::default, Uri::from))
         .header(ACCEPT, "application/json")
@@ -122,7 +122,7 @@ async fn fetch(publisher: &Origin) -> Result<Vec<Key>> {
 }
 
 /// Skips the keys that it cannot use, as RFC 7517 asks.
-fn parse_jwks(json: &[u8]) -> Result<Vec<Key>> {
+fn parse_jwks(json: &[u8]) -> Result<Vec<VerifyingKey>> {
     #[derive(Deserialize)]
     struct Jwks {
         keys: Vec<serde_json::Value>,
@@ -134,7 +134,10 @@ fn parse_jwks(json: &[u8]) -> Result<Vec<Key>> {
         .filter_map(|jwk| Jwk::deserialize(jwk).ok())
         .filter(|jwk| matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature)))
         .filter_map(|jwk| {
-            Some(Key { material: DecodingKey::from_jwk(&jwk).ok()?, id: jwk.common.key_id })
+            Some(VerifyingKey {
+                material: DecodingKey::from_jwk(&jwk).ok()?,
+                id: jwk.common.key_id,
+            })
         })
         .collect();
     ensure!(!keys.is_empty(), "the key set holds no key for signatures");

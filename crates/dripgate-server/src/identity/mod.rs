@@ -8,7 +8,7 @@ mod key_set;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-pub(crate) use access::{Access, Tokens, read_token};
+pub(crate) use access::{Access, ControlTokens, read_token};
 use anyhow::Result;
 use api_keys::ApiKeys;
 pub(crate) use api_keys::{DIGEST_PREFIX, KEY_PREFIX};

@@ -61,14 +61,14 @@ impl Client {
             let progress = self.progress.get();
             waited = if progress == seen { waited + tick } else { Duration::ZERO };
             seen = progress;
-            let patience = if progress == 0 || self.unread_responses.get() > 0 {
+            let max_wait = if progress == 0 || self.unread_responses.get() > 0 {
                 timeouts.client
             } else if self.has_open_requests() {
                 Duration::MAX
             } else {
                 timeouts.idle
             };
-            if waited >= patience {
+            if waited >= max_wait {
                 return;
             }
         }
@@ -76,24 +76,24 @@ impl Client {
 }
 
 /// One request, from its head to the end of its response.
-pub(super) struct Exchange {
+pub(super) struct OpenRequest {
     pub(super) client: Rc<Client>,
     unread: bool,
 }
 
-impl Exchange {
+impl OpenRequest {
     pub(super) fn begin(client: Rc<Client>) -> Self {
         client.progress.update(|count| count + 1);
         client.open_requests.update(|count| count + 1);
         Self { client, unread: false }
     }
 
-    pub(super) fn respond<B>(mut self, body: B) -> Watched<B> {
-        self.moved_on(true);
-        Watched { body, exchange: self }
+    pub(super) fn respond<B>(mut self, body: B) -> TrackedBody<B> {
+        self.note_progress(true);
+        TrackedBody { body, open_request: self }
     }
 
-    fn moved_on(&mut self, unread: bool) {
+    fn note_progress(&mut self, unread: bool) {
         self.client.progress.update(|count| count + u64::from(unread));
         // A stream of HTTP/2 stalls alone, and must not take its connection with it.
         let unread = !streams::note_progress(unread) && unread;
@@ -103,21 +103,21 @@ impl Exchange {
     }
 }
 
-impl Drop for Exchange {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.moved_on(false);
+        self.note_progress(false);
         self.client.progress.update(|count| count + 1);
         self.client.open_requests.update(|count| count - 1);
     }
 }
 
 /// A response body that reports how fast it is read.
-pub(super) struct Watched<B> {
+pub(super) struct TrackedBody<B> {
     body: B,
-    exchange: Exchange,
+    open_request: OpenRequest,
 }
 
-impl<B: Body + Unpin> Body for Watched<B> {
+impl<B: Body + Unpin> Body for TrackedBody<B> {
     type Data = B::Data;
     type Error = B::Error;
 
@@ -126,7 +126,7 @@ impl<B: Body + Unpin> Body for Watched<B> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
-        self.exchange.moved_on(frame.is_ready());
+        self.open_request.note_progress(frame.is_ready());
         frame
     }
 

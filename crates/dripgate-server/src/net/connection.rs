@@ -21,22 +21,22 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::{Client, Exchange};
+use super::client::{Client, OpenRequest};
 use super::listener::{Accepted, register};
-use super::streams::Streams;
+use super::streams::StreamExecutor;
 use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Timeouts};
 use crate::problem::Problem;
 
 const MAX_STREAMS: u32 = 128;
-/// The time that a connection gets to say its first or last words.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a connection that is being closed may still send.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 const MAX_LINGER: Duration = Duration::from_secs(5);
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// What answers the requests of a listener.
-pub(crate) trait Site: 'static {
+pub(crate) trait Handler: 'static {
     type Body: Body<Data = Bytes, Error: Into<BoxError>> + Unpin;
 
     async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>)
@@ -48,35 +48,35 @@ enum Interruption {
     Draining,
 }
 
-/// The task that watches a connection. It is apart, so that requests never poll its timer.
+/// The task that watches a connection. It is separate, so that requests never poll its timer.
 type Watchdog = AbortOnDropHandle<Interruption>;
 
 pub(crate) async fn serve(
     Accepted { stream, peer, slot }: Accepted,
     tls: Option<TlsAcceptor>,
-    site: Rc<impl Site>,
+    handler: Rc<impl Handler>,
     timeouts: Timeouts,
     draining: CancellationToken,
 ) {
     let Ok(stream) = register(stream) else { return };
     let client = Rc::new(Client::new(peer.ip(), tls.is_some(), slot));
     let mut watchdog = watch(Rc::clone(&client), timeouts, draining.clone());
-    let last_call = async {
+    let drain_deadline = async {
         draining.cancelled().await;
-        tokio::time::sleep(GRACE).await;
+        tokio::time::sleep(GRACE_PERIOD).await;
     };
     let (stream, is_http2) = tokio::select! {
         opened = timeout(timeouts.client, open(stream, tls)) => match opened {
             Ok(Ok(opened)) => opened,
             _ => return,
         },
-        () = last_call => return,
+        () = drain_deadline => return,
     };
     let service = service_fn(|request| {
-        let (site, exchange) = (Rc::clone(&site), Exchange::begin(Rc::clone(&client)));
+        let (handler, open_request) = (Rc::clone(&handler), OpenRequest::begin(Rc::clone(&client)));
         async move {
-            let reply = site.answer(request, &exchange.client).await;
-            Ok(reply.map(|body| exchange.respond(body)))
+            let reply = handler.answer(request, &open_request.client).await;
+            Ok(reply.map(|body| open_request.respond(body)))
         }
     });
     if is_http2 {
@@ -93,7 +93,7 @@ fn watch(client: Rc<Client>, timeouts: Timeouts, draining: CancellationToken) ->
     }))
 }
 
-/// Shakes hands, and tells whether the client speaks HTTP/2.
+/// Does any TLS handshake, and tells whether the client speaks HTTP/2.
 async fn open(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Stream, bool)> {
     if let Some(tls) = tls {
         let stream = Box::new(Box::pin(tls.accept(stream)).await?);
@@ -131,19 +131,19 @@ where
         let _closed = (&mut connection).await;
     }
     let Some(http1::Parts { io, read_buf, .. }) = connection.into_parts() else { return };
-    let complaint = (stalled && !read_buf.is_empty())
+    let problem = (stalled && !read_buf.is_empty())
         .then(|| Problem::new(StatusCode::REQUEST_TIMEOUT, "the headers took too long to arrive"));
-    close_gently(io.into_inner(), complaint).await;
+    lingering_close(io.into_inner(), problem).await;
 }
 
-async fn serve_http2<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, patience: Duration)
+async fn serve_http2<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, max_wait: Duration)
 where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
     S::Future: 'static,
     B: Body<Data = Bytes, Error: Into<BoxError>> + 'static,
 {
     let mut connection = pin!(
-        http2::Builder::new(Streams { patience })
+        http2::Builder::new(StreamExecutor { max_wait })
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .max_send_buf_size(MAX_BUFFER_BYTES)
@@ -158,24 +158,24 @@ where
     if let Ok(Interruption::Draining) = interruption {
         let _closed = connection.await;
     } else {
-        let _closed = timeout(GRACE, connection).await;
+        let _closed = timeout(GRACE_PERIOD, connection).await;
     }
 }
 
 /// Discards what the client is still sending, then closes. To close with unread input resets the
 /// connection, and a client in the middle of an upload would never see why it was refused.
-pub(super) async fn close_gently(
+pub(super) async fn lingering_close(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    complaint: Option<Problem>,
+    problem: Option<Problem>,
 ) {
     let linger = async {
-        if let Some(complaint) = complaint {
-            stream.write_all(&complaint.to_wire()).await?;
+        if let Some(problem) = problem {
+            stream.write_all(&problem.to_wire()).await?;
         }
         // Fails if the write side is closed already, which is no reason to stop reading.
         let _ = stream.shutdown().await;
         let mut discarded = Vec::with_capacity(16 * 1024);
-        while timeout(GRACE / 2, stream.read_buf(&mut discarded)).await?? > 0 {
+        while timeout(GRACE_PERIOD / 2, stream.read_buf(&mut discarded)).await?? > 0 {
             discarded.clear();
         }
         io::Result::Ok(())

@@ -11,8 +11,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::connection::close_gently;
-use crate::logging::warn_seldom;
+use super::connection::lingering_close;
+use crate::logging::warn_throttled;
 use crate::problem::Problem;
 
 /// The kernel lowers this to its own ceiling, `net.core.somaxconn` on Linux.
@@ -30,7 +30,7 @@ pub(crate) struct Accepted {
 
 pub(crate) struct Listener {
     socket: TcpListener,
-    cap: Cap,
+    cap: ConnectionCap,
 }
 
 impl Listener {
@@ -46,14 +46,17 @@ impl Listener {
             socket.set_only_v6(false)?;
         }
         // Connections inherit this.
-        super::watch_peer(&socket)?;
+        super::detect_stalls(&socket)?;
         socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into())?;
         let slots = Arc::new(Semaphore::new(max_connections as usize));
         let turning_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
-        Ok(Self { socket, cap: Cap { listener: name, max: max_connections, slots, turning_away } })
+        Ok(Self {
+            socket,
+            cap: ConnectionCap { listener: name, max: max_connections, slots, turning_away },
+        })
     }
 
     pub(crate) fn address(&self) -> io::Result<SocketAddr> {
@@ -68,7 +71,7 @@ impl Listener {
                 Ok((stream, peer)) => cap.admit(stream, peer, &mut serve),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    warn_seldom!(listener = cap.listener, %error, "cannot accept a connection");
+                    warn_throttled!(listener = cap.listener, %error, "cannot accept a connection");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;
                 }
             }
@@ -83,14 +86,14 @@ impl Listener {
     }
 }
 
-struct Cap {
+struct ConnectionCap {
     listener: &'static str,
     max: u32,
     slots: Arc<Semaphore>,
     turning_away: Arc<Semaphore>,
 }
 
-impl Cap {
+impl ConnectionCap {
     fn admit(&self, stream: std::net::TcpStream, peer: SocketAddr, serve: impl FnOnce(Accepted)) {
         match Arc::clone(&self.slots).try_acquire_owned() {
             Ok(slot) => serve(Accepted { stream, peer, slot }),
@@ -102,12 +105,12 @@ impl Cap {
         let Self { listener, max, .. } = *self;
         metrics::counter!("dripgate_connections_refused_total", "listener" => listener)
             .increment(1);
-        warn_seldom!(listener, max, "refusing connections: --max-connections is reached");
+        warn_throttled!(listener, max, "refusing connections: --max-connections is reached");
         let Ok(turn) = Arc::clone(&self.turning_away).try_acquire_owned() else { return };
         let Ok(stream) = register(stream) else { return };
         tokio::spawn(async move {
             let full = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too many open connections");
-            close_gently(stream, Some(full)).await;
+            lingering_close(stream, Some(full)).await;
             drop(turn);
         });
     }

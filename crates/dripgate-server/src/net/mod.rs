@@ -12,7 +12,7 @@ use std::io;
 use std::time::Duration;
 
 pub(crate) use client::Client;
-pub(crate) use connection::{Site, serve};
+pub(crate) use connection::{Handler, serve};
 pub(crate) use listener::{Accepted, Listener, parse_address, reachable};
 pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol, is_host};
 use socket2::{Socket, TcpKeepalive};
@@ -23,7 +23,7 @@ pub(crate) const MAX_HEAD_BYTES: usize = 64 * 1024;
 pub(crate) const MAX_BUFFER_BYTES: usize = 128 * 1024;
 
 /// Makes a socket tell a slow peer from one that has stalled or vanished.
-fn watch_peer(socket: &Socket) -> io::Result<()> {
+fn detect_stalls(socket: &Socket) -> io::Result<()> {
     // Otherwise a steady reader shows no progress until megabytes of the send buffer have drained.
     #[cfg(target_os = "linux")]
     socket.set_tcp_notsent_lowat(64 * 1024)?;
@@ -52,9 +52,9 @@ pub(crate) struct Timeouts {
 
 /// Runs the tasks of an HTTP/2 connection on the thread that owns it.
 #[derive(Clone, Copy)]
-pub(crate) struct ThisThread;
+pub(crate) struct LocalExecutor;
 
-impl<F: Future + 'static> hyper::rt::Executor<F> for ThisThread {
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
     fn execute(&self, task: F) {
         tokio::task::spawn_local(task);
     }

@@ -72,7 +72,7 @@ impl Origin {
         let connect = async {
             let stream = TcpStream::connect((&*self.host.to_str(), self.port)).await?;
             stream.set_nodelay(true)?;
-            super::watch_peer(&SockRef::from(&stream))?;
+            super::detect_stalls(&SockRef::from(&stream))?;
             let Some(mut config) = self.tls.clone() else { return Ok(Either::Left(stream)) };
             config.alpn_protocols = vec![match protocol {
                 Protocol::Http1 => b"http/1.1".to_vec(),

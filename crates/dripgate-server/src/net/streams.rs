@@ -17,26 +17,26 @@ pub(super) fn note_progress(is_unread: bool) -> bool {
 
 /// hyper does not poll a body that the client has no room for, so only ending its task resets it.
 #[derive(Clone, Copy)]
-pub(super) struct Streams {
-    pub(super) patience: Duration,
+pub(super) struct StreamExecutor {
+    pub(super) max_wait: Duration,
 }
 
-impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
+impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
-        let patience = self.patience;
+        let max_wait = self.max_wait;
         tokio::task::spawn_local(UNREAD_SINCE.scope(Cell::new(None), async move {
             tokio::select! {
                 biased;
                 _ = stream => {}
-                () = stalled(patience) => {}
+                () = stalled(max_wait) => {}
             }
         }));
     }
 }
 
-async fn stalled(patience: Duration) {
+async fn stalled(max_wait: Duration) {
     let waited = || UNREAD_SINCE.with(Cell::get).map_or(Duration::ZERO, |since| since.elapsed());
-    while let Some(left) = patience.checked_sub(waited()) {
+    while let Some(left) = max_wait.checked_sub(waited()) {
         sleep(left).await;
     }
 }

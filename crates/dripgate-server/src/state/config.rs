@@ -6,9 +6,9 @@ use dripgate::http::Gate;
 use dripgate::rules::{Rule, Rules};
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::{Document, Options};
+use crate::config::{Document, ServeOptions};
 use crate::files::Files;
-use crate::identity::{Identities, Tokens};
+use crate::identity::{ControlTokens, Identities};
 use crate::net::tls;
 use crate::upstream::Upstream;
 
@@ -21,13 +21,13 @@ pub(crate) struct Config {
     pub(crate) proxy_headers: Vec<String>,
     pub(crate) upstreams: Vec<Upstream>,
     pub(crate) tls: Option<TlsAcceptor>,
-    pub(crate) tokens: Tokens,
+    pub(crate) tokens: ControlTokens,
 }
 
 impl Config {
     /// Notes in `files` what it read, even if it then fails.
     pub(crate) async fn load(
-        options: &Options,
+        options: &ServeOptions,
         limiter: &RateLimiter,
         previous: Option<&Self>,
         files: &mut Files,
@@ -41,7 +41,7 @@ impl Config {
                 Rules::builder().rule(rule).build()?
             }
         };
-        let tokens = Tokens::load(&options.control, files)?;
+        let tokens = ControlTokens::load(&options.control, files)?;
         let gateway = &options.gateway;
         let upstreams = Upstream::load_all(gateway.upstream.as_deref(), document.as_ref(), files)?;
         ensure!(
@@ -62,11 +62,11 @@ impl Config {
         let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
         let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
         let config = Self { gate, rules, identities, proxy_headers, upstreams, tls, tokens };
-        config.warn_of_surprises(gateway.listen.is_some());
+        config.log_warnings(gateway.listen.is_some());
         Ok(config)
     }
 
-    fn warn_of_surprises(&self, has_gateway: bool) {
+    fn log_warnings(&self, has_gateway: bool) {
         let of_rules = match has_gateway {
             true => self.rules.warnings(),
             false => self.rules.warnings_for_use_by_name(),

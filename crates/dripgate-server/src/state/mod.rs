@@ -1,23 +1,23 @@
 //! What the threads of a running server share.
 
+mod cache;
 mod config;
-mod current;
 mod metrics;
 mod most_refused;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
+pub(crate) use cache::{ConfigCache, ThreadConfig};
 pub(crate) use config::Config;
-pub(crate) use current::{Current, Loaded};
 use dripgate::RateLimiter;
 pub(crate) use most_refused::{MOST_REFUSED, count_refusals};
 
 pub(crate) use self::metrics::Metrics;
-use crate::config::{OpenStore, Options};
+use crate::config::{OpenStore, ServeOptions};
 
 pub(crate) struct Server {
-    pub(crate) options: Options,
+    pub(crate) options: ServeOptions,
     pub(crate) config: ArcSwap<Config>,
     pub(crate) store: OpenStore,
     pub(crate) metrics: Metrics,

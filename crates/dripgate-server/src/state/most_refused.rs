@@ -49,7 +49,7 @@ struct Shard {
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Client {
+pub(crate) struct RefusedKey {
     rule: SmolStr,
     key: String,
     refused: u64,
@@ -75,7 +75,7 @@ impl MostRefused {
         }
     }
 
-    pub(crate) fn top(&self, most: usize, now: Instant) -> Vec<Client> {
+    pub(crate) fn top(&self, most: usize, now: Instant) -> Vec<RefusedKey> {
         let mut totals = Counts::default();
         for shard in (0..SHARDS).map(|number| self.shard(number, now)) {
             for (client, count) in shard.current.iter().chain(&shard.previous) {
@@ -85,8 +85,12 @@ impl MostRefused {
         let mut ranked: Vec<_> = totals.into_iter().map(|(who, n)| (Reverse(n), who)).collect();
         ranked.sort_unstable();
         let top = ranked.into_iter().take(most);
-        top.map(|(Reverse(refused), (rule, key))| Client { rule, key: key.to_string(), refused })
-            .collect()
+        top.map(|(Reverse(refused), (rule, key))| RefusedKey {
+            rule,
+            key: key.to_string(),
+            refused,
+        })
+        .collect()
     }
 
     fn shard(&self, number: usize, now: Instant) -> MutexGuard<'_, Shard> {

@@ -1,4 +1,4 @@
-//! Hears out an upstream that answers and hangs up in the middle of an upload, as with a 413.
+//! Reads the response of an upstream that closes in the middle of an upload, as with a 413.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;

@@ -4,14 +4,14 @@ use std::io;
 
 use http::StatusCode;
 
-use crate::logging::warn_seldom;
+use crate::logging::warn_throttled;
 use crate::net::Origin;
 use crate::problem::Problem;
 
 pub(crate) enum Failure {
     Unreachable(io::Error),
     Broken(hyper::Error),
-    Silent,
+    NoResponse,
     UnwantedUpgrade,
     SlowUpload,
     BadRequest,
@@ -29,13 +29,13 @@ impl Failure {
             Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => {
                 ("timeout", "no connection in time".to_owned())
             }
-            Self::Silent => ("timeout", "no response within --upstream-timeout".to_owned()),
+            Self::NoResponse => ("timeout", "no response within --upstream-timeout".to_owned()),
             Self::Unreachable(error) => ("connect", error.to_string()),
             Self::Broken(error) => ("response", format!("{:#}", anyhow::Error::new(error))),
             Self::UnwantedUpgrade => ("response", "it switched protocols unasked".to_owned()),
         };
         metrics::counter!("dripgate_upstream_failures_total", "kind" => kind).increment(1);
-        warn_seldom!(%upstream, cause, "the upstream failed");
+        warn_throttled!(%upstream, cause, "the upstream failed");
         if kind == "timeout" {
             Problem::new(StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time")
         } else {

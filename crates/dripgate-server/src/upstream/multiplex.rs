@@ -11,45 +11,47 @@ use tokio::time::timeout;
 
 use super::Failure;
 use super::upload::Upload;
-use crate::net::{CONNECT_TIMEOUT, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol, ThisThread};
+use crate::net::{
+    CONNECT_TIMEOUT, LocalExecutor, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol,
+};
 
 /// What RFC 9113 advises every server to allow.
 const USUAL_MAX_STREAMS: usize = 100;
 
-/// Counts as one of a connection's streams while it lives, and holds the most that it may have.
+/// Each clone counts as one open stream of a connection. The cell is the connection's maximum.
 #[derive(Clone)]
-pub(super) struct Seat(Rc<Cell<usize>>);
+pub(super) struct StreamSlot(Rc<Cell<usize>>);
 
 struct Connection {
     sender: http2::SendRequest<Upload>,
-    seat: Seat,
+    slot: StreamSlot,
 }
 
 impl Connection {
     fn open_streams(&self) -> usize {
-        Rc::strong_count(&self.seat.0) - 1
+        Rc::strong_count(&self.slot.0) - 1
     }
 }
 
 #[derive(Default)]
-pub(super) struct Multiplexed(Mutex<Vec<Connection>>);
+pub(super) struct Http2Pool(Mutex<Vec<Connection>>);
 
-impl Multiplexed {
+impl Http2Pool {
     /// Opens another connection when all are full, or long streams would hold up every later call.
-    pub(super) async fn take_seat(
+    pub(super) async fn acquire_stream(
         &self,
         origin: &Origin,
-    ) -> Result<(http2::SendRequest<Upload>, Seat), Failure> {
+    ) -> Result<(http2::SendRequest<Upload>, StreamSlot), Failure> {
         // The lock makes a burst share the first connection, rather than open one for each call.
         let locked = timeout(CONNECT_TIMEOUT, self.0.lock()).await;
         let mut connections = locked.map_err(|elapsed| Failure::Unreachable(elapsed.into()))?;
         connections.retain(|it| !it.sender.is_closed());
-        let with_room = connections.iter().position(|it| it.open_streams() < it.seat.0.get());
+        let with_room = connections.iter().position(|it| it.open_streams() < it.slot.0.get());
         let index = with_room.unwrap_or(connections.len());
         if with_room.is_none() {
             connections.push(connect(origin).await?);
         }
-        Ok((connections[index].sender.clone(), connections[index].seat.clone()))
+        Ok((connections[index].sender.clone(), connections[index].slot.clone()))
     }
 
     /// Closes the connections that carry nothing, but for the first.
@@ -62,7 +64,7 @@ impl Multiplexed {
 
 async fn connect(origin: &Origin) -> Result<Connection, Failure> {
     let stream = origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
-    let (sender, mut connection) = http2::Builder::new(ThisThread)
+    let (sender, mut connection) = http2::Builder::new(LocalExecutor)
         .max_header_list_size(MAX_HEAD_BYTES as u32)
         .max_send_buf_size(MAX_BUFFER_BYTES)
         // Clients share this connection. Its window has room for those of all its streams, so that
@@ -72,13 +74,13 @@ async fn connect(origin: &Origin) -> Result<Connection, Failure> {
         .handshake(stream)
         .await
         .map_err(Failure::Broken)?;
-    let seat = Seat(Rc::new(Cell::new(USUAL_MAX_STREAMS)));
-    let max_streams = Rc::downgrade(&seat.0);
+    let slot = StreamSlot(Rc::new(Cell::new(USUAL_MAX_STREAMS)));
+    let max_streams = Rc::downgrade(&slot.0);
     tokio::task::spawn_local(poll_fn(move |context| {
         if let Some(max_streams) = max_streams.upgrade() {
             max_streams.set(connection.current_max_send_streams().clamp(1, USUAL_MAX_STREAMS));
         }
         Pin::new(&mut connection).poll(context)
     }));
-    Ok(Connection { sender, seat })
+    Ok(Connection { sender, slot })
 }

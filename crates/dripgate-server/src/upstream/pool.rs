@@ -15,7 +15,7 @@ use tokio::task::spawn_local;
 
 use super::Failure;
 use super::early_answer::EarlyAnswer;
-use super::multiplex::{Multiplexed, Seat};
+use super::multiplex::{Http2Pool, StreamSlot};
 use super::upload::Upload;
 use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
 
@@ -31,13 +31,12 @@ struct Idle {
 pub(crate) struct Pool {
     origin: Arc<Origin>,
     idle: RefCell<Vec<Idle>>,
-    multiplexed: Multiplexed,
+    http2: Http2Pool,
 }
 
 impl Pool {
     pub(crate) fn new(origin: Arc<Origin>) -> Rc<Self> {
-        let pool =
-            Rc::new(Self { origin, idle: RefCell::default(), multiplexed: Multiplexed::default() });
+        let pool = Rc::new(Self { origin, idle: RefCell::default(), http2: Http2Pool::default() });
         spawn_local(sweep(Rc::downgrade(&pool)));
         pool
     }
@@ -50,14 +49,14 @@ impl Pool {
             response.map(|body| Download {
                 body,
                 lease: Some((Rc::clone(self), sender)),
-                _seat: None,
+                _slot: None,
             })
         };
         if let Some(mut sender) = self.take_idle() {
-            let spare = spare_copy(&request);
+            let copy = copy_for_retry(&request);
             match sender.try_send_request(request).await {
                 Ok(response) => return Ok(lend(response, sender)),
-                Err(error) => request = second_try(error, spare)?,
+                Err(error) => request = request_to_retry(error, copy)?,
             }
         }
         // Boxed, because a handshake's state would make every request's future much larger.
@@ -70,17 +69,17 @@ impl Pool {
         &self,
         request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
-        let spare = spare_copy(&request);
-        let (mut sender, mut seat) = self.multiplexed.take_seat(&self.origin).await?;
+        let copy = copy_for_retry(&request);
+        let (mut sender, mut slot) = self.http2.acquire_stream(&self.origin).await?;
         let response = match sender.try_send_request(request).await {
             Ok(response) => response,
             Err(error) => {
-                let request = second_try(error, spare)?;
-                (sender, seat) = self.multiplexed.take_seat(&self.origin).await?;
+                let request = request_to_retry(error, copy)?;
+                (sender, slot) = self.http2.acquire_stream(&self.origin).await?;
                 sender.send_request(request).await.map_err(Failure::Broken)?
             }
         };
-        Ok(response.map(|body| Download { body, lease: None, _seat: Some(seat) }))
+        Ok(response.map(|body| Download { body, lease: None, _slot: Some(slot) }))
     }
 
     fn take_idle(&self) -> Option<http1::SendRequest<Upload>> {
@@ -110,13 +109,13 @@ async fn sweep(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
-        pool.multiplexed.sweep();
+        pool.http2.sweep();
         pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
     }
 }
 
 /// A copy of a request that does no harm if it arrives twice.
-fn spare_copy(request: &Request<Upload>) -> Option<Request<Upload>> {
+fn copy_for_retry(request: &Request<Upload>) -> Option<Request<Upload>> {
     (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
         let mut copy = Request::new(Upload::default());
         *copy.method_mut() = request.method().clone();
@@ -127,20 +126,20 @@ fn spare_copy(request: &Request<Upload>) -> Option<Request<Upload>> {
     })
 }
 
-/// An upstream may close a kept connection just as a request sets out on it. The request goes
+/// An upstream may close a kept connection just as a request is sent on it. The request goes
 /// again if it never left, or if it is safe to repeat.
-fn second_try(
+fn request_to_retry(
     mut error: TrySendError<Request<Upload>>,
-    spare: Option<Request<Upload>>,
+    copy: Option<Request<Upload>>,
 ) -> Result<Request<Upload>, Failure> {
-    error.take_message().or(spare).ok_or_else(|| Failure::Broken(error.into_error()))
+    error.take_message().or(copy).ok_or_else(|| Failure::Broken(error.into_error()))
 }
 
 /// A response's body on its way from the upstream. Its connection returns to the pool afterwards.
 pub(crate) struct Download {
     body: Incoming,
     lease: Option<(Rc<Pool>, http1::SendRequest<Upload>)>,
-    _seat: Option<Seat>,
+    _slot: Option<StreamSlot>,
 }
 
 impl Drop for Download {

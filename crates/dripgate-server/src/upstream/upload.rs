@@ -29,15 +29,15 @@ impl Progress {
     pub(crate) async fn stalled(&self, timeouts: Timeouts) -> Failure {
         let Some(progress) = &self.0 else {
             sleep(timeouts.upstream).await;
-            return Failure::Silent;
+            return Failure::NoResponse;
         };
         loop {
             let (state, since) = progress.get();
-            let (patience, failure) = match state {
+            let (max_wait, failure) = match state {
                 State::AwaitingClient => (timeouts.client, Failure::SlowUpload),
-                _ => (timeouts.upstream, Failure::Silent),
+                _ => (timeouts.upstream, Failure::NoResponse),
             };
-            let Some(left) = patience.checked_sub(since.elapsed()) else { return failure };
+            let Some(left) = max_wait.checked_sub(since.elapsed()) else { return failure };
             sleep(left.min(timeouts.client).min(timeouts.upstream)).await;
         }
     }

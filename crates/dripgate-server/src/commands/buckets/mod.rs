@@ -10,8 +10,8 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
 use super::block_on;
-use super::output::{Sheet, print_json, warn};
-use crate::buckets::{Action, Caller, Standing};
+use super::output::{Table, print_json, warn};
+use crate::buckets::{Action, Caller, CallerReport};
 use crate::config::{Document, StoreOptions};
 use crate::files::Files;
 use crate::identity::Identities;
@@ -25,7 +25,7 @@ Examples:
   dripgate inspect acme alice --rules limits.toml --redis redis://cache:6379")]
 pub(crate) struct Inspect {
     #[command(flatten)]
-    options: Options,
+    options: BucketOptions,
 }
 
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ Examples:
   dripgate reset alice --rules limits.toml --redis redis://cache:6379")]
 pub(crate) struct Reset {
     #[command(flatten)]
-    options: Options,
+    options: BucketOptions,
 }
 
 #[derive(clap::Args)]
@@ -51,7 +51,7 @@ pub(crate) struct Add {
     tokens: u64,
 
     #[command(flatten)]
-    options: Options,
+    options: BucketOptions,
 }
 
 impl Inspect {
@@ -74,7 +74,7 @@ impl Add {
 }
 
 #[derive(clap::Args)]
-struct Options {
+struct BucketOptions {
     #[command(flatten)]
     caller: Caller,
 
@@ -94,7 +94,7 @@ struct Options {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["control", "token_file"])]
     rules: Option<PathBuf>,
 
-    // Before `store`, which takes its arguments away.
+    // Before `store`, whose parsing removes the arguments that this reads.
     #[command(flatten)]
     redis_flag: RedisFlag,
 
@@ -102,7 +102,7 @@ struct Options {
     store: StoreOptions,
 }
 
-/// Whether the command line names Redis. The environment may do so only for a server's sake.
+/// Whether the command line names Redis. REDIS_URL alone may be meant for a server.
 struct RedisFlag(bool);
 
 impl FromArgMatches for RedisFlag {
@@ -126,32 +126,32 @@ impl clap::Args for RedisFlag {
     }
 }
 
-impl Options {
+impl BucketOptions {
     fn run(self, action: Action) -> Result<()> {
-        let standing = block_on(self.act(action))?;
+        let report = block_on(self.act(action))?;
         if self.json {
-            return print_json(&standing);
+            return print_json(&report);
         }
-        let mut sheet = Sheet::default();
-        sheet.line(format!("Store: {}", standing.store));
+        let mut table = Table::default();
+        table.line(format!("Store: {}", report.store));
         match action {
             Action::Inspect => {}
-            _ if !standing.found_usage => {
-                sheet.line("No usage was found under this key, so nothing has changed:");
+            _ if !report.found_usage => {
+                table.line("No usage was found under this key, so nothing has changed:");
             }
-            Action::Reset => sheet.line("These buckets were reset:"),
-            Action::Add => sheet.line("Tokens were added to these buckets:"),
+            Action::Reset => table.line("These buckets were reset:"),
+            Action::Add => table.line("Tokens were added to these buckets:"),
         }
-        for bucket in &standing.buckets {
-            sheet.line("");
-            sheet.line(format!("{}, key {}: {}", bucket.rule, bucket.key, bucket.summary));
-            bucket.limits.iter().for_each(|limit| sheet.line(format!("  {}", limit.summary)));
-            bucket.notes.iter().for_each(|note| sheet.line(format!("  ({note})")));
+        for bucket in &report.buckets {
+            table.line("");
+            table.line(format!("{}, key {}: {}", bucket.rule, bucket.key, bucket.summary));
+            bucket.limits.iter().for_each(|limit| table.line(format!("  {}", limit.summary)));
+            bucket.notes.iter().for_each(|note| table.line(format!("  ({note})")));
         }
-        sheet.print()
+        table.print()
     }
 
-    async fn act(&self, action: Action) -> Result<Standing> {
+    async fn act(&self, action: Action) -> Result<CallerReport> {
         let Some(rules) = &self.rules else {
             ensure!(
                 !self.redis_flag.0,

@@ -1,4 +1,4 @@
-//! Has a running server show or mend a caller's buckets.
+//! Has a running server inspect, reset or add to a caller's buckets.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -9,14 +9,14 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Request, StatusCode};
 use serde_json::Value;
 
-use crate::buckets::{Action, Caller, Standing};
+use crate::buckets::{Action, Caller, CallerReport};
 use crate::commands::output::printable;
 use crate::files::Files;
 use crate::identity::read_token;
 use crate::net::{Origin, parse_address, reachable};
 
 const DEFAULT_PORT: u16 = 8081;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 pub(super) async fn ask(
@@ -24,7 +24,7 @@ pub(super) async fn ask(
     token_file: Option<&Path>,
     action: Action,
     caller: &Caller,
-) -> Result<Standing> {
+) -> Result<CallerReport> {
     let address = match (control, std::env::var("DRIPGATE_CONTROL")) {
         (Some(address), _) => address,
         (None, Ok(text)) => parse_address(&text).map_err(|it| anyhow!("DRIPGATE_CONTROL: {it}"))?,
@@ -38,15 +38,15 @@ pub(super) async fn ask(
     if let Some(token) = token(token_file)? {
         request.headers_mut().insert(AUTHORIZATION, format!("Bearer {token}").try_into()?);
     }
-    let answer = tokio::time::timeout(PATIENCE, origin.fetch(request, MAX_ANSWER_BYTES)).await;
+    let answer = tokio::time::timeout(TIMEOUT, origin.fetch(request, MAX_ANSWER_BYTES)).await;
     let (status, body) = answer.map_err(Into::into).flatten().with_context(|| {
         format!(
             "no server answers at {address} (name one with --control, or give --rules and --redis)"
         )
     })?;
-    let stranger = || format!("{address} answered {status}, and is not a control address");
+    let unexpected = || format!("{address} answered {status}, and is not a control address");
     match status {
-        StatusCode::OK => serde_json::from_slice(&body).ok().with_context(stranger),
+        StatusCode::OK => serde_json::from_slice(&body).ok().with_context(unexpected),
         StatusCode::UNAUTHORIZED => {
             bail!(
                 "the server at {address} needs its token: set DRIPGATE_TOKEN, or give --token-file"
@@ -54,7 +54,7 @@ pub(super) async fn ask(
         }
         _ => {
             let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
-            bail!("{}", printable(problem["detail"].as_str().with_context(stranger)?))
+            bail!("{}", printable(problem["detail"].as_str().with_context(unexpected)?))
         }
     }
 }

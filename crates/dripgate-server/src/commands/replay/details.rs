@@ -9,7 +9,7 @@ use super::log_line::{Detail, Entry, Kind};
 
 const TIER: &str = "tier";
 
-/// Each detail that a rule reads, with what a replay does for want of it.
+/// Each detail that a rule reads, with what a replay does without it.
 fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
     const BY_ADDRESS: &str = "its callers were keyed by address";
     let need = |kind, name: &str, effect| (Detail { kind, name: name.to_owned() }, effect);

@@ -8,16 +8,16 @@ use jiff::Timestamp;
 use super::report::{Report, RuleReport};
 use super::suggest::Suggestion;
 use super::timeline::Slice;
-use crate::commands::output::Sheet;
+use crate::commands::output::Table;
 use crate::text::{counted, length, listed};
 
 const BARS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-pub(super) fn display(report: &Report) -> Sheet {
-    let mut sheet = Sheet::default();
+pub(super) fn display(report: &Report) -> Table {
+    let mut table = Table::default();
     let (from, to) = (time(report.from), time(report.to));
-    sheet.line(format!("{} from {from} to {to} UTC", counted(report.requests, "request")));
-    sheet.line(format!(
+    table.line(format!("{} from {from} to {to} UTC", counted(report.requests, "request")));
+    table.line(format!(
         "{} refused, {} skipped",
         share(report.refused, report.requests),
         counted(report.skipped, "line")
@@ -28,29 +28,29 @@ pub(super) fn display(report: &Report) -> Sheet {
         (report.unmatched, "under no rule"),
     ] {
         if count > 0 {
-            sheet.line(format!("{} {what}", share(count, report.requests)));
+            table.line(format!("{} {what}", share(count, report.requests)));
         }
     }
-    report.notes.iter().for_each(|note| sheet.line(note));
+    report.notes.iter().for_each(|note| table.line(note));
     for rule in &report.rules {
-        sheet.line("");
-        display_rule(rule, Duration::from_secs(report.slice_seconds), &mut sheet);
+        table.line("");
+        display_rule(rule, Duration::from_secs(report.slice_seconds), &mut table);
     }
     for lines in &report.skipped_lines {
-        sheet.line("");
+        table.line("");
         let each = if lines.count == 1 { "which" } else { "each of which" };
-        sheet.line(format!("Skipped {}, {each} {}:", counted(lines.count, "line"), lines.phrase));
+        table.line(format!("Skipped {}, {each} {}:", counted(lines.count, "line"), lines.phrase));
         for sample in &lines.samples {
-            sheet.line(format!("  {}:{}: {}", sample.file, sample.line, sample.text));
+            table.line(format!("  {}:{}: {}", sample.file, sample.line, sample.text));
         }
     }
-    sheet
+    table
 }
 
-fn display_rule(rule: &RuleReport, slice: Duration, sheet: &mut Sheet) {
+fn display_rule(rule: &RuleReport, slice: Duration, table: &mut Table) {
     let name = &rule.name;
     let verb = if rule.shadow { "in shadow, would have refused" } else { "refused" };
-    sheet.line(match rule.requests {
+    table.line(match rule.requests {
         0 => format!("{name}: no requests"),
         requests => format!(
             "{name}: {verb} {} of {}, from {} of {}",
@@ -64,17 +64,17 @@ fn display_rule(rule: &RuleReport, slice: Duration, sheet: &mut Sheet) {
         [(rule.banned, "refused under a ban"), (rule.delayed, "delayed in a queue")]
     {
         if count > 0 {
-            sheet.line(format!("  {} {what}.", counted(count, "request")));
+            table.line(format!("  {} {what}.", counted(count, "request")));
         }
     }
-    rule.notes.iter().for_each(|note| sheet.line(format!("  {note}")));
+    rule.notes.iter().for_each(|note| table.line(format!("  {note}")));
     if rule.requests > 0 {
-        sheet.line("");
-        chart("requests", &rule.timeline, |it| it.requests, slice, sheet);
-        chart("refused", &rule.timeline, |it| it.refused, slice, sheet);
+        table.line("");
+        chart("requests", &rule.timeline, |it| it.requests, slice, table);
+        chart("refused", &rule.timeline, |it| it.refused, slice, table);
     }
-    display_clients(rule, sheet);
-    display_suggestions(&rule.suggestions, sheet);
+    display_clients(rule, table);
+    display_suggestions(&rule.suggestions, table);
 }
 
 fn chart(
@@ -82,7 +82,7 @@ fn chart(
     slices: &[Slice],
     value: fn(&Slice) -> u64,
     width: Duration,
-    sheet: &mut Sheet,
+    table: &mut Table,
 ) {
     // In reverse, so that the first of equal peaks is named.
     let Some(peak) = slices.iter().rev().max_by_key(|it| value(it)).filter(|it| value(it) > 0)
@@ -93,48 +93,48 @@ fn chart(
     let bars: String = slices.iter().map(|slice| BARS[height(slice) as usize]).collect();
     let peak =
         format!("peak {} in {} from {}", HumanCount(value(peak)), length(width), time(peak.start));
-    sheet.line(format!("  {name:8}  {bars}  {peak}"));
+    table.line(format!("  {name:8}  {bars}  {peak}"));
 }
 
-fn display_clients(rule: &RuleReport, sheet: &mut Sheet) {
+fn display_clients(rule: &RuleReport, table: &mut Table) {
     if rule.most_refused.is_empty() {
         return;
     }
-    sheet.line("");
-    sheet.row(&[&"  client", &"  refused", &" requests", &"first refused", &"last refused"]);
+    table.line("");
+    table.row(&[&"  client", &"  refused", &" requests", &"first refused", &"last refused"]);
     for client in &rule.most_refused {
         let [refused, requests] =
             [client.refused, client.requests].map(|n| format!("{:>9}", HumanCount(n).to_string()));
         let (first, last) = (time(client.first_refused), time(client.last_refused));
-        sheet.row(&[&format!("  {}", client.key), &refused, &requests, &first, &last]);
+        table.row(&[&format!("  {}", client.key), &refused, &requests, &first, &last]);
     }
     let others = rule.refused_clients - rule.most_refused.len() as u64;
     if others > 0 {
-        sheet.line(format!("  and {} more; --top shows them", HumanCount(others)));
+        table.line(format!("  and {} more; --top shows them", HumanCount(others)));
     }
 }
 
-fn display_suggestions(suggestions: &[Suggestion], sheet: &mut Sheet) {
+fn display_suggestions(suggestions: &[Suggestion], table: &mut Table) {
     if suggestions.is_empty() {
         return;
     }
-    sheet.line("");
-    sheet.line("  The smallest limit that would have left untouched:");
-    sheet.row(&[&"  limit", &"99% of clients", &"99.9%", &"all", &"now"]);
+    table.line("");
+    table.line("  The smallest limit that would have left untouched:");
+    table.row(&[&"  limit", &"99% of clients", &"99.9%", &"all", &"now"]);
     for Suggestion { limit, current, untouched } in suggestions {
         let [most, nearly_all, all] =
             untouched.each_ref().map(|it| it.setting.as_deref().unwrap_or("none"));
-        sheet.row(&[&format!("  {limit}"), &most, &nearly_all, &all, current]);
+        table.row(&[&format!("  {limit}"), &most, &nearly_all, &all, current]);
     }
     for Suggestion { limit, untouched: [.., all], .. } in suggestions {
         if let Some(client) = &all.set_by {
-            sheet.line(format!("  Under {limit}, the figure for all is set by {client}."));
+            table.line(format!("  Under {limit}, the figure for all is set by {client}."));
         }
     }
     let blurred = suggestions[0].untouched.iter().filter(|size| size.too_few_clients);
     let shares = listed(blurred.map(|size| format!("{}%", size.percent)), " or ");
     if !shares.is_empty() {
-        sheet.line(format!("  There are too few clients for {shares} to leave out even one."));
+        table.line(format!("  There are too few clients for {shares} to leave out even one."));
     }
 }
 

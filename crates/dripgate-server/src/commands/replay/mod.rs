@@ -2,9 +2,9 @@
 
 mod details;
 mod display;
+mod limiter;
 mod log_line;
 mod order;
-mod past;
 mod report;
 mod skipped;
 mod source;
@@ -29,7 +29,7 @@ use source::Source;
 use tally::Tally;
 
 use super::output::{print_json, printable, warn};
-use super::{Ending, block_on, read_rules};
+use super::{Exit, block_on, read_rules};
 use crate::text::counted;
 
 #[derive(clap::Args)]
@@ -75,7 +75,7 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    pub(crate) fn run(mut self) -> Result<Ending> {
+    pub(crate) fn run(mut self) -> Result<Exit> {
         let rules = read_rules(&self.rules).map_err(|error| match self.rules.extension() {
             Some(extension) if extension == "toml" => error,
             _ => error.context("the rules file comes first, as in `replay limits.toml access.log`"),
@@ -88,9 +88,9 @@ impl Replay {
         let _ = rlimit::increase_nofile_limit(u64::MAX);
         let report = block_on(self.replay(rules))?;
         if self.json { print_json(&report) } else { display::display(&report).print() }?;
-        let Some(most) = self.max_refused else { return Ok(Ending::Clean) };
+        let Some(most) = self.max_refused else { return Ok(Exit::Success) };
         if report.refused + report.would_refuse > most {
-            return Ok(Ending::Objection);
+            return Ok(Exit::CheckFailed);
         }
         let (lost, all) = (report.lost_requests, report.lost_requests + report.requests);
         ensure!(
@@ -99,7 +99,7 @@ impl Replay {
             HumanCount(lost),
             counted(all, "request")
         );
-        Ok(Ending::Clean)
+        Ok(Exit::Success)
     }
 
     async fn replay(&self, rules: Rules) -> Result<Report> {

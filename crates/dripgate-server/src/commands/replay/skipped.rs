@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::log_line::Flaw;
+use super::log_line::ParseError;
 
 const SAMPLES_KEPT: usize = 3;
 const SAMPLE_BYTES: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reason {
-    Flawed(Flaw),
+    Flawed(ParseError),
     TooLong,
     Late,
 }
@@ -30,17 +30,19 @@ impl Reason {
 
     /// Whether the line told of a request, which a rule might have refused.
     pub(super) fn loses_a_request(self) -> bool {
-        matches!(self, Self::Late | Self::Flawed(Flaw::NoTime | Flaw::NoAddress))
+        matches!(self, Self::Late | Self::Flawed(ParseError::NoTime | ParseError::NoAddress))
     }
 
     fn words(self) -> (&'static str, &'static str) {
         match self {
-            Self::Flawed(Flaw::UnknownFormat) => ("unknown_format", "is in no known format"),
-            Self::Flawed(Flaw::NoRequest) => ("no_request", "holds no HTTP request"),
-            Self::Flawed(Flaw::NoTime) => {
+            Self::Flawed(ParseError::UnknownFormat) => ("unknown_format", "is in no known format"),
+            Self::Flawed(ParseError::NoRequest) => ("no_request", "holds no HTTP request"),
+            Self::Flawed(ParseError::NoTime) => {
                 ("no_time", "has no readable time with its offset from UTC")
             }
-            Self::Flawed(Flaw::NoAddress) => ("no_address", "has no IP address for its client"),
+            Self::Flawed(ParseError::NoAddress) => {
+                ("no_address", "has no IP address for its client")
+            }
             Self::TooLong => ("too_long", "is longer than 1 MiB"),
             Self::Late => ("late", "is too far out of order"),
         }

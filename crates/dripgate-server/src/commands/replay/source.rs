@@ -11,7 +11,7 @@ use flate2::read::MultiGzDecoder;
 use indicatif::ProgressBar;
 use memchr::{memchr2_iter, memrchr};
 
-use super::log_line::{Detail, Entry, Flaw, KNOWN_FORMATS, Parser};
+use super::log_line::{Detail, Entry, KNOWN_FORMATS, ParseError, Parser};
 use super::skipped::{Reason, Skipped};
 use crate::commands::output::printable;
 
@@ -102,7 +102,7 @@ fn keep_parsing(blocks: &Mutex<Blocks>, wanted: &[Detail], order: &SyncSender<Re
             return;
         }
         drop(blocks);
-        // If nobody wants it, the next turn finds that out.
+        // If the reader has gone, the next pass of the loop returns.
         let _ = done.send(filled.map(|_| parse(&block, wanted)));
     }
 }
@@ -154,8 +154,8 @@ impl Source {
             _ if source.entries.len() > 0 => Ok(Some(source)),
             None => Ok(None),
             Some((reason, sample)) => {
-                let is_binary =
-                    reason == Reason::Flawed(Flaw::UnknownFormat) && sample.text.contains('\0');
+                let is_binary = reason == Reason::Flawed(ParseError::UnknownFormat)
+                    && sample.text.contains('\0');
                 let hint =
                     if is_binary { "\nA log must be UTF-8 text, plain or gzipped." } else { "" };
                 bail!(

@@ -9,7 +9,7 @@ use dripgate::{Algorithm, Limit, LimitSettings, Policy, Rate};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::past::Past;
+use super::limiter::ReplayLimiter;
 use super::spool::{Charge, Spool};
 use super::tally::RuleTally;
 use crate::text::{calendar_unit, settings};
@@ -118,7 +118,7 @@ fn at_share(needs: &[Need], share: usize, value: impl Fn(&Need) -> u64) -> u64 {
     *values.select_nth_unstable(rank).1
 }
 
-/// Which clients are refused, each under the limit at the count that it is on trial for.
+/// Which clients are refused, each under the count that is being tried for it.
 async fn refusals(
     rule: &Rule,
     limit: &LimitSettings,
@@ -132,16 +132,16 @@ async fn refusals(
     // A count past the algorithm's largest is taken to be enough, which keeps the order of counts.
     let mut on_trial =
         Vec::from_iter(trials.iter().map(|trial| policies[trial.as_ref()?].as_ref()));
-    let (mut refused, mut past) = (vec![false; trials.len()], Past::new());
+    let (mut refused, mut replay) = (vec![false; trials.len()], ReplayLimiter::new());
     let is_plain = limit.algorithm != Algorithm::LeakyBucket;
     for charge in spool.charges()? {
         let Charge { time, client, kept } = charge?;
         let Some(policy) = on_trial[client] else { continue };
-        past.move_to(time);
+        replay.move_to(time);
         let is_allowed = if is_plain && kept == Some(rule.cost()) {
-            past.limiter.bucket(policy, client).try_consume(rule.cost()).await?.allowed()
+            replay.limiter.bucket(policy, client).try_consume(rule.cost()).await?.allowed()
         } else {
-            let hold = past.limiter.buckets().and(policy, client).queue(rule.cost()).await?;
+            let hold = replay.limiter.buckets().and(policy, client).queue(rule.cost()).await?;
             let is_allowed = hold.allowed();
             match kept {
                 // The gate too keeps the first charge if the true cost is beyond all bounds.

@@ -10,8 +10,8 @@ use http::StatusCode;
 use indexmap::IndexMap;
 
 use super::details::Details;
+use super::limiter::ReplayLimiter;
 use super::log_line::{Entry, Kind};
-use super::past::Past;
 use super::spool::{Charge, Spool};
 use super::timeline::{Span, Timeline};
 
@@ -55,12 +55,12 @@ pub(super) struct Tally {
     positions: HashMap<String, usize>,
     in_force: Rules,
     gate: Gate,
-    past: Past,
+    replay: ReplayLimiter,
 }
 
 impl Tally {
     pub(super) fn new(rules: Rules, details: Details, start: u64, is_suggesting: bool) -> Self {
-        let past = Past::new();
+        let replay = ReplayLimiter::new();
         let tally = |rule: &Rule| RuleTally {
             rule: rule.clone(),
             clients: IndexMap::default(),
@@ -75,9 +75,9 @@ impl Tally {
             span: Span::at(start),
             details,
             positions: rules.iter().map(|rule| rule.name().to_owned()).zip(0..).collect(),
-            gate: Gate::new(past.limiter.clone(), rules.clone()),
+            gate: Gate::new(replay.limiter.clone(), rules.clone()),
             in_force: rules,
-            past,
+            replay,
         }
     }
 
@@ -85,7 +85,7 @@ impl Tally {
         if entry.time != self.span.last {
             self.span.extend_to(entry.time);
         }
-        self.past.move_to(entry.time);
+        self.replay.move_to(entry.time);
         self.details.note(entry);
         let totals = &mut self.totals;
         let is_forwarded = Details::is_forwarded(entry);

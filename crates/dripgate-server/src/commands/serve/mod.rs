@@ -17,9 +17,9 @@ use arc_swap::ArcSwap;
 use dripgate::RateLimiter;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use workers::{Door, Workers};
+use workers::{ListenerKind, Workers};
 
-use crate::config::Options;
+use crate::config::ServeOptions;
 use crate::files::Files;
 use crate::net::Listener;
 use crate::state::{Config, Metrics, Server};
@@ -27,7 +27,7 @@ use crate::state::{Config, Metrics, Server};
 const DEFAULT_MAX_CONNECTIONS: u32 = 10_000;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) fn run(options: Options) -> Result<()> {
+pub(crate) fn run(options: ServeOptions) -> Result<()> {
     crate::logging::install(options.logs.log_format, options.logs.log_level);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(options));
@@ -36,7 +36,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
     outcome
 }
 
-async fn serve(options: Options) -> Result<()> {
+async fn serve(options: ServeOptions) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let max_connections = max_connections(&options);
     let metrics = Metrics::install()?;
@@ -59,10 +59,10 @@ async fn serve(options: Options) -> Result<()> {
 
     let gateway = async {
         let Some(gateway) = gateway else { return };
-        gateway.run(&draining, workers.dealer(Door::Gateway)).await;
+        gateway.run(&draining, workers.dispatcher(ListenerKind::Gateway)).await;
     };
     tokio::select! {
-        _ = async { tokio::join!(control.run(&draining, workers.dealer(Door::Control)), gateway) } => {
+        _ = async { tokio::join!(control.run(&draining, workers.dispatcher(ListenerKind::Control)), gateway) } => {
             tracing::info!("drained");
         }
         () = drain_when_told(&server, &mut stop, &draining) => {
@@ -72,7 +72,7 @@ async fn serve(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Keeps the store's health true on a server that has no traffic.
+/// Lets a server with no traffic notice an outage, and its end.
 async fn probe(limiter: RateLimiter) {
     loop {
         // The limiter logs and counts an outage itself.
@@ -91,7 +91,7 @@ fn bind(name: &'static str, flag: &str, address: SocketAddr, max: u32) -> Result
 }
 
 /// Raises the open-file limit as far as it goes, and keeps the default cap within it.
-fn max_connections(options: &Options) -> u32 {
+fn max_connections(options: &ServeOptions) -> u32 {
     const OTHER_FILES: u64 = 512;
     let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
     // A gateway's connection needs a second one, to its upstream.

@@ -24,8 +24,8 @@ async fn watch(server: &Server, mut loaded: Files, mut hangups: Signal) {
     let mut last_seen = loaded.clone();
     loop {
         let told = tokio::time::timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
-        let now = loaded.look_again();
-        // Half of a file can be valid, so a change counts only once it has held still.
+        let now = loaded.reread();
+        // A half-written file can be valid, so a change counts once two polls agree.
         if told || now != loaded && now == last_seen {
             loaded = reload(server).await;
         }

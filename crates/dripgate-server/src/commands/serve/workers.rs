@@ -16,18 +16,18 @@ use crate::gateway::Gateway;
 use crate::net::{self, Accepted};
 use crate::state::Server;
 
-/// A request takes several tasks, and each look at the sockets is a system call.
+/// A request takes several tasks, and each poll of the sockets is a system call.
 const TASKS_BETWEEN_POLLS: u32 = 512;
 
 /// The address that a connection came in by.
 #[derive(Clone, Copy)]
-pub(super) enum Door {
+pub(super) enum ListenerKind {
     Control,
     Gateway,
 }
 
 /// The queues need no bound of their own: each connection in one holds a slot of its listener.
-pub(super) struct Workers(Vec<UnboundedSender<(Door, Accepted)>>);
+pub(super) struct Workers(Vec<UnboundedSender<(ListenerKind, Accepted)>>);
 
 impl Workers {
     pub(super) fn start(server: &Arc<Server>, draining: &CancellationToken) -> Result<Self> {
@@ -56,14 +56,14 @@ impl Workers {
         (0..count).map(start).collect::<Result<_>>().map(Self).context("cannot start a thread")
     }
 
-    /// Deals connections to the threads in turn. That spreads even a handful evenly, which the
+    /// Hands connections to the threads in turn. That spreads even a handful evenly, which the
     /// hash behind SO_REUSEPORT does not.
-    pub(super) fn dealer(&self, door: Door) -> impl FnMut(Accepted) {
+    pub(super) fn dispatcher(&self, kind: ListenerKind) -> impl FnMut(Accepted) {
         let mut queues = self.0.iter().cycle();
         move |connection| {
             if let Some(queue) = queues.next() {
                 // A worker outlives its queue's sender.
-                let _ = queue.send((door, connection));
+                let _ = queue.send((kind, connection));
             }
         }
     }
@@ -71,19 +71,19 @@ impl Workers {
 
 async fn work(
     server: Arc<Server>,
-    mut connections: UnboundedReceiver<(Door, Accepted)>,
+    mut connections: UnboundedReceiver<(ListenerKind, Accepted)>,
     draining: CancellationToken,
 ) {
     let control = Rc::new(Control::new(Arc::clone(&server)));
     let gateway = Rc::new(Gateway::new(Arc::clone(&server)));
     let timeouts = server.options.timeouts;
-    while let Some((door, connection)) = connections.recv().await {
+    while let Some((kind, connection)) = connections.recv().await {
         let draining = draining.clone();
-        match door {
-            Door::Control => {
+        match kind {
+            ListenerKind::Control => {
                 spawn_local(net::serve(connection, None, Rc::clone(&control), timeouts, draining))
             }
-            Door::Gateway => {
+            ListenerKind::Gateway => {
                 let tls = server.config.load().tls.clone();
                 spawn_local(net::serve(connection, tls, Rc::clone(&gateway), timeouts, draining))
             }

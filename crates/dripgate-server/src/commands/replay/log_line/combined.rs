@@ -5,13 +5,13 @@ use std::borrow::Cow;
 use memchr::{memchr, memchr_iter, memchr2, memrchr};
 
 use super::time::Written;
-use super::{Fields, Flaw, Kind, parse_address};
+use super::{Fields, Kind, ParseError, parse_address};
 
 const FORWARDED_FOR: &str = "x-forwarded-for";
 const QUOTED_HEADERS: [&str; 3] = ["referer", "user-agent", FORWARDED_FOR];
 
-pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Flaw> {
-    find(line, fields).ok_or(Flaw::UnknownFormat)
+pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), ParseError> {
+    find(line, fields).ok_or(ParseError::UnknownFormat)
 }
 
 fn find<'a>(line: &'a str, fields: &mut Fields<'a>) -> Option<()> {

@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::time::Written;
-use super::{Fields, Flaw, Kind, is_given, parse_address};
+use super::{Fields, Kind, ParseError, is_given, parse_address};
 
 /// What a value means.
 #[derive(Clone, Copy)]
-enum Place {
+enum Field {
     Line,
     /// nginx's request line, or Caddy's object.
     Request,
@@ -39,7 +39,7 @@ struct Reader<'f, 'a> {
     is_another_log: bool,
 }
 
-pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Flaw> {
+pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), ParseError> {
     let mut reader = Reader {
         fields,
         time_rank: 0,
@@ -49,42 +49,42 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Fla
         is_another_log: false,
     };
     let mut json = serde_json::Deserializer::from_str(line);
-    let read = Value(&mut reader, Place::Line).deserialize(&mut json).and_then(|()| json.end());
-    read.map_err(|_| Flaw::UnknownFormat)?;
+    let read = Value(&mut reader, Field::Line).deserialize(&mut json).and_then(|()| json.end());
+    read.map_err(|_| ParseError::UnknownFormat)?;
     if reader.target_rank < WHOLE_TARGET
         && let (Some(path), Some(query)) = (&mut reader.fields.target, reader.query)
         && !path.contains('?')
     {
         path.to_mut().extend(["?", query.trim_start_matches('?')]);
     }
-    if reader.is_another_log { Err(Flaw::NoRequest) } else { Ok(()) }
+    if reader.is_another_log { Err(ParseError::NoRequest) } else { Ok(()) }
 }
 
 impl<'a> Reader<'_, 'a> {
-    fn place_of(&self, name: &str, parent: Place) -> Option<Place> {
-        let detail = |kind, name| self.fields.position(kind, name).map(Place::Detail);
+    fn field_of(&self, name: &str, parent: Field) -> Option<Field> {
+        let detail = |kind, name| self.fields.position(kind, name).map(Field::Detail);
         Some(match (parent, name) {
-            (Place::Headers(kind), _) => return detail(kind, name),
-            (_, "msec" | "ts" | "StartUTC" | "StartLocal") => Place::Time(2),
+            (Field::Headers(kind), _) => return detail(kind, name),
+            (_, "msec" | "ts" | "StartUTC" | "StartLocal") => Field::Time(2),
             (_, "time" | "time_local" | "time_iso8601" | "timestamp" | "@timestamp") => {
-                Place::Time(1)
+                Field::Time(1)
             }
-            (_, "client_ip" | "ClientHost") => Place::Address(2),
-            (_, "remote_addr" | "remote_ip" | "ClientAddr") => Place::Address(1),
-            (_, "method" | "request_method" | "RequestMethod") => Place::Method,
-            (_, "request_uri" | "RequestPath") => Place::Target(WHOLE_TARGET),
-            (_, "uri") => Place::Target(2),
-            (_, "path" | "url") => Place::Target(1),
-            (_, "args" | "query_string" | "request_query") => Place::Query,
-            (_, "status" | "DownstreamStatus") => Place::Status,
+            (_, "client_ip" | "ClientHost") => Field::Address(2),
+            (_, "remote_addr" | "remote_ip" | "ClientAddr") => Field::Address(1),
+            (_, "method" | "request_method" | "RequestMethod") => Field::Method,
+            (_, "request_uri" | "RequestPath") => Field::Target(WHOLE_TARGET),
+            (_, "uri") => Field::Target(2),
+            (_, "path" | "url") => Field::Target(1),
+            (_, "args" | "query_string" | "request_query") => Field::Query,
+            (_, "status" | "DownstreamStatus") => Field::Status,
             (_, "host" | "vhost" | "RequestHost") => return detail(Kind::Header, "host"),
             (_, "remote_user" | "user_id" | "ClientUsername") => {
                 return detail(Kind::Identity, name).or_else(|| detail(Kind::Identity, "user"));
             }
-            (Place::Line, "request") => Place::Request,
-            (Place::Line, "logger") => Place::Logger,
-            (Place::Line, "resp_headers") => Place::Headers(Kind::ResponseHeader),
-            (Place::Request, "headers") => Place::Headers(Kind::Header),
+            (Field::Line, "request") => Field::Request,
+            (Field::Line, "logger") => Field::Logger,
+            (Field::Line, "resp_headers") => Field::Headers(Kind::ResponseHeader),
+            (Field::Request, "headers") => Field::Headers(Kind::Header),
             _ => {
                 let header = |kind, prefixes: &[&str]| {
                     detail(kind, prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))?)
@@ -101,25 +101,25 @@ impl<'a> Reader<'_, 'a> {
         })
     }
 
-    fn take_text(&mut self, place: Place, text: Cow<'a, str>) {
+    fn take_text(&mut self, field: Field, text: Cow<'a, str>) {
         let fields = &mut *self.fields;
-        match place {
+        match field {
             _ if !is_given(&text) => {}
-            Place::Request => fields.request_line = Some(text),
-            Place::Detail(position) => fields.keep(position, &text),
+            Field::Request => fields.request_line = Some(text),
+            Field::Detail(position) => fields.keep(position, &text),
             // Caddy's error log tells again of requests that its access log has.
-            Place::Logger => {
+            Field::Logger => {
                 self.is_another_log =
                     text.starts_with("http.") && !text.starts_with("http.log.access");
             }
-            Place::Method => fields.method = Some(text),
-            Place::Status => fields.status = text.parse().unwrap_or_default(),
-            Place::Query => self.query = Some(text),
-            Place::Time(rank) => self.take_time(rank, Written::Text(text)),
-            Place::Target(rank) if rank > self.target_rank => {
+            Field::Method => fields.method = Some(text),
+            Field::Status => fields.status = text.parse().unwrap_or_default(),
+            Field::Query => self.query = Some(text),
+            Field::Time(rank) => self.take_time(rank, Written::Text(text)),
+            Field::Target(rank) if rank > self.target_rank => {
                 (self.target_rank, fields.target) = (rank, Some(text));
             }
-            Place::Address(rank) if rank > self.address_rank => match parse_address(&text) {
+            Field::Address(rank) if rank > self.address_rank => match parse_address(&text) {
                 Some(address) => (self.address_rank, fields.address) = (rank, Some(address)),
                 // Traefik puts the whole of a trusted proxy's list here.
                 None if text.contains(',') => {
@@ -139,11 +139,11 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    fn take_number(&mut self, place: Place, number: f64, exact: impl fmt::Display) {
-        match place {
-            Place::Time(rank) => self.take_time(rank, Written::SinceEpoch(number)),
-            Place::Status => self.fields.status = number as u16,
-            Place::Detail(position) => self.fields.keep(position, &exact.to_string()),
+    fn take_number(&mut self, field: Field, number: f64, exact: impl fmt::Display) {
+        match field {
+            Field::Time(rank) => self.take_time(rank, Written::SinceEpoch(number)),
+            Field::Status => self.fields.status = number as u16,
+            Field::Detail(position) => self.fields.keep(position, &exact.to_string()),
             _ => {}
         }
     }
@@ -153,7 +153,7 @@ impl<'a> Reader<'_, 'a> {
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// Hands one value to the reader. A value of a type that its place has no use for is passed over.
-struct Value<'r, 'f, 'a>(&'r mut Reader<'f, 'a>, Place);
+struct Value<'r, 'f, 'a>(&'r mut Reader<'f, 'a>, Field);
 
 impl<'a> DeserializeSeed<'a> for Value<'_, '_, 'a> {
     type Value = ();
@@ -172,10 +172,10 @@ impl<'a> Visitor<'a> for Value<'_, '_, 'a> {
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
         let Self(reader, parent) = self;
-        let has_fields = matches!(parent, Place::Line | Place::Request | Place::Headers(_));
+        let has_fields = matches!(parent, Field::Line | Field::Request | Field::Headers(_));
         while let Some(Name(name)) = map.next_key()? {
-            match reader.place_of(&name, parent).filter(|_| has_fields) {
-                Some(place) => map.next_value_seed(Value(reader, place))?,
+            match reader.field_of(&name, parent).filter(|_| has_fields) {
+                Some(field) => map.next_value_seed(Value(reader, field))?,
                 None => drop(map.next_value::<IgnoredAny>()?),
             }
         }

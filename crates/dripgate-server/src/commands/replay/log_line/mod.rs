@@ -45,7 +45,7 @@ pub(crate) enum Kind {
 
 /// Why a line is not a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Flaw {
+pub(crate) enum ParseError {
     UnknownFormat,
     NoRequest,
     NoTime,
@@ -62,7 +62,7 @@ impl<'a> Parser<'a> {
         Self { wanted, times: time::Times::default() }
     }
 
-    pub(crate) fn parse(&mut self, line: &[u8]) -> Result<Entry, Flaw> {
+    pub(crate) fn parse(&mut self, line: &[u8]) -> Result<Entry, ParseError> {
         let line = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::from);
         // A log that was truncated while open goes on after a run of NULs.
         let line = line.trim_start_matches(['\u{feff}', '\0']).trim_ascii();
@@ -106,24 +106,24 @@ impl Fields<'_> {
         }
     }
 
-    fn into_entry(mut self, times: &mut time::Times) -> Result<Entry, Flaw> {
+    fn into_entry(mut self, times: &mut time::Times) -> Result<Entry, ParseError> {
         let (method, target) = match (&self.request_line, &self.method, &self.target) {
-            (Some(line), ..) => split_request_line(line).ok_or(Flaw::NoRequest)?,
+            (Some(line), ..) => split_request_line(line).ok_or(ParseError::NoRequest)?,
             (None, Some(method), Some(target)) => (&**method, &**target),
-            _ => return Err(Flaw::NoRequest),
+            _ => return Err(ParseError::NoRequest),
         };
         let is_method = |byte: u8| byte.is_ascii_alphabetic() || b"-_".contains(&byte);
         let is_target = target.starts_with('/') || target == "*" || target.contains(':');
         if !(is_given(method) && method.bytes().all(is_method) && is_target) {
-            return Err(Flaw::NoRequest);
+            return Err(ParseError::NoRequest);
         }
         // Servers log the name that a client claimed, even if its password was wrong.
         if self.status == 401 {
             self.details.retain(|(position, _)| self.wanted[*position].kind != Kind::Identity);
         }
         Ok(Entry {
-            time: self.time.and_then(|time| times.read(time)).ok_or(Flaw::NoTime)?,
-            address: self.address.ok_or(Flaw::NoAddress)?,
+            time: self.time.and_then(|time| times.read(time)).ok_or(ParseError::NoTime)?,
+            address: self.address.ok_or(ParseError::NoAddress)?,
             method: method.into(),
             target: target.into(),
             status: self.status,

@@ -17,7 +17,7 @@ const LINES: [&str; 10] = [
     r#"{"ClientAddr":"10.0.0.1:4711","ClientHost":"203.0.113.7","ClientUsername":"alice","DownstreamStatus":201,"RequestMethod":"POST","RequestPath":"/a?b=c","StartUTC":"2026-03-01T12:00:00.000000001Z","time":"2026-03-01T12:00:09Z"}"#,
 ];
 
-fn parse(line: impl AsRef<[u8]>, kind: Kind, name: &str) -> Result<Entry, Flaw> {
+fn parse(line: impl AsRef<[u8]>, kind: Kind, name: &str) -> Result<Entry, ParseError> {
     Parser::new(&[Detail { kind, name: name.into() }]).parse(line.as_ref())
 }
 
@@ -70,20 +70,20 @@ fn a_user_name_cannot_forge_a_time_or_stand_after_a_wrong_password() {
 
 #[test]
 fn a_line_that_is_no_request_says_why() {
-    for (line, old, new, flaw) in [
-        (0, LINES[0], "2026/03/01 12:00:00 [error] 7#7: failed", Flaw::UnknownFormat),
-        (0, "HTTP/1.1\" 201 5", "", Flaw::UnknownFormat),
-        (0, "POST /a?b=c HTTP/1.1", "-", Flaw::NoRequest),
-        (0, "POST /a?b=c HTTP/1.1", r"\x16\x03 /\x01", Flaw::NoRequest),
-        (0, "01/Mar", "31/Feb", Flaw::NoTime),
-        (0, "2026", "9999", Flaw::NoTime),
-        (0, " +0000", "", Flaw::NoTime),
-        (0, "203.0.113.7", "client.example.com", Flaw::NoAddress),
-        (0, "203.0.113.7", "198.51.100.9, 10.0.0.2", Flaw::NoAddress),
-        (4, "}", "", Flaw::UnknownFormat),
-        (7, "log.access", "log.error", Flaw::NoRequest),
+    for (line, old, new, error) in [
+        (0, LINES[0], "2026/03/01 12:00:00 [error] 7#7: failed", ParseError::UnknownFormat),
+        (0, "HTTP/1.1\" 201 5", "", ParseError::UnknownFormat),
+        (0, "POST /a?b=c HTTP/1.1", "-", ParseError::NoRequest),
+        (0, "POST /a?b=c HTTP/1.1", r"\x16\x03 /\x01", ParseError::NoRequest),
+        (0, "01/Mar", "31/Feb", ParseError::NoTime),
+        (0, "2026", "9999", ParseError::NoTime),
+        (0, " +0000", "", ParseError::NoTime),
+        (0, "203.0.113.7", "client.example.com", ParseError::NoAddress),
+        (0, "203.0.113.7", "198.51.100.9, 10.0.0.2", ParseError::NoAddress),
+        (4, "}", "", ParseError::UnknownFormat),
+        (7, "log.access", "log.error", ParseError::NoRequest),
     ] {
-        assert_eq!(parse(LINES[line].replace(old, new), Kind::Header, "host"), Err(flaw), "{new}");
+        assert_eq!(parse(LINES[line].replace(old, new), Kind::Header, "host"), Err(error), "{new}");
     }
 }
 
@@ -116,6 +116,6 @@ fn an_address_reads_as_it_does_at_the_gate() {
         for text in ["::1", "[::1]", "[::1]:80", "::1%lo", "[::1%lo]:80"] {
             assert_eq!(address(text).unwrap().address.to_string(), "::1", "{text}");
         }
-        assert_eq!(address("2001:db8::1:2, 10.0.0.2"), Err(Flaw::NoAddress));
+        assert_eq!(address("2001:db8::1:2, 10.0.0.2"), Err(ParseError::NoAddress));
     }
 }

@@ -5,16 +5,16 @@ use std::time::{Duration, SystemTime};
 use dripgate::store::MemoryStore;
 use dripgate::{ManualClock, RateLimiter};
 
-pub(super) struct Past {
+pub(super) struct ReplayLimiter {
     pub(super) limiter: RateLimiter,
     clock: ManualClock,
     now: u64,
 }
 
-impl Past {
+impl ReplayLimiter {
     pub(super) fn new() -> Self {
         let clock = ManualClock::at(SystemTime::UNIX_EPOCH);
-        // An eviction would pardon a client that Redis would not.
+        // An eviction would forget usage that Redis would keep.
         let store = MemoryStore::with_max_buckets(usize::MAX);
         Self { limiter: RateLimiter::new(store).with_clock(clock.clone()), clock, now: 0 }
     }

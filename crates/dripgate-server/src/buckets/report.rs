@@ -1,4 +1,4 @@
-//! How a caller's buckets stand.
+//! What is left in a caller's buckets.
 
 use dripgate::rules::Rule;
 use dripgate::{Bucket, Decision, Key, LimitStatus, Policy, RateLimiter, Refusal};
@@ -6,20 +6,20 @@ use http::StatusCode;
 use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 
-use super::search::Found;
+use super::search::FoundBucket;
 use crate::problem::Problem;
 use crate::text::{milliseconds, wait};
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Standing {
+pub(crate) struct CallerReport {
     pub(crate) store: String,
     /// Whether any of the buckets had usage or a ban before the call.
     pub(crate) found_usage: bool,
-    pub(crate) buckets: Vec<BucketStanding>,
+    pub(crate) buckets: Vec<BucketReport>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct BucketStanding {
+pub(crate) struct BucketReport {
     pub(crate) rule: String,
     pub(crate) key: String,
     /// Whether the limits have room for the next request.
@@ -27,12 +27,12 @@ pub(crate) struct BucketStanding {
     banned: bool,
     retry_after_ms: Option<u64>,
     pub(crate) summary: String,
-    pub(crate) limits: Vec<LimitStanding>,
+    pub(crate) limits: Vec<LimitReport>,
     pub(crate) notes: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct LimitStanding {
+pub(crate) struct LimitReport {
     name: String,
     remaining: u64,
     capacity: u64,
@@ -40,13 +40,13 @@ pub(crate) struct LimitStanding {
     pub(crate) summary: String,
 }
 
-impl BucketStanding {
+impl BucketReport {
     pub(super) async fn of(
-        Found { rule, key, label }: &Found<'_>,
+        FoundBucket { rule, key, label }: &FoundBucket<'_>,
         tier: Option<&str>,
         limiter: &RateLimiter,
     ) -> Result<Self, Problem> {
-        let mut standing = Self {
+        let mut report = Self {
             rule: rule.name().to_owned(),
             key: label.clone(),
             allowed: true,
@@ -56,21 +56,21 @@ impl BucketStanding {
             limits: Vec::new(),
             notes: Vec::new(),
         };
-        let Some(policy) = rule.policy(tier, key) else { return Ok(standing) };
+        let Some(policy) = rule.policy(tier, key) else { return Ok(report) };
         let bucket = limiter.bucket(policy, key);
         let next = estimate(&bucket, rule).await?;
-        standing.allowed = next.allowed();
-        standing.banned = next.refusal() == Some(Refusal::Banned);
-        standing.retry_after_ms = next.retry_after().map(milliseconds);
-        standing.summary = match next.retry_after().map(wait) {
+        report.allowed = next.allowed();
+        report.banned = next.refusal() == Some(Refusal::Banned);
+        report.retry_after_ms = next.retry_after().map(milliseconds);
+        report.summary = match next.retry_after().map(wait) {
             _ if next.allowed() => "allowed".to_owned(),
-            Some(wait) if standing.banned => format!("banned for {wait}"),
+            Some(wait) if report.banned => format!("banned for {wait}"),
             Some(wait) if rule.is_shadow() => format!("over a shadow limit for {wait}"),
             Some(wait) => format!("over the limit for {wait}"),
             None => "over the limit".to_owned(),
         };
-        standing.limits = bucket.inspect().await?.iter().map(LimitStanding::from).collect();
-        Ok(standing)
+        report.limits = bucket.inspect().await?.iter().map(LimitReport::from).collect();
+        Ok(report)
     }
 
     /// Says how many of the tokens that were offered each limit took.
@@ -105,7 +105,7 @@ pub(super) async fn is_in_use(
     Ok(false)
 }
 
-/// The store's own word on the next request, and never a fallback's.
+/// Fails in an outage, since a fallback's answer would not describe the shared bucket.
 async fn estimate(bucket: &Bucket<'_>, rule: &Rule) -> Result<Decision, Problem> {
     let next = bucket.estimate(rule.cost()).await?;
     match next.degraded() {
@@ -114,7 +114,7 @@ async fn estimate(bucket: &Bucket<'_>, rule: &Rule) -> Result<Decision, Problem>
     }
 }
 
-impl From<&LimitStatus> for LimitStanding {
+impl From<&LimitStatus> for LimitReport {
     fn from(status: &LimitStatus) -> Self {
         let (name, remaining, capacity) = (status.name(), status.remaining(), status.capacity());
         let mut summary =
