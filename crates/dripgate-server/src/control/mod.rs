@@ -70,7 +70,7 @@ fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
 /// One thread's control address.
 pub(crate) struct Control {
     server: Arc<Server>,
-    cache: ConfigCache<()>,
+    cache: Rc<ConfigCache<()>>,
 }
 
 impl Control {

@@ -26,7 +26,7 @@ use crate::upstream::{Download, Pool};
 pub(crate) struct Gateway {
     server: Arc<Server>,
     /// A pool for each upstream.
-    cache: ConfigCache<Vec<Rc<Pool>>>,
+    cache: Rc<ConfigCache<Vec<Rc<Pool>>>>,
 }
 
 impl Gateway {

@@ -18,16 +18,29 @@ pub(crate) struct ConfigCache<T> {
     prepare: fn(&Config) -> T,
 }
 
-impl<T> ConfigCache<T> {
-    pub(crate) fn new(server: &Server, prepare: fn(&Config) -> T) -> Self {
-        let config = server.config.load_full();
-        Self { loaded: Rc::new(ThreadConfig { local: prepare(&config), config }).into(), prepare }
+impl<T: 'static> ConfigCache<T> {
+    pub(crate) fn new(server: &Arc<Server>, prepare: fn(&Config) -> T) -> Rc<Self> {
+        let mut reloads = server.reloaded.subscribe();
+        let cache = Rc::new(Self { loaded: Self::load(server, prepare).into(), prepare });
+        // Otherwise an idle thread would keep the old configuration, which polls its `jwks_url`.
+        let (refreshed, server) = (Rc::clone(&cache), Arc::clone(server));
+        tokio::task::spawn_local(async move {
+            while reloads.changed().await.is_ok() {
+                refreshed.get(&server);
+            }
+        });
+        cache
     }
 
     pub(crate) fn get(&self, server: &Server) -> Rc<ThreadConfig<T>> {
         if !Arc::ptr_eq(&self.loaded.borrow().config, &server.config.load()) {
-            self.loaded.swap(&Self::new(server, self.prepare).loaded);
+            self.loaded.replace(Self::load(server, self.prepare));
         }
         Rc::clone(&self.loaded.borrow())
+    }
+
+    fn load(server: &Server, prepare: fn(&Config) -> T) -> Rc<ThreadConfig<T>> {
+        let config = server.config.load_full();
+        Rc::new(ThreadConfig { local: prepare(&config), config })
     }
 }

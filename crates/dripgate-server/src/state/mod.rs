@@ -19,6 +19,7 @@ use crate::config::{OpenStore, ServeOptions};
 pub(crate) struct Server {
     pub(crate) options: ServeOptions,
     pub(crate) config: ArcSwap<Config>,
+    pub(crate) reloaded: tokio::sync::watch::Sender<()>,
     pub(crate) store: OpenStore,
     pub(crate) metrics: Metrics,
     pub(crate) stopping: AtomicBool,

@@ -1,6 +1,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use base64::Engine;
@@ -113,19 +114,44 @@ fn an_algorithm_that_is_not_pinned_is_not_accepted() {
     }
 }
 
+/// A URL that serves `published`, and how often it has been fetched.
+fn publish(published: Arc<Mutex<Value>>) -> (String, impl Fn() -> usize) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/keys", listener.local_addr().unwrap());
+    let fetches = Arc::new(AtomicUsize::new(0));
+    let counted = Arc::clone(&fetches);
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            counted.fetch_add(1, Ordering::Relaxed);
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", published.lock().unwrap());
+        }
+    });
+    (url, move || fetches.load(Ordering::Relaxed))
+}
+
+#[test]
+fn a_key_set_url_that_a_reload_replaced_is_left_alone() {
+    // Neither has keys, so each is tried again at the same short interval while it is followed.
+    let [(old_url, old_fetches), (new_url, new_fetches)] =
+        [(); 2].map(|()| publish(Arc::default()));
+    let server = launch(&format!("[jwt]\nalgorithms = 'RS256'\njwks_url = '{old_url}'")).start();
+    let rules = fs::read_to_string(server.path("limits.toml")).unwrap();
+    fs::write(server.path("limits.toml"), rules.replace(&old_url, &new_url)).unwrap();
+    server.wait_for_log("reloaded rules", 1);
+
+    wait_until("the new URL is tried again", || new_fetches() >= 2);
+    let (old_before, new_before) = (old_fetches(), new_fetches());
+    wait_until("another interval has passed", || new_fetches() > new_before);
+    assert!(old_before > 0);
+    assert_eq!(old_fetches(), old_before);
+}
+
 #[test]
 fn a_published_key_set_is_followed_through_a_rotation_and_an_outage() {
     let signers = signers();
     let published = Arc::new(Mutex::new(json!({"keys": [signers[0]["jwk"]]})));
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/keys", listener.local_addr().unwrap());
-    let served = Arc::clone(&published);
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-            let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{}", served.lock().unwrap());
-        }
-    });
+    let (url, _) = publish(Arc::clone(&published));
     let section =
         format!("[jwt]\nalgorithms = ['RS256', 'ES256']\njwks_url = '{url}'\ntier = 'plan'");
     let server = launch(&section).start();

@@ -49,7 +49,8 @@ async fn serve(options: ServeOptions) -> Result<()> {
     let gateway = listen.map(|it| bind("gateway", "--listen", it, max_connections)).transpose()?;
     let mut stop = StopSignals::new()?;
     let config = ArcSwap::from_pointee(config);
-    let server = Arc::new(Server { options, config, store, metrics, stopping: false.into() });
+    let (reloaded, stopping) = Default::default();
+    let server = Arc::new(Server { options, config, reloaded, store, metrics, stopping });
     let draining = CancellationToken::new();
     let workers = Workers::start(&server, &draining)?;
     reload::start(Arc::clone(&server), files, hangups)?;

@@ -44,6 +44,7 @@ async fn reload(server: &Server) -> Files {
         Ok(config) => {
             let rules = config.rules.iter().count();
             server.config.store(Arc::new(config));
+            server.reloaded.send_replace(());
             tracing::info!(rules, "reloaded");
         }
         Err(error) => tracing::error!("not reloaded, so the old rules stay: {error:#}"),
