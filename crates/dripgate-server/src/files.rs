@@ -6,7 +6,6 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use dripgate::rules::RulesFile;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -23,10 +22,6 @@ impl Files {
             self.0.push((path.to_owned(), text.as_deref().ok().map(hash)));
         }
         text
-    }
-
-    pub(crate) fn read_toml(&mut self, path: &Path) -> Result<RulesFile> {
-        Ok(RulesFile::new(path.display().to_string(), self.read(path)?))
     }
 
     /// The same files, as they are now.

@@ -29,15 +29,11 @@ pub(crate) fn install(format: Format, level: LevelFilter) {
     }
 }
 
-/// Lets one place log once in a while, however often clients lead there.
-pub(crate) struct LogThrottle(Mutex<Option<Instant>>);
+/// When one place last logged, so that clients cannot flood the log through it.
+pub(crate) struct LogThrottle(pub(crate) Mutex<Option<Instant>>);
 
 impl LogThrottle {
     const PAUSE: Duration = Duration::from_secs(10);
-
-    pub(crate) const fn new() -> Self {
-        Self(Mutex::new(None))
-    }
 
     pub(crate) fn is_due(&self) -> bool {
         let Ok(mut last) = self.0.try_lock() else { return false };
@@ -52,7 +48,8 @@ impl LogThrottle {
 /// `tracing::warn!`, at most once in ten seconds for each place that uses it.
 macro_rules! warn_throttled {
     ($($event:tt)*) => {{
-        static PLACE: $crate::logging::LogThrottle = $crate::logging::LogThrottle::new();
+        use $crate::logging::LogThrottle;
+        static PLACE: LogThrottle = LogThrottle(std::sync::Mutex::new(None));
         if PLACE.is_due() {
             tracing::warn!($($event)*);
         }

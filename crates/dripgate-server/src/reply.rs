@@ -14,14 +14,13 @@ pub(crate) fn body(bytes: impl Into<Bytes>) -> Body {
 }
 
 pub(crate) fn empty(status: StatusCode) -> Reply {
-    let mut reply = Response::new(body(Bytes::new()));
+    let mut reply = Reply::default();
     *reply.status_mut() = status;
     reply
 }
 
 pub(crate) fn content(status: StatusCode, kind: &'static str, bytes: impl Into<Bytes>) -> Reply {
-    let mut reply = Response::new(body(bytes));
-    *reply.status_mut() = status;
+    let mut reply = empty(status).map(|_| body(bytes));
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     reply
 }

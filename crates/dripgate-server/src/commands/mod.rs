@@ -7,22 +7,83 @@ mod docs;
 mod explain;
 mod output;
 mod replay;
-pub(crate) mod serve;
+mod serve;
 
 use std::path::Path;
 
 use anyhow::Result;
-pub(crate) use api_key::NewKey;
-pub(crate) use buckets::{Add, Inspect, Reset};
-pub(crate) use check::Check;
-pub(crate) use docs::Docs;
+use clap::{CommandFactory, Parser};
 use dripgate::rules::Rules;
-pub(crate) use explain::Explain;
-pub(crate) use output::print;
-pub(crate) use replay::Replay;
 
-use crate::config::Document;
+use crate::config::{Document, ServeOptions};
 use crate::files::Files;
+
+/// Exact rate limiting for services in any language, in memory or shared through Redis
+#[derive(Parser)]
+#[command(name = "dripgate", version)]
+#[command(after_help = "\
+Examples:
+  dripgate replay limits.toml access.log --suggest
+  dripgate check limits.toml
+  dripgate serve limits.toml --listen :8080 --upstream http://127.0.0.1:3000
+  dripgate inspect alice
+
+Exit status:
+  0  done
+  1  failed, as on a bad file or a store that is out of reach
+  2  wrong arguments
+  3  done, and found what --strict or --max-refused forbids")]
+pub(crate) enum Command {
+    /// Serve the decision API and forward auth, and with --listen a gateway
+    Serve(Box<ServeOptions>),
+    /// Try rules on access logs, and find limits that fit the traffic
+    Replay(replay::Replay),
+    /// Check a rules file, and state the worst burst that each limit allows
+    Check(check::Check),
+    /// Show which rules apply to a request, and why the others do not
+    Explain(explain::Explain),
+    /// Show how a caller's buckets stand
+    Inspect(buckets::Inspect),
+    /// Forget a caller's usage, and lift any ban
+    Reset(buckets::Reset),
+    /// Give a caller tokens, up to each limit's capacity
+    Add(buckets::Add),
+    /// Write the public limits as a Markdown table
+    Docs(docs::Docs),
+    /// Make an API key, and its entry for the key file
+    ApiKey(api_key::NewKey),
+    /// Write a shell's completion script
+    #[command(after_help = "\
+Examples:
+  dripgate completions bash > ~/.local/share/bash-completion/completions/dripgate
+  dripgate completions fish > ~/.config/fish/completions/dripgate.fish")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<Exit> {
+        match self {
+            Self::Replay(replay) => return replay.run(),
+            Self::Check(check) => return check.run(),
+            Self::Serve(options) => serve::run(*options)?,
+            Self::Explain(explain) => explain.run()?,
+            Self::Inspect(inspect) => inspect.run()?,
+            Self::Reset(reset) => reset.run()?,
+            Self::Add(add) => add.run()?,
+            Self::Docs(docs) => docs.run()?,
+            Self::ApiKey(new_key) => new_key.run()?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "dripgate", &mut script);
+                output::print(script)?;
+            }
+        }
+        Ok(Exit::Success)
+    }
+}
 
 /// How a command that did its work ends.
 pub(crate) enum Exit {

@@ -26,7 +26,7 @@ pub(crate) struct Document {
 
 impl Document {
     pub(crate) fn read(path: &Path, files: &mut Files) -> Result<Self> {
-        let file = files.read_toml(path)?;
+        let file = RulesFile::new(path.display().to_string(), files.read(path)?);
         let (rules, sections) = file.parse_with(&["upstream", "jwt", "api_keys"])?;
         let directory = path.parent().unwrap_or(path).to_owned();
         Ok(Self { rules, sections, file, directory })

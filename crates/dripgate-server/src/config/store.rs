@@ -71,11 +71,8 @@ impl StoreOptions {
     pub(crate) async fn open(&self) -> Result<OpenStore> {
         let Some(url) = self.url()? else {
             let description = "memory (limits are not shared; --redis shares them)".to_owned();
-            return Ok(OpenStore {
-                limiter: RateLimiter::in_memory(),
-                description,
-                is_shared: false,
-            });
+            let limiter = RateLimiter::in_memory();
+            return Ok(OpenStore { limiter, description, is_shared: false });
         };
         let mut builder = RedisStore::builder(&url)?.deadline(self.redis_timeout);
         if let Some(prefix) = &self.redis_prefix {

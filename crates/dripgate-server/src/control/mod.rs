@@ -10,6 +10,7 @@ mod status;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use api::Verb;
 use http::header::ALLOW;
@@ -94,11 +95,9 @@ impl Control {
         if let Some(method) = method.filter(|method| method != used) {
             return Ok(wrong_method(&method));
         }
+        let read_body = || body::read(&head.headers, body, server.options.timeouts.client);
         Ok(match route {
-            Route::Api(verb) => {
-                let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
-                api::answer(verb, config, &body).await?
-            }
+            Route::Api(verb) => api::answer(verb, config, &read_body().await?).await?,
             // Boxed, so that their larger state does not slow the decision API.
             Route::ForwardAuth => Box::pin(forward_auth::forward_auth(config, &head.headers)).await,
             Route::AuthRequest => Box::pin(forward_auth::auth_request(config, &head.headers)).await,
@@ -108,8 +107,7 @@ impl Control {
             Route::StatusPage => status::page(Ok(())),
             Route::StatusState => Box::pin(status::state(server, config)).await,
             Route::Buckets(action) => {
-                let body = body::read(&head.headers, body, server.options.timeouts.client).await?;
-                let caller: Caller = body::parse(&body)?;
+                let caller: Caller = body::parse(&read_body().await?)?;
                 let report =
                     Box::pin(caller.act(action, &config.rules, &config.identities, &server.store))
                         .await?;
@@ -144,7 +142,8 @@ fn wrong_method(allowed: &Method) -> Reply {
 /// An outage of the store leaves a server ready. It strikes every instance at once, and taking
 /// them all out of service would undo each rule's `on_outage`.
 fn readiness(server: &Server) -> Reply {
-    let (code, status) = match (server.is_stopping(), server.limiter().health().degraded) {
+    let stopping = server.stopping.load(Ordering::Relaxed);
+    let (code, status) = match (stopping, server.limiter().health().degraded) {
         (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
         (false, true) => (StatusCode::OK, "degraded"),
         (false, false) => (StatusCode::OK, "ok"),

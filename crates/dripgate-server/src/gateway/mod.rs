@@ -22,6 +22,8 @@ use crate::reply::{self, Reply};
 use crate::state::{Config, ConfigCache, Server, ThreadConfig};
 use crate::upstream::{Download, Pool};
 
+type Body = Either<reply::Body, Download>;
+
 /// One thread's gateway.
 pub(crate) struct Gateway {
     server: Arc<Server>,
@@ -56,13 +58,9 @@ impl Gateway {
 }
 
 impl Handler for Gateway {
-    type Body = Either<reply::Body, Download>;
+    type Body = Body;
 
-    async fn answer(
-        &self,
-        request: Request<Incoming>,
-        client: &Rc<Client>,
-    ) -> Response<Self::Body> {
+    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         let loaded = self.cache.get(&self.server);
         let route = headers::normalize_target(&mut head).and_then(|()| self.route(&loaded, &head));
@@ -76,8 +74,8 @@ impl Handler for Gateway {
             Ok(identity) => identity,
             Err(problem) => return Reply::from(problem).map(Either::Left),
         };
-        let peer = gate::Client::Peer(client.address);
-        let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, peer);
+        let source = gate::Client::Peer(client.address);
+        let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
         crate::state::count_refusals(&verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use dripgate::http::host_name;
-use http::header::{HOST, ORIGIN};
+use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::request::Parts;
 use http::{HeaderName, StatusCode};
 
-use super::{Digest, bearer_token, digest};
+use super::{Digest, bearer, digest, only_value};
 use crate::config::ControlOptions;
 use crate::files::Files;
 use crate::problem::Problem;
@@ -84,7 +84,8 @@ impl ControlTokens {
             let token = head.headers.get(PROXY_TOKEN).map(|token| token.as_bytes());
             (token, "have the proxy send the token in a Dripgate-Token header")
         } else {
-            (bearer_token(&head.headers), "send the token as `Authorization: Bearer TOKEN`")
+            let token = only_value(&head.headers, AUTHORIZATION).and_then(bearer);
+            (token, "send the token as `Authorization: Bearer TOKEN`")
         };
         match given.map(digest) {
             Some(given) if given == needed || Some(given) == self.admin => Ok(()),

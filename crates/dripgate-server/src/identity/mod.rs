@@ -174,10 +174,6 @@ pub(crate) fn only_value(headers: &HeaderMap, name: impl AsHeaderName) -> Option
     values.next().filter(|_| values.next().is_none()).map(|value| value.as_bytes().trim_ascii())
 }
 
-fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
-    bearer(only_value(headers, AUTHORIZATION)?)
-}
-
 fn bearer(authorization: &[u8]) -> Option<&[u8]> {
     let (scheme, token) = authorization.split_at_checked("bearer".len())?;
     (scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace())

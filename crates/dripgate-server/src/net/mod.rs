@@ -2,7 +2,6 @@
 
 mod client;
 mod connection;
-mod fetch;
 mod listener;
 mod origin;
 mod streams;

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
+use http::header::HOST;
 use http::uri::Authority;
-use http::{HeaderValue, Uri};
+use http::{HeaderValue, Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -16,6 +19,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::tls;
 use crate::files::Files;
@@ -82,6 +86,21 @@ impl Origin {
             handshake.await.map(|stream| Either::Right(Box::new(stream)))
         };
         tokio::time::timeout(CONNECT_TIMEOUT, connect).await?.map(TokioIo::new)
+    }
+
+    /// One HTTP call, on a connection of its own.
+    pub(crate) async fn fetch(
+        &self,
+        mut request: Request<String>,
+        max_body_bytes: usize,
+    ) -> Result<(StatusCode, Bytes)> {
+        let stream = self.connect(Protocol::Http1).await?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        request.headers_mut().insert(HOST, self.host_header().clone());
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, max_body_bytes).collect().await.map_err(|it| anyhow!(it))?;
+        Ok((head.status, body.to_bytes()))
     }
 }
 

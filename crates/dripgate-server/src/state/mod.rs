@@ -5,7 +5,7 @@ mod config;
 mod metrics;
 mod most_refused;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use arc_swap::ArcSwap;
 pub(crate) use cache::{ConfigCache, ThreadConfig};
@@ -28,9 +28,5 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn limiter(&self) -> &RateLimiter {
         &self.store.limiter
-    }
-
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
     }
 }

@@ -43,7 +43,10 @@ impl Upstream {
         if let Some(document) = document {
             for section in &document.sections.upstream {
                 let upstream = Self::load(section, document, files)?;
-                if upstreams.iter().any(|it| (&it.host, &it.prefix) == upstream.place()) {
+                if upstreams
+                    .iter()
+                    .any(|it| it.host == upstream.host && it.prefix == upstream.prefix)
+                {
                     let message = "--upstream or another [[upstream]] serves the same requests: \
                                    give this one its own `host` or `prefix`";
                     return Err(document.error(&section.url, message));
@@ -53,10 +56,6 @@ impl Upstream {
         }
         upstreams.sort_by_key(|it| Reverse((it.host.is_some(), it.prefix.len())));
         Ok(upstreams)
-    }
-
-    fn place(&self) -> (&Option<String>, &String) {
-        (&self.host, &self.prefix)
     }
 
     fn for_everything(origin: Origin) -> Result<Self> {
