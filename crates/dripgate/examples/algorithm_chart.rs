@@ -2,6 +2,8 @@
 //!
 //! `cargo run -p dripgate --example algorithm_chart > docs/images/algorithms.svg`
 
+use std::pin::Pin;
+use std::task::{Context, Waker};
 use std::time::{Duration, SystemTime};
 
 use dripgate::{Algorithm, Limit, ManualClock, Policy, RateLimiter, Result};
@@ -26,16 +28,24 @@ fn offered(second: usize) -> usize {
 
 /// How many calls go ahead in each second.
 fn admitted(algorithm: Algorithm) -> Result<[usize; SECONDS]> {
-    let clock = ManualClock::new();
+    type Call = Pin<Box<dyn Future<Output = ()>>>;
+    let (clock, context) = (ManualClock::new(), &mut Context::from_waker(Waker::noop()));
     let limiter = RateLimiter::in_memory().with_clock(clock.clone());
     let policy = Policy::new("chart", [Limit::new("limit", algorithm, "10/10s".parse()?)])?;
     let bucket = limiter.buckets().and(&policy, ());
-    let mut counts = [0; SECONDS];
+    let (mut counts, mut waiting) = ([0; SECONDS], Vec::new());
     for second in 0..SECONDS {
         for call in 0..offered(second) {
             let now = Duration::from_secs_f64(second as f64 + call as f64 / offered(second) as f64);
             clock.set(SystemTime::UNIX_EPOCH + now);
-            let decision = bucket.blocking().queue(1)?.decision();
+            // The calls whose turn has come leave the queue.
+            waiting.retain_mut(|call: &mut Call| call.as_mut().poll(context).is_pending());
+            let mut reservation = bucket.blocking().queue(1)?;
+            let decision = reservation.decision();
+            let mut call: Call = Box::pin(async move { reservation.wait_for_turn().await });
+            if call.as_mut().poll(context).is_pending() {
+                waiting.push(call);
+            }
             if let Some(count) = counts.get_mut((now + decision.delay()).as_secs() as usize) {
                 *count += usize::from(decision.allowed());
             }

@@ -2,7 +2,7 @@
 //!
 //! `cargo run -p dripgate --example login_guard`
 
-use std::net::Ipv4Addr;
+use std::net::Ipv6Addr;
 
 use dripgate::{HOUR, Limit, MINUTE, Policy, RateLimiter};
 
@@ -13,8 +13,10 @@ async fn main() -> dripgate::Result<()> {
     let per_address = Policy::builder("login-address", failures).ban(15 * MINUTE).build()?;
     let per_account = Policy::new("login-account", [Limit::sliding_log("failures", 20, HOUR)])?;
 
-    let address = Ipv4Addr::new(203, 0, 113, 7);
-    for password in ["right", "right", "right", "right", "wrong", "wrong", "wrong", "right"] {
+    let passwords = ["right", "right", "right", "right", "wrong", "wrong", "wrong", "right"];
+    for (host, password) in (1..).zip(passwords) {
+        // Each attempt comes from another address, but one /64 is one key.
+        let address = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host);
         // Charged before the password is checked, so that parallel guesses cannot slip through.
         let buckets = limiter.bucket(&per_address, address).and(&per_account, "alice@example.com");
         let attempt = buckets.reserve(1).await?;

@@ -158,10 +158,10 @@ where
         let inner = Rc::clone(&self.inner);
         Box::pin(async move {
             verdict.decide().await;
+            verdict.wait_or_reject().await;
             if let Some(response) = verdict.response_for(request.headers()) {
                 return Ok(request.into_response(converted(response)).map_into_right_body());
             }
-            verdict.wait_for_turn().await;
             if let Some(decision) = verdict.decision() {
                 request.extensions_mut().insert(decision.clone());
             }

@@ -6,6 +6,7 @@ use crate::decision::{Decision, LimitStatus};
 use crate::engine::{Operation, Outcome};
 use crate::error::Result;
 use crate::reservation::Reservation;
+use crate::runtime;
 
 /// The verbs of a [`Bucket`], [`Buckets`] or a [`Reservation`], blocking the thread.
 ///
@@ -38,6 +39,11 @@ impl Blocking<&Bucket<'_>> {
         }
     }
 
+    /// [`Bucket::consume`], blocking.
+    pub fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
+        runtime::block_on(self.0.consume(cost, max_wait))
+    }
+
     #[inline(never)]
     fn take_remotely(&self, cost: u64) -> Result<Outcome> {
         self.0.limiter.block_on(self.0.limiter.run_one(self.0.step(Operation::Take { cost })))
@@ -47,7 +53,6 @@ impl Blocking<&Bucket<'_>> {
 blocking_verbs!(Bucket {
     estimate(cost: u64) -> Decision;
     consume_up_to(most: u64) -> Decision;
-    consume(cost: u64, max_wait: Duration) -> Decision;
     reserve(estimate: u64) -> Reservation;
     add_tokens(tokens: u64) -> ();
     reset() -> ();
@@ -65,13 +70,14 @@ blocking_verbs!(Buckets {
 impl Blocking<Reservation> {
     /// [`Reservation::wait_for_turn`], blocking. It gives the reservation back.
     pub fn wait_for_turn(mut self) -> Reservation {
-        self.0.limiter.clone().block_on(self.0.wait_for_turn());
+        runtime::block_on(self.0.wait_for_turn());
         self.0
     }
 
     /// [`Reservation::settle`], blocking.
     pub fn settle(self, actual: u64) -> Result<()> {
-        self.0.limiter.clone().block_on(self.0.settle(actual))
+        let paid = if self.0.place.is_some() { self.wait_for_turn() } else { self.0 };
+        paid.limiter.clone().block_on(paid.settle(actual))
     }
 
     /// [`Reservation::cancel`], blocking.

@@ -4,11 +4,11 @@ use std::time::Duration;
 use crate::blocking::Blocking;
 use crate::buckets::Buckets;
 use crate::decision::{Decision, LimitStatus};
-use crate::engine::{Operation, Refusal, Step};
+use crate::engine::{Operation, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::limit::check_period;
-use crate::limiter::RateLimiter;
+use crate::limiter::{Patience, RateLimiter};
 use crate::policy::Policy;
 use crate::reservation::{Receipt, Reservation};
 use crate::time::micros;
@@ -84,36 +84,25 @@ impl<'a> Bucket<'a> {
         self.limiter.decide(self.step(Operation::TakeUpTo { most })).await
     }
 
-    /// Waits until there is room for `cost`, and takes it. It is refused at once if the wait would
-    /// be longer than `max_wait`, or if a leaky bucket's queue is full. It never starts a ban.
+    /// Waits until every limit has room for `cost`, and takes it then. It never starts a ban.
     ///
-    /// On token and leaky buckets it books a turn and sleeps once, so waiters on all instances are
-    /// served in order. A waiter that is dropped gives its turn back, unless others have booked
-    /// behind it. With a window in the policy it sleeps until there is room and tries again, in no
-    /// order.
+    /// Waiters are served in order within a process, and instances take turns. One that is dropped
+    /// has taken nothing. It is refused at once if a leaky bucket's queue is full, or if its wait
+    /// would be longer than `max_wait` by what this process knows, and otherwise when that is up.
     pub async fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
-        let clock = self.limiter.clock();
-        let mut patience = micros(max_wait);
-        let gives_up_at = clock.now() + patience;
-        loop {
-            let max_wait = if self.policy.can_book() { patience } else { 0 };
-            let step = self.step(Operation::Book { cost, max_wait });
-            let outcome = self.limiter.run_one(step).await?;
-            let (wait, now) = (outcome.until(outcome.ready_at), clock.now());
-            match outcome.refusal {
-                None if wait > 0 => {
-                    let receipt = Receipt::new(step, outcome, true);
-                    Reservation::new(&self.limiter, [receipt]).wait_for_turn().await;
-                }
-                Some(Refusal::Exhausted | Refusal::Banned) if wait <= patience => {
-                    clock.sleep_until(now + wait).await;
-                    patience = gives_up_at.saturating_sub(clock.now());
-                    continue;
-                }
-                _ => {}
-            }
-            return Ok(Decision::new(&self.policy, &outcome));
+        let (clock, max_wait) = (self.limiter.clock(), micros(max_wait));
+        let arrived = clock.now();
+        let step = self.step(Operation::Wait { cost, max_wait });
+        let (outcomes, place) = self.limiter.join(&[step]).await?;
+        let Some(place) = place else { return Ok(Decision::new(&self.policy, &outcomes[0])) };
+        let mut outcome = place.wait(Patience::Until(arrived + max_wait)).await?[0];
+        if outcome.refusal.is_none() {
+            // So that the decision's delay is the time from the call to its turn.
+            let waited = clock.now().saturating_sub(arrived);
+            let began = outcome.now.saturating_sub(waited);
+            outcome.now = if clock.manual().is_some() { arrived } else { began };
         }
+        Ok(Decision::new(&self.policy, &outcome))
     }
 
     /// Takes `estimate` tokens, to be corrected once the true cost is known.
@@ -151,15 +140,5 @@ impl<'a> Bucket<'a> {
             statuses.extend(decision.tightest().cloned());
         }
         Ok(statuses)
-    }
-
-    /// The same bucket, under only the limit that sets its pace.
-    #[cfg(any(feature = "reqwest", feature = "tower-client"))]
-    pub(crate) fn quickest_limit(&self) -> Result<Self> {
-        let limits = self.policy.limits().iter().zip(self.policy.specs());
-        let quickest = limits.min_by_key(|(_, spec)| spec.shape.fill_time());
-        let policy = Policy::builder(self.policy.name(), quickest.map(|(limit, _)| limit.clone()));
-        let policy = policy.on_outage(self.policy.on_outage()).build()?;
-        Ok(Self { policy: Cow::Owned(policy), ..self.clone() })
     }
 }

@@ -96,40 +96,50 @@ impl<'a> Buckets<'a> {
         self.hold(estimate, |_, cost| Operation::Take { cost }).await
     }
 
-    /// As [`reserve`](Self::reserve), but a leaky bucket books a turn in its queue rather than
-    /// refusing. Follow it with [`Reservation::wait_for_turn`].
-    ///
-    /// Each bucket books its own turn and the call goes at the latest, so one caller's queue never
-    /// holds up a shared one. Every bucket keeps its rate, but only the slowest its exact spacing.
+    /// As [`reserve`](Self::reserve), but a leaky bucket gives the call a place in its queue rather
+    /// than refusing. Follow it with [`Reservation::wait_for_turn`], which charges a call that has to
+    /// wait, at an instant at which every bucket has room.
     pub async fn queue(&self, cost: u64) -> Result<Reservation> {
+        let steps = self.steps(cost, Operation::queue_or_take)?;
+        let (outcomes, place) = self.limiter.join(&steps).await?;
+        Ok(self.reservation(&steps, outcomes).waiting_in(place))
+    }
+
+    /// As [`queue`](Self::queue), for a call that nobody waits for. It is charged at once, and its
+    /// place in a queue is a debt.
+    #[doc(hidden)]
+    pub async fn rehearse(&self, cost: u64) -> Result<Reservation> {
         self.hold(cost, Operation::queue_or_take).await
     }
 
     async fn decide(&self, cost: u64, verb: Verb) -> Result<Decision> {
-        let (steps, outcomes) = self.run(cost, verb).await?;
+        let steps = self.steps(cost, verb)?;
+        let outcomes = self.limiter.run(&steps).await?;
         let each = steps.iter().zip(&outcomes).map(|(step, o)| Decision::new(step.policy, o));
         Ok(Decision::combine(each, self.limiter.clock()))
     }
 
     async fn hold(&self, cost: u64, verb: Verb) -> Result<Reservation> {
-        let (steps, outcomes) = self.run(cost, verb).await?;
-        let answered = self.members.iter().zip(steps).zip(outcomes);
-        let receipts = answered.map(|((member, step), outcome)| {
-            Receipt::new(step, outcome, member.own_cost.is_none())
-        });
-        Ok(Reservation::new(&self.limiter, receipts))
+        let steps = self.steps(cost, verb)?;
+        Ok(self.reservation(&steps, self.limiter.run(&steps).await?))
     }
 
-    async fn run(&self, cost: u64, verb: Verb) -> Result<(SmallVec<[Step<'_>; 2]>, Outcomes)> {
+    fn reservation(&self, steps: &[Step<'_>], outcomes: Outcomes) -> Reservation {
+        let answered = self.members.iter().zip(steps).zip(outcomes);
+        let receipts = answered.map(|((member, step), outcome)| {
+            Receipt::new(*step, outcome, member.own_cost.is_none())
+        });
+        Reservation::new(&self.limiter, receipts)
+    }
+
+    fn steps(&self, cost: u64, verb: Verb) -> Result<SmallVec<[Step<'_>; 2]>> {
         self.check()?;
         let steps = self.members.iter().map(|Member { policy, key, own_cost }| Step {
             policy,
             key,
             operation: verb(policy, own_cost.unwrap_or(cost)),
         });
-        let steps: SmallVec<_> = steps.collect();
-        let outcomes = self.limiter.run(&steps).await?;
-        Ok((steps, outcomes))
+        Ok(steps.collect())
     }
 
     fn check(&self) -> Result<()> {

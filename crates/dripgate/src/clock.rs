@@ -118,6 +118,21 @@ impl Clock {
     }
 }
 
+/// When a call left for the store and when its answer came, on this process's clock.
+#[derive(Clone, Copy)]
+pub(crate) struct RoundTrip {
+    pub(crate) sent: Micros,
+    pub(crate) answered: Micros,
+}
+
+impl RoundTrip {
+    /// For an answer that has just come. A manual clock's time travels with the call.
+    #[inline]
+    pub(crate) fn since(sent: Micros, clock: &Clock) -> Self {
+        Self { sent, answered: if clock.manual().is_some() { sent } else { clock.now() } }
+    }
+}
+
 static MONOTONIC: LazyLock<Monotonic> = LazyLock::new(Monotonic::start);
 
 /// Undoes the drift of the processor's counter. Called every few seconds.

@@ -133,7 +133,8 @@ impl Decision {
         }
     }
 
-    /// How far off the turn was that an allowed call booked. Zero if it did not have to wait.
+    /// How long an allowed call waited for its turn, or after [`queue`](crate::Buckets::queue) the
+    /// least that it will. Zero if it did not have to wait.
     #[inline]
     pub fn delay(&self) -> Duration {
         Duration::from_micros(if self.allowed() { self.wait } else { 0 })

@@ -9,6 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: Kind,
     message: Cow<'static, str>,
+    /// The store is known not to have applied the call.
+    is_unapplied: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,29 +23,44 @@ enum Kind {
 }
 
 impl Error {
+    fn new(kind: Kind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, message: message.into(), is_unapplied: false }
+    }
+
     /// For a [`Store`](crate::store::Store) that cannot answer now. The policy's
     /// [`OnOutage`](crate::OnOutage) then decides the call.
     pub fn unavailable(cause: impl fmt::Display) -> Self {
-        Self { kind: Kind::Unavailable, message: cause.to_string().into() }
+        Self::new(Kind::Unavailable, cause.to_string())
+    }
+
+    /// Says that the store certainly did not apply the call, as when it could not be reached. If a
+    /// local fallback then admits the call, it is charged to the store after the outage.
+    #[must_use]
+    pub fn unapplied(self) -> Self {
+        Self { is_unapplied: true, ..self }
+    }
+
+    pub(crate) fn is_unapplied(&self) -> bool {
+        self.is_unapplied
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind: Kind::Invalid, message: message.into() }
+        Self::new(Kind::Invalid, message)
     }
 
     #[cfg(feature = "redis")]
     pub(crate) fn denied(message: String) -> Self {
-        Self { kind: Kind::Denied, message: message.into() }
+        Self::new(Kind::Denied, message)
     }
 
     pub(crate) fn unreadable(message: String) -> Self {
-        Self { kind: Kind::Unreadable, message: message.into() }
+        Self::new(Kind::Unreadable, message)
     }
 
     /// A store's way to ask for the buckets of a call one at a time. Users never see it.
     #[cfg(feature = "redis")]
     pub(crate) fn scattered() -> Self {
-        Self { kind: Kind::Scattered, message: "the buckets are on different shards".into() }
+        Self::new(Kind::Scattered, "the buckets are on different shards")
     }
 
     /// A limit, a policy, a URL or an argument is wrong. Trying again cannot help.

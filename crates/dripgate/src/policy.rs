@@ -141,14 +141,30 @@ impl Policy {
         self.0.share.as_ref().unwrap_or(self)
     }
 
+    /// Among how many instances the limits are divided during an outage.
+    pub(crate) fn instances(&self) -> u64 {
+        match self.on_outage() {
+            OnOutage::Local { instances } => instances.into(),
+            _ => 1,
+        }
+    }
+
+    /// Whether this process decides its calls during an outage.
+    #[inline]
+    pub(crate) fn falls_back_locally(&self) -> bool {
+        matches!(self.0.on_outage, OnOutage::Local { .. })
+    }
+
+    /// The longest period of its leaky limits, or 0. No turn is further from the last than that.
+    #[cfg(feature = "http")]
+    pub(crate) fn queue_period(&self) -> Micros {
+        let leaky = self.local_share().specs().iter().filter(|spec| spec.shape.kind == Kind::Leaky);
+        leaky.map(|spec| spec.shape.period).max().unwrap_or(0)
+    }
+
     #[inline]
     pub(crate) fn has_queue(&self) -> bool {
         self.specs().iter().any(|spec| spec.shape.kind == Kind::Leaky)
-    }
-
-    /// Whether a turn can be booked ahead, which windows do not allow.
-    pub(crate) fn can_book(&self) -> bool {
-        self.specs().iter().all(|spec| spec.shape.kind.refills())
     }
 }
 

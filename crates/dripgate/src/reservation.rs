@@ -2,19 +2,17 @@ use smallvec::SmallVec;
 
 use crate::blocking::Blocking;
 use crate::decision::Decision;
-use crate::engine::{Operation, Outcome, Source, Step};
+use crate::engine::{Operation, Outcome, Outcomes, Step};
 use crate::error::Result;
 use crate::key::Key;
-use crate::limiter::RateLimiter;
+use crate::limiter::{Patience, Place, RateLimiter};
 use crate::policy::Policy;
-use crate::time::Micros;
 
 /// A charge that can be corrected once the true cost is known. Dropping it keeps the charge.
 ///
 /// A refund goes only to the store and the window that paid, never above a capacity, and only
 /// within one fill time of the charge. So hoarding reservations and cancelling them together frees
-/// at most what was reserved in the last fill time. A limit refunds nothing while a waiter has a
-/// later turn booked in it.
+/// at most what was reserved in the last fill time.
 ///
 /// A refused call gives a reservation too. It holds nothing, and settling it does nothing.
 ///
@@ -40,8 +38,8 @@ pub struct Reservation {
     pub(crate) limiter: RateLimiter,
     pub(crate) receipts: SmallVec<[Receipt; 1]>,
     pub(crate) allowed: bool,
-    /// When a booked turn comes, on this process's clock.
-    turn: Option<Micros>,
+    /// Set while the call waits for its turn. The receipts then hold a forecast, and no charge.
+    pub(crate) place: Option<Place>,
 }
 
 /// One bucket's part in a reservation.
@@ -69,7 +67,7 @@ impl Receipt {
             _ if !self.is_estimate => None,
             Some(0) => None,
             Some(cost) => Some(Operation::Surcharge { cost }),
-            None => Some(Operation::Refund { cost: taken - actual, at, turn: self.outcome.turn() }),
+            None => Some(Operation::Refund { cost: taken - actual, at }),
         }
     }
 }
@@ -77,12 +75,12 @@ impl Receipt {
 impl Reservation {
     pub(crate) fn new(limiter: &RateLimiter, receipts: impl IntoIterator<Item = Receipt>) -> Self {
         let receipts: SmallVec<[_; 1]> = receipts.into_iter().collect();
-        let outcomes = || receipts.iter().map(|receipt| &receipt.outcome);
-        let allowed = outcomes().all(|outcome| outcome.refusal.is_none());
-        let wait = outcomes().map(|outcome| outcome.until(outcome.ready_at)).max();
-        let turn =
-            wait.filter(|&wait| allowed && wait > 0).map(|wait| limiter.clock().now() + wait);
-        Self { limiter: limiter.clone(), receipts, allowed, turn }
+        let allowed = receipts.iter().all(|receipt| receipt.outcome.refusal.is_none());
+        Self { limiter: limiter.clone(), receipts, allowed, place: None }
+    }
+
+    pub(crate) fn waiting_in(self, place: Option<Place>) -> Self {
+        Self { place, ..self }
     }
 
     /// Whether the call may go ahead.
@@ -108,7 +106,7 @@ impl Reservation {
             limiter: self.limiter.clone(),
             receipts: SmallVec::from_buf([Receipt { is_estimate: true, ..receipt }]),
             allowed: self.allowed,
-            turn: self.turn,
+            place: None,
         })
     }
 
@@ -117,13 +115,28 @@ impl Reservation {
         Blocking(self)
     }
 
-    /// Sleeps until the turn that [`queue`](crate::Buckets::queue) booked, if any. Dropping the
-    /// future before then cancels the reservation.
+    /// Waits for the turn of a call that [`queue`](crate::Buckets::queue) has delayed, and returns
+    /// only once it has paid, whatever holds it up. Dropping the future cancels the reservation.
     pub async fn wait_for_turn(&mut self) {
-        let Some(turn) = self.turn else { return };
-        let waiter = Waiter(self);
-        waiter.0.limiter.clock().sleep_until(turn).await;
-        waiter.0.turn = None;
+        // Only impatience ends a wait in an error.
+        let _ = self.wait(Patience::Never).await;
+    }
+
+    pub(crate) async fn wait(&mut self, patience: Patience) -> Result<()> {
+        let Some(place) = self.place.take() else { return Ok(()) };
+        self.allowed = false;
+        self.take_up(place.wait(patience).await?);
+        Ok(())
+    }
+
+    /// Replaces the forecast with the store's answer. A call that passed keeps its delay.
+    fn take_up(&mut self, outcomes: Outcomes) {
+        self.allowed = outcomes.iter().all(|outcome| outcome.refusal.is_none());
+        for (Receipt { outcome, .. }, answer) in self.receipts.iter_mut().zip(outcomes) {
+            let Outcome { source, taken, at, .. } = answer;
+            let keeps_forecast = self.allowed && source == outcome.source;
+            *outcome = if keeps_forecast { Outcome { taken, at, ..*outcome } } else { answer };
+        }
     }
 
     /// Corrects the charge to `actual`. A lower cost is refunded. A higher one is charged whatever
@@ -132,7 +145,10 @@ impl Reservation {
     /// # Errors
     ///
     /// If the store fails. The correction is then applied once or not at all.
-    pub async fn settle(self, actual: u64) -> Result<()> {
+    pub async fn settle(mut self, actual: u64) -> Result<()> {
+        if self.place.is_some() {
+            Box::pin(self.wait_for_turn()).await;
+        }
         self.correct(|receipt| receipt.settlement(actual)).await
     }
 
@@ -146,36 +162,9 @@ impl Reservation {
     }
 
     async fn correct(&self, correction: impl Fn(&Receipt) -> Option<Operation>) -> Result<()> {
-        let mut steps = SmallVec::<[_; 2]>::new();
-        for receipt in self.receipts.iter().filter(|_| self.allowed) {
-            match (correction(receipt), receipt.outcome.source) {
-                (Some(operation), Source::Store) => steps.push(receipt.step(operation)),
-                (Some(operation), Source::Local) => {
-                    self.limiter.run_locally(receipt.step(operation));
-                }
-                _ => {}
-            }
-        }
-        self.limiter.run(&steps).await.map(drop)
-    }
-
-    /// Moves the charges out, leaving a reservation that holds nothing.
-    fn take(&mut self) -> Self {
-        let receipts = std::mem::take(&mut self.receipts);
-        let allowed = std::mem::take(&mut self.allowed);
-        Self { limiter: self.limiter.clone(), receipts, allowed, turn: None }
-    }
-}
-
-/// Cancels a reservation that is abandoned before its turn.
-struct Waiter<'a>(&'a mut Reservation);
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        if self.0.turn.take().is_some() {
-            let abandoned = self.0.take();
-            // If the store fails now, the charge stays, which never admits too much.
-            self.0.limiter.detach(async move { abandoned.cancel().await.unwrap_or_default() });
-        }
+        let paid = self.receipts.iter().filter(|_| self.allowed && self.place.is_none());
+        let corrections: SmallVec<[_; 2]> =
+            paid.filter_map(|it| Some((it.step(correction(it)?), it.outcome.source))).collect();
+        self.limiter.correct(corrections).await
     }
 }

@@ -57,9 +57,46 @@ pub(crate) fn sleep(duration: Duration) -> Sleep {
     within_a_runtime(|| tokio::time::sleep(duration))
 }
 
-/// The future's output, or `None` if the deadline comes first.
-pub(crate) async fn before<F: Future>(deadline: Instant, future: F) -> Option<F::Output> {
-    within_a_runtime(|| tokio::time::timeout_at(deadline, future)).await.ok()
+/// A limit on how long to wait for another process, which does not run while this one is held up.
+///
+/// After a pause of our own, or under overload, timers fire before the answer that has arrived is
+/// read. So the time is spent in slices, and one that ends late counts for little.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    left: Duration,
+    slice: Duration,
+}
+
+impl Deadline {
+    const SLICES: u32 = 5;
+    /// How many late slices count as one. They must count, or overload would hide a dead store.
+    const LATE_SLICES: u32 = 4;
+    /// A timer may be this late on an idle machine.
+    const TIMER_NOISE: Duration = Duration::from_millis(5);
+
+    pub(crate) fn new(limit: Duration) -> Self {
+        Self { left: limit, slice: limit / Self::SLICES }
+    }
+
+    pub(crate) fn has_passed(&self) -> bool {
+        self.left.is_zero()
+    }
+
+    /// The future's output, or `None` if the time runs out first.
+    pub(crate) async fn wait_for<F: Future>(&mut self, future: F) -> Option<F::Output> {
+        let mut future = std::pin::pin!(future);
+        loop {
+            let (slice, began) = (self.slice.min(self.left), Instant::now());
+            let output = within_a_runtime(|| tokio::time::timeout_at(began + slice, &mut future));
+            let (output, took) = (output.await.ok(), began.elapsed());
+            let is_late = took > slice + Self::TIMER_NOISE.max(self.slice / 2);
+            let spent = if is_late { self.slice / Self::LATE_SLICES } else { took };
+            self.left = self.left.saturating_sub(spent);
+            if output.is_some() || self.left.is_zero() {
+                return output;
+            }
+        }
+    }
 }
 
 fn within_a_runtime<T>(make: impl FnOnce() -> T) -> T {

@@ -41,7 +41,8 @@ impl Reservation {
     ///
     /// If the call was refused, the lifetime is not from 1 ms to 366 days, or the store fails. The
     /// charge stays.
-    pub async fn into_ticket(self, lifetime: Duration, note: &str) -> Result<String> {
+    pub async fn into_ticket(mut self, lifetime: Duration, note: &str) -> Result<String> {
+        self.wait_for_turn().await;
         if !self.allowed {
             return Err(Error::invalid("a refused call has no reservation to hand on"));
         }
@@ -114,7 +115,8 @@ fn write_receipt(out: &mut Vec<u8>, Receipt { policy, key, outcome, is_estimate 
     write_text(out, policy.name().as_bytes());
     write_text(out, key.as_bytes());
     out.extend([outcome.source as u8, u8::from(*is_estimate)]);
-    for number in [outcome.taken, outcome.at, outcome.turn()] {
+    // The format has room for a turn after the charge, and a call is charged at its turn.
+    for number in [outcome.taken, outcome.at, outcome.at] {
         put(out, number, 8);
     }
 }
@@ -128,7 +130,7 @@ fn read_receipt(
     let key = Key::from_bytes(read_text(reader)?);
     let source = *SOURCES.get(reader.number(1)? as usize)?;
     let is_estimate = reader.number(1)? == 1;
-    let (taken, at, turn) = (reader.number(8)?, reader.number(8)?, reader.number(8)?);
-    let outcome = Outcome { source, taken, at, previous_turn: turn, ..Outcome::blank(turn) };
+    let (taken, at, _turn) = (reader.number(8)?, reader.number(8)?, reader.number(8)?);
+    let outcome = Outcome { source, taken, ..Outcome::blank(at) };
     Some(policy_for(name, &key).map(|policy| Receipt { policy, key, outcome, is_estimate }))
 }

@@ -1,12 +1,13 @@
 //! Which store a command uses.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use dripgate::RateLimiter;
-use dripgate::store::RedisStore;
+use dripgate::store::{MemoryStore, RedisStore};
 
 use crate::files::Files;
 
@@ -32,7 +33,11 @@ pub(crate) struct StoreOptions {
     #[arg(value_parser = dripgate::parse_period)]
     redis_timeout: Duration,
 
-    /// Remember each refusal for up to a second, so that a flood stays off Redis
+    /// The most buckets in this process: all of them in memory, or what Redis last said of each
+    #[arg(long, env = "DRIPGATE_MAX_BUCKETS", value_name = "N", default_value = "1000000")]
+    max_buckets: NonZeroUsize,
+
+    /// Ask Redis about a refused caller once a second, in place of every 100 ms during a flood
     #[arg(long, env = "DRIPGATE_LOCAL_FIRST_PASS")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     local_first_pass: bool,
@@ -71,7 +76,7 @@ impl StoreOptions {
     pub(crate) async fn open(&self) -> Result<OpenStore> {
         let Some(url) = self.url()? else {
             let description = "memory (limits are not shared; --redis shares them)".to_owned();
-            let limiter = RateLimiter::in_memory();
+            let limiter = RateLimiter::new(MemoryStore::with_max_buckets(self.max_buckets.get()));
             return Ok(OpenStore { limiter, description, is_shared: false });
         };
         let mut builder = RedisStore::builder(&url)?.deadline(self.redis_timeout);
@@ -80,7 +85,7 @@ impl StoreOptions {
         }
         let store = builder.connect_or_join_later().await?;
         let description = store.to_string();
-        let limiter = RateLimiter::new(store);
+        let limiter = RateLimiter::new(store).with_max_known_buckets(self.max_buckets.get());
         let limiter = if self.local_first_pass { limiter.with_local_first_pass() } else { limiter };
         Ok(OpenStore { limiter, description, is_shared: true })
     }

@@ -72,12 +72,12 @@ async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> 
         }
     }
 
-    let verdict = gate.check(&request).await;
+    let mut verdict = gate.check(&request).await;
+    verdict.wait_or_reject().await;
     crate::state::count_refusals(&verdict);
     if let Some(refusal) = verdict.response() {
         return Ok(refusal.map(reply::body));
     }
-    verdict.wait_for_turn().await;
     let mut reply = reply::empty(StatusCode::OK);
     verdict.write_headers(reply.headers_mut());
     Ok(reply)

@@ -77,11 +77,11 @@ impl Handler for Gateway {
         let source = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
+        verdict.wait_or_reject().await;
         crate::state::count_refusals(&verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {
             return refusal.map(reply::body).map(Either::Left);
         }
-        verdict.wait_for_turn().await;
 
         let peer = Peer { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
         let mut reply = match route.forward(head, body, &peer).await {

@@ -4,7 +4,7 @@ use serde_json::json;
 use testkit::{Cluster, Redis, Sentinel, free_port, wait_until};
 
 use crate::support::burst::two_servers_admit_exactly_the_limit;
-use crate::support::{Launch, Upstream, assert_says, rule};
+use crate::support::{Dripgate, Launch, Upstream, assert_says, rule};
 
 #[test]
 fn two_servers_share_one_limit_on_standalone_redis() {
@@ -103,4 +103,40 @@ fn a_wrong_password_stops_the_start_and_is_not_shown() {
     let failure = launch.failure();
     assert_says(&failure, "password");
     assert!(!failure.contains("hunter2"));
+}
+
+#[test]
+fn the_cap_on_buckets_holds_in_memory_and_for_what_is_known_of_redis() {
+    let redis = Redis::start();
+    let capped = || Launch::new(&["--limit", "5/day", "--max-buckets", "10"]);
+    for server in [capped().start(), capped().redis(&redis.url()).start()] {
+        for key in 0..30 {
+            server.api("consume", json!({"rule": "default", "key": key.to_string()}));
+        }
+        assert_says(&server.metrics(), "dripgate_evictions_total 20");
+    }
+}
+
+#[test]
+fn clients_that_hang_up_leave_a_gateways_queue_and_cost_the_others_nothing() {
+    let (redis, upstream) = (Redis::start(), Upstream::start());
+    let leaky = "{ rate = '1/h', algorithm = 'leaky-bucket', queue = 60 }";
+    let rules = rule("1/h").replace("'1/h'", leaky);
+    let gateways =
+        [(); 2].map(|()| Launch::rules(&rules).redis(&redis.url()).in_front_of(&upstream).start());
+    assert_eq!(gateways[0].get("/").send().status, 200);
+    let wait = |gateway: &Dripgate| {
+        let answer = gateway.api("estimate", json!({"rule": "all", "key": "127.0.0.1"})).json();
+        answer["retry_after_ms"].as_u64().unwrap().div_ceil(3_600_000)
+    };
+    let clients: Vec<_> = (0..60).map(|_| gateways[0].get("/").begin()).collect();
+    wait_until("the queue is full", || wait(&gateways[0]) == 61);
+    assert_eq!(gateways[0].get("/").send().status, 429);
+
+    drop(clients);
+    wait_until("the queue is empty", || wait(&gateways[0]) == 1);
+    assert_eq!(wait(&gateways[1]), 1);
+    let _waiting = gateways[1].get("/").begin();
+    wait_until("the next client waits", || wait(&gateways[1]) == 2);
+    assert_eq!(upstream.ask("/seen").as_array().unwrap().len(), 1);
 }

@@ -269,3 +269,10 @@ fn a_log_in_the_place_of_the_rules_is_explained() {
     let folder = Folder::new("").file("access.log", hits([0]));
     assert_says(&folder.run("replay access.log").exits(1), "the rules file comes first");
 }
+
+#[test]
+fn a_leaky_queue_holds_its_depth_when_its_spacing_is_no_whole_microseconds() {
+    let rules = rule("3/s").replace("'3/s'", "{ rate = '3/s', algorithm = 'leaky-bucket' }");
+    assert_eq!(totals(&replay(&rules, hits([0; 4]), "")), [4, 0, 0]);
+    assert_eq!(totals(&replay(&rules, hits([0; 5]), "")), [5, 1, 0]);
+}

@@ -82,7 +82,7 @@ pub(crate) struct Spec {
 pub(crate) struct Usage {
     /// The instant that the other fields describe.
     pub(crate) at: Micros,
-    /// Whole tokens in use. Above the capacity it is a debt, or turns booked ahead.
+    /// Whole tokens in use. Above the capacity it is a debt.
     pub(crate) used: u64,
     /// Each algorithm's file says what it keeps here.
     pub(crate) extra: u64,
@@ -198,12 +198,6 @@ impl Spec {
             Kind::Counter => self.shape.capacity.saturating_sub_signed(self.room(usage)),
             _ => usage.used,
         }
-    }
-
-    /// Prepares a refilling limit for a charge as of the later instant `turn`. Gives the tokens to
-    /// give back if that charge is withdrawn.
-    pub(crate) fn hold_until(&self, usage: &mut Usage, turn: Micros) -> u64 {
-        token_bucket::hold_until(self, usage, turn)
     }
 
     /// The first instant at which a refilling limit has at most `most_used` tokens in use.

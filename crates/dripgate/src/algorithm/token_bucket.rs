@@ -4,7 +4,7 @@
 //! refill it is a fraction of one token, in units of 1/period. Under an interval refill it is the
 //! time since the last arrival.
 
-use super::{Kind, MAX_USED, Spec, Usage, mul_div};
+use super::{Kind, Spec, Usage, mul_div};
 use crate::time::Micros;
 
 /// How many tokens arrive in `elapsed`, and the progress left over.
@@ -46,23 +46,4 @@ pub(super) fn drained_at(spec: &Spec, usage: Usage, most_used: u64) -> Micros {
         mul_div(missing - 1, period, until_next + spec.shape.tokens - 1, spec.shape.tokens)
     };
     usage.at.saturating_add(wait)
-}
-
-/// Counts as used the tokens that would overflow before `turn`. A charge made now then leaves the
-/// bucket, at `turn`, as if it had been made then.
-pub(super) fn hold_until(spec: &Spec, usage: &mut Usage, turn: Micros) -> u64 {
-    let (arrived, _) = arrivals(spec, usage.extra, turn - usage.at);
-    let before = usage.used;
-    if arrived < before {
-        return 0;
-    }
-    if spec.shape.kind == Kind::Interval {
-        usage.used = arrived.min(MAX_USED);
-        return usage.used.saturating_sub(before);
-    }
-    let period = spec.shape.period;
-    let (whole, part) = mul_div(turn - usage.at, spec.shape.tokens, period - 1, period);
-    (usage.used, usage.extra) = (whole.min(MAX_USED), period - 1 - part);
-    // The fraction has changed too, so one token is kept back.
-    usage.used.saturating_sub(before + 1)
 }

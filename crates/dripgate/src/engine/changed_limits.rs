@@ -5,9 +5,9 @@
 
 use std::cmp::Reverse;
 
+use super::claim::GRACE;
 use super::ledger::{Entry, Ledger};
-use super::standing::Booking;
-use crate::algorithm::{Kind, MAX_USED, Shape, Spec, Usage};
+use crate::algorithm::{Kind, Log, MAX_USED, Shape, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::{HORIZON, Micros};
 
@@ -39,6 +39,23 @@ impl Ledger {
         self.entries.len() >= specs.len()
             && std::iter::zip(&self.entries, specs)
                 .all(|(entry, spec)| entry.shape.is_same_version(&spec.shape) && entry.unseen == 0)
+    }
+
+    /// A steady limit's usage at `since`, or at its last write if that is later. `None` if the limit
+    /// is of another kind, or if its state does not tell what was charged since.
+    pub(super) fn usage_since(&self, spec: &Spec, since: Micros, now: Micros) -> Option<Usage> {
+        if !spec.shape.kind.refills() || spec.remembers() {
+            return None;
+        }
+        let mut versions = self.entries.iter().filter(|entry| entry.shape.id == spec.shape.id);
+        match versions.find(|entry| entry.expires > now) {
+            Some(newest) if newest.shape != spec.shape || newest.unseen != 0 => None,
+            Some(Entry { usage, .. }) if usage.used > 0 => {
+                Some(spec.advance(*usage, Log::EMPTY, since.max(usage.at)))
+            }
+            // No claim lasts this long. Only a manual clock that has jumped makes a waiter so late.
+            _ => (now - since > GRACE).then(|| spec.fresh(since)),
+        }
     }
 
     pub(super) fn arranged_for(&self, policy: &Policy, now: Micros) -> Draft {
@@ -95,10 +112,7 @@ fn carry_over(spec: &Spec, source: &Entry, newest: &Entry, now: Micros) -> Entry
     let usage = spec.advance(usage, &log, now);
     log.trim(spec, usage);
 
-    let is_own_booking = is_same_version && std::ptr::eq(source, newest);
-    let padding = if is_own_booking { newest.booking.padding } else { 0 };
-    let booking = Booking { padding, ..newest.booking };
-    Entry { expires: Micros::MAX, usage, booking, log, ..Entry::absent(spec.shape) }
+    Entry { expires: Micros::MAX, usage, claim: newest.claim, log, ..Entry::absent(spec.shape) }
 }
 
 /// Passes a charge on to the other versions of a limit.

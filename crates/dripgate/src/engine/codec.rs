@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
+use super::claim::Claim;
 use super::ledger::{Entry, Ledger};
-use super::standing::Booking;
 use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Record, Shape, Usage};
 use crate::error::{Error, Result};
 use crate::time::HORIZON;
@@ -30,7 +30,7 @@ pub(crate) fn put(out: &mut Vec<u8>, value: u64, width: usize) {
     out.extend_from_slice(&value.to_le_bytes()[..width]);
 }
 
-/// `has_notes` says that the entry ends with what is unseen and what is booked, which few have.
+/// `has_notes` says that the entry ends with what is unseen and a claim, which few have.
 pub(crate) fn put_shape(out: &mut Vec<u8>, shape: Shape, has_notes: bool) {
     put(out, shape.kind as u64, 1);
     put(out, u64::from(shape.starts_low) * STARTS_LOW + u64::from(has_notes) * HAS_NOTES, 1);
@@ -49,8 +49,8 @@ pub(crate) fn put_header(out: &mut Vec<u8>, entries: usize, banned_until: u64) {
 pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
     let mut out = Vec::new();
     put_header(&mut out, ledger.entries.len(), ledger.banned_until);
-    for Entry { shape, unseen, expires, usage, booking, log } in &ledger.entries {
-        let notes = [*unseen as u64, booking.turn, booking.padding];
+    for Entry { shape, unseen, expires, usage, claim, log } in &ledger.entries {
+        let notes = [*unseen as u64, claim.until, claim.rank];
         let notes = Some(notes).filter(|notes| *notes != [0; 3]);
         put_shape(&mut out, *shape, notes.is_some());
         let fields = [*expires, usage.at, usage.used, usage.extra];
@@ -140,14 +140,14 @@ impl<'a> Reader<'a> {
         entry.usage = Usage { at: self.number(7)?, used: self.number(7)?, extra: self.number(7)? };
         if flags & HAS_NOTES > 0 {
             entry.unseen = (self.number(7)? << 8) as i64 >> 8;
-            entry.booking = Booking { turn: self.number(7)?, padding: self.number(7)? };
+            entry.claim = Claim { until: self.number(7)?, rank: self.number(7)? };
         }
-        let Entry { unseen, expires, usage, booking, .. } = entry;
+        let Entry { unseen, expires, usage, claim, .. } = entry;
         let is_sound = flags <= STARTS_LOW + HAS_NOTES
             && [capacity, tokens].iter().all(|size| (1..=MAX_SIZE).contains(size))
             && period > 0
-            && expires.max(usage.at).max(booking.turn) <= HORIZON
-            && unseen.unsigned_abs().max(usage.used).max(booking.padding) <= MAX_USED + MAX_SIZE
+            && expires.max(usage.at).max(claim.until) <= HORIZON
+            && unseen.unsigned_abs().max(usage.used).max(claim.rank) <= MAX_USED + MAX_SIZE
             && usage.extra < if kind.refills() { period } else { 1 << 53 };
         is_sound.then_some(entry)
     }

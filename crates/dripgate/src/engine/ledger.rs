@@ -1,6 +1,6 @@
 use smallvec::SmallVec;
 
-use super::standing::Booking;
+use super::claim::Claim;
 use crate::algorithm::{Kind, Log, Shape, Usage};
 use crate::policy::{HOUSEKEEPING_NAME, Policy};
 use crate::time::{HORIZON, Micros};
@@ -22,15 +22,15 @@ pub(crate) struct Entry {
     /// From this instant the entry counts as absent, whether or not the store has dropped it.
     pub(crate) expires: Micros,
     pub(crate) usage: Usage,
-    pub(crate) booking: Booking,
+    pub(crate) claim: Claim,
     pub(crate) log: Log,
 }
 
 impl Entry {
     /// An entry that has expired, from which a limit starts anew.
     pub(super) fn absent(shape: Shape) -> Self {
-        let (usage, booking, log) = Default::default();
-        Self { shape, unseen: 0, expires: 0, usage, booking, log }
+        let (usage, claim, log) = Default::default();
+        Self { shape, unseen: 0, expires: 0, usage, claim, log }
     }
 }
 
@@ -52,10 +52,11 @@ impl Ledger {
     pub(crate) fn to_lone_usage(&self, policy: &Policy) -> Option<Usage> {
         let ([entry], [spec]) = (&self.entries[..], policy.specs()) else { return None };
         let is_plain = self.banned_until == 0
-            && entry.booking.turn == 0
+            && entry.claim.until == 0
             && entry.shape == spec.shape
             && spec.shape.kind != Kind::Log
-            && !spec.remembers();
+            && !spec.remembers()
+            && entry.expires == spec.full_at(entry.usage, Log::EMPTY).min(HORIZON);
         is_plain.then_some(entry.usage)
     }
 

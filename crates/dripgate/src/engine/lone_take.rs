@@ -1,6 +1,7 @@
+use super::claim::Claim;
 use super::operation::Operation;
 use super::outcome::{Outcome, Refusal, Verdict};
-use super::standing::{Booking, Standing};
+use super::standing::Standing;
 use crate::algorithm::{Log, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::Micros;
@@ -44,8 +45,8 @@ impl<'a> LoneTake<'a> {
             true => Verdict::Pass { cost, turn: usage.at },
             false => Verdict::Refuse(Refusal::Exhausted),
         };
-        let limit =
-            std::iter::once(Standing { spec, usage, booking: Booking::default(), log: Log::EMPTY });
+        let claim = Claim::default();
+        let limit = std::iter::once(Standing { spec, usage, claim, log: Log::EMPTY, queued: None });
         Outcome { wrote: passed, ..Outcome::of(limit, Operation::Take { cost }, verdict, 0, now) }
     }
 }

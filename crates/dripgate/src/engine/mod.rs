@@ -1,7 +1,9 @@
 //! Applies operations to the stored state of buckets. Every store decides through this module: even
 //! on Redis, where a script makes the same changes, each answer is worked out here.
 
+mod apply;
 mod changed_limits;
+pub(crate) mod claim;
 pub(crate) mod codec;
 mod ledger;
 mod lone_take;
@@ -9,12 +11,14 @@ mod operation;
 mod outcome;
 #[cfg(all(test, feature = "redis", feature = "calendar"))]
 mod parity;
+mod share;
 mod standing;
-mod visit;
+mod view;
 
+pub(crate) use apply::{apply, apply_one};
 pub(crate) use ledger::Ledger;
 pub(crate) use lone_take::LoneTake;
-pub(crate) use operation::{Operation, Step};
+pub(crate) use operation::{Operation, Step, Turn};
 pub use outcome::Refusal;
 pub(crate) use outcome::{Outcome, Outcomes, Source};
-pub(crate) use visit::{apply, apply_one};
+pub(crate) use view::{Demand, estimate, forecast};

@@ -1,3 +1,4 @@
+use super::claim::{Rank, UNRANKED};
 use crate::key::Key;
 use crate::policy::Policy;
 use crate::time::Micros;
@@ -11,9 +12,12 @@ pub(crate) enum Operation {
     Take { cost: u64 },
     /// Takes all that there is, from 1 up to `most`.
     TakeUpTo { most: u64 },
-    /// Charges every limit as of the first instant at which all have room. It starts no ban.
-    Book { cost: u64, max_wait: Micros },
-    /// Books a turn in the leaky limits, and takes from the others now.
+    /// A waiter's `Take`. It starts no ban.
+    Turn { cost: u64, turn: Turn },
+    /// Says how long a wait for every limit would be. It charges nothing.
+    Wait { cost: u64, max_wait: Micros },
+    /// A `Take` for a call that nobody waits for, such as a shadow rule's. A leaky limit stands in
+    /// for its queue with a debt.
     Queue { cost: u64 },
     /// A `Take` or a `Queue` in a call that another bucket has refused. It charges nothing.
     Forgo { cost: u64, queues: bool },
@@ -21,14 +25,41 @@ pub(crate) enum Operation {
     Add { tokens: u64 },
     /// Charges more for a call that has passed, whatever the room.
     Surcharge { cost: u64 },
-    /// Gives back part of the cost of a call made at `at`, whose turn was `turn`.
-    Refund { cost: u64, at: Micros, turn: Micros },
-    /// Gives back a whole call and its turn. `previous` is the turn that was booked before it.
-    Cancel { cost: u64, at: Micros, turn: Micros, previous: Micros },
+    /// Charges one limit for calls that passed during an outage, whatever the room.
+    Repay { limit: u8, amount: u64 },
+    /// Gives back part of the cost of a call made at `at`.
+    Refund { cost: u64, at: Micros },
+    /// Gives back a whole call made at `at`.
+    Cancel { cost: u64, at: Micros },
+    /// Lifts the claims that a waiter of this rank may pass.
+    Withdraw { rank: Rank },
     /// Refuses every call for a while.
     HoldOff { duration: Micros },
     /// Forgets the bucket.
     Reset,
+}
+
+/// How a waiter asks for its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Turn {
+    pub(crate) rank: Rank,
+    /// How long ago it was due. A steady limit is charged as of then, or every late timer and round
+    /// trip would push all later turns back.
+    pub(crate) late: Micros,
+    /// Whether it leaves a claim if the bucket has no room.
+    pub(crate) claims: bool,
+    /// Whether a leaky limit that lets it pass reports the places in its queue.
+    pub(crate) shows_places: bool,
+}
+
+impl Turn {
+    /// For a call that has not waited yet.
+    pub(crate) const ON_ARRIVAL: Self =
+        Self { rank: UNRANKED, late: 0, claims: false, shows_places: false };
+
+    pub(crate) fn is_on_arrival(self) -> bool {
+        Self { shows_places: false, ..self } == Self::ON_ARRIVAL
+    }
 }
 
 impl Operation {
@@ -43,6 +74,7 @@ impl Operation {
         match self {
             Self::Take { cost } => Self::Forgo { cost, queues: false },
             Self::Queue { cost } => Self::Forgo { cost, queues: true },
+            Self::Turn { cost, .. } => Self::Estimate { cost },
             other => other,
         }
     }
@@ -56,7 +88,20 @@ impl Operation {
     /// Whether it charges the bucket if it passes.
     #[inline]
     pub(crate) fn charges(self) -> bool {
-        self.least_cost().is_some() && !matches!(self, Self::Estimate { .. } | Self::Forgo { .. })
+        use Operation::{Queue, Take, TakeUpTo, Turn};
+        matches!(self, Take { .. } | TakeUpTo { .. } | Turn { .. } | Queue { .. })
+    }
+
+    /// Whether a policy's ban starts if it hits a limit.
+    pub(crate) fn bans(self) -> bool {
+        use Operation::{Forgo, Queue, Take, TakeUpTo};
+        matches!(self, Take { .. } | TakeUpTo { .. } | Queue { .. } | Forgo { .. })
+    }
+
+    /// Whether it may leave more room than it found.
+    #[inline]
+    pub(crate) fn frees(self) -> bool {
+        matches!(self, Self::Add { .. } | Self::Refund { .. } | Self::Cancel { .. } | Self::Reset)
     }
 
     /// The cost that must fit, if this operation asks for a decision.
@@ -65,7 +110,8 @@ impl Operation {
         match self {
             Self::Estimate { cost }
             | Self::Take { cost }
-            | Self::Book { cost, .. }
+            | Self::Turn { cost, .. }
+            | Self::Wait { cost, .. }
             | Self::Queue { cost }
             | Self::Forgo { cost, .. } => Some(cost),
             Self::TakeUpTo { most } => Some(most.min(1)),

@@ -25,6 +25,13 @@ pub enum Refusal {
     StoreUnavailable,
 }
 
+impl Refusal {
+    /// Whether the call hit a limit, which starts a policy's ban.
+    pub(crate) fn is_over_limit(self) -> bool {
+        matches!(self, Self::Exhausted | Self::QueueFull)
+    }
+}
+
 /// Who answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -49,8 +56,8 @@ pub(crate) struct Outcome {
     pub(crate) at: Micros,
     /// When an allowed call may go ahead, or a refused one would pass.
     pub(crate) ready_at: Micros,
-    /// The last turn that was booked before this call.
-    pub(crate) previous_turn: Micros,
+    /// The end of the claims that the call may not pass, or 0.
+    pub(crate) claimed_until: Micros,
     pub(crate) remaining: u64,
     pub(crate) full_at: Micros,
     pub(crate) tightest: Option<Reading>,
@@ -86,7 +93,7 @@ impl Outcome {
             now,
             at: now,
             ready_at: now,
-            previous_turn: 0,
+            claimed_until: 0,
             remaining: 0,
             full_at: now,
             tightest: None,
@@ -101,13 +108,7 @@ impl Outcome {
 
     /// The operation that takes this charge back.
     pub(crate) fn cancellation(&self) -> Operation {
-        let (turn, previous) = (self.turn(), self.previous_turn);
-        Operation::Cancel { cost: self.taken, at: self.at, turn, previous }
-    }
-
-    /// The instant as of which an allowed call was charged.
-    pub(crate) fn turn(&self) -> Micros {
-        self.ready_at.max(self.at)
+        Operation::Cancel { cost: self.taken, at: self.at }
     }
 
     /// Amends the answer for a charge that is being taken back.

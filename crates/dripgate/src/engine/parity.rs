@@ -9,10 +9,12 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Operation, Outcome, Outcomes, Step, codec};
-use crate::store::{Call, RedisStore, Reply, Store, Write};
+use super::claim::{Rank, UNRANKED, rank_at};
+use super::{Operation, Outcome, Outcomes, Step, Turn, codec};
+use crate::clock::Clock;
+use crate::store::{Call, MemoryStore, RedisStore, Reply, Store, Write};
 use crate::time::{Micros, system_time};
-use crate::{Calendar, Key, Limit, MINUTE, ManualClock, Policy, RateLimiter, Result};
+use crate::{Calendar, Key, Limit, MINUTE, ManualClock, Policy, Result};
 
 const SCENARIOS: u64 = 300;
 const ROUNDS: usize = 40;
@@ -44,10 +46,11 @@ struct Round {
     calls: Vec<(Vec<OwnedStep>, Outcomes)>,
 }
 
-async fn call(limiter: &RateLimiter, steps: &[OwnedStep]) -> Outcomes {
+async fn call(store: &impl Store, clock: &ManualClock, steps: &[OwnedStep]) -> Outcomes {
     let steps =
         steps.iter().map(|(policy, key, operation)| Step { policy, key, operation: *operation });
-    limiter.run(&steps.collect::<Vec<_>>()).await.unwrap()
+    let (steps, clock) = (&steps.collect::<Vec<_>>(), &Clock::Manual(clock.clone()));
+    store.apply(Call { steps, clock }).await.unwrap().outcomes
 }
 
 struct Generator {
@@ -132,9 +135,18 @@ impl Generator {
             1 => Operation::TakeUpTo { most: cost.min(self.size) },
             2 | 5 => Operation::Queue { cost },
             6 => Operation::Forgo { cost, queues: self.rng.bool() },
-            3 | 4 => Operation::Book { cost, max_wait: self.rng.u64(..3 * self.period) },
+            3 | 4 | 7 => {
+                let late = if self.rng.bool() { 0 } else { self.rng.u64(..self.period) };
+                let turn =
+                    Turn { rank: self.rank(), late, claims: self.rng.bool(), shows_places: false };
+                Operation::Turn { cost, turn }
+            }
             _ => Operation::Take { cost },
         }
+    }
+
+    fn rank(&mut self) -> Rank {
+        if self.rng.u8(..4) == 0 { UNRANKED } else { rank_at(self.now) - self.rng.u64(..1000) }
     }
 
     fn steps(&mut self, policies: &[Policy; 2]) -> Vec<OwnedStep> {
@@ -148,13 +160,15 @@ impl Generator {
                 let recent = self.charges.len().saturating_sub(self.rng.usize(1..30));
                 let ((policy, key, _), paid) = self.charges.remove(recent);
                 let cost = self.rng.u64(..=paid.taken);
-                let refund = Operation::Refund { cost, at: paid.at, turn: paid.turn() };
+                let refund = Operation::Refund { cost, at: paid.at };
                 return vec![(
                     policy,
                     key,
                     if self.rng.bool() { refund } else { paid.cancellation() },
                 )];
             }
+            18 => Operation::Withdraw { rank: self.rank() },
+            19 => Operation::Repay { limit: self.rng.u8(..2), amount: self.cost() },
             12..18 => {
                 let operation = self.decision();
                 return policies.iter().map(|p| (p.clone(), key.clone(), operation)).collect();
@@ -175,7 +189,6 @@ impl Generator {
 
     async fn scenario(&mut self, reference: &Reference) -> Vec<Round> {
         let clock = ManualClock::new();
-        let limiter = RateLimiter::new(reference.clone()).with_clock(clock.clone());
         let versions = [self.versions("a"), self.versions("b")];
         let mut current = [0, 1].map(|policy| versions[policy][0].clone());
         let mut rounds = Vec::new();
@@ -185,7 +198,7 @@ impl Generator {
             let mut round = Round { now: self.now, calls: Vec::new() };
             let mut steps = self.steps(&current);
             for _ in 0..self.rng.usize(1..8) {
-                let outcomes = call(&limiter, &steps).await;
+                let outcomes = call(reference, &clock, &steps).await;
                 let paid = steps.iter().cloned().zip(outcomes.clone()).filter(|(_, o)| o.taken > 0);
                 self.charges.extend(paid);
                 round.calls.push((steps.clone(), outcomes));
@@ -202,15 +215,14 @@ impl Generator {
     }
 }
 
-async fn replay(limiter: RateLimiter, rounds: &[Round], batched: bool, label: &str) {
+async fn replay(store: &impl Store, rounds: &[Round], batched: bool, label: &str) {
     let clock = ManualClock::new();
-    let limiter = limiter.with_clock(clock.clone());
     for (number, round) in rounds.iter().enumerate() {
         clock.set(system_time(round.now));
         for calls in round.calls.chunks(if batched { usize::MAX } else { 1 }) {
-            let answers = join_all(calls.iter().map(|(steps, _)| call(&limiter, steps))).await;
+            let answers = join_all(calls.iter().map(|(steps, _)| call(store, &clock, steps))).await;
             for ((steps, expected), answer) in calls.iter().zip(answers) {
-                assert_eq!(answer, *expected, "{label}, round {number}: {steps:#?}");
+                assert_eq!(answer, *expected, "{label}, round {number}: {steps:?}");
             }
         }
     }
@@ -227,9 +239,9 @@ fn assert_same_state(redis: &testkit::Redis, reference: &Reference, label: &str)
     redis.run("FLUSHALL");
 }
 
-async fn connect(redis: &testkit::Redis) -> RateLimiter {
+async fn connect(redis: &testkit::Redis) -> RedisStore {
     let store = RedisStore::builder(&redis.url()).unwrap().deadline(MINUTE);
-    RateLimiter::new(store.connect().await.unwrap())
+    store.connect().await.unwrap()
 }
 
 #[tokio::test]
@@ -240,12 +252,12 @@ async fn rust_and_lua_agree_on_every_algorithm_and_operation() {
     for seed in 0..scenarios {
         let (mut generator, reference) = (Generator::new(seed), Reference::default());
         let rounds = generator.scenario(&reference).await;
-        replay(RateLimiter::in_memory(), &rounds, false, &format!("memory, seed {seed}")).await;
+        replay(&MemoryStore::new(), &rounds, false, &format!("memory, seed {seed}")).await;
         // A call that lacks a calendar's window is sent again, after the others of its batch.
         let keeps_order = !(generator.has_calendars && generator.steps_back);
         let batched = keeps_order && seed % 3 > 0;
         let label = &format!("Redis, seed {seed}, batched: {batched}");
-        replay(on_redis.clone(), &rounds, batched, label).await;
+        replay(&on_redis, &rounds, batched, label).await;
         assert_same_state(&redis, &reference, label);
     }
 }
@@ -265,7 +277,6 @@ async fn rust_and_lua_agree_on_long_logs() {
         let versions = [logs(300, 100), logs(150, 100), logs(300, 120)];
         let other = Policy::new("a", ["1000/s".parse().unwrap()]).unwrap();
         let (reference, clock) = (Reference::default(), ManualClock::new());
-        let limiter = RateLimiter::new(reference.clone()).with_clock(clock.clone());
         let mut rounds = Vec::new();
         for number in 0..1200 {
             generator.now += generator.rng.u64(..if number % 600 > 560 { 60_000 } else { 4000 });
@@ -278,15 +289,15 @@ async fn rust_and_lua_agree_on_long_logs() {
             {
                 continue;
             }
-            let outcomes = call(&limiter, &steps).await;
+            let outcomes = call(&reference, &clock, &steps).await;
             generator
                 .charges
                 .extend((outcomes[0].taken > 0).then(|| (steps[0].clone(), outcomes[0])));
             rounds.push(Round { now: generator.now, calls: vec![(steps, outcomes)] });
         }
         let label = &format!("long logs, seed {seed}");
-        replay(RateLimiter::in_memory(), &rounds, false, label).await;
-        replay(on_redis.clone(), &rounds, false, label).await;
+        replay(&MemoryStore::new(), &rounds, false, label).await;
+        replay(&on_redis, &rounds, false, label).await;
         assert_same_state(&redis, &reference, label);
     }
     assert!(redis.query::<String>("INFO commandstats").contains("cmdstat_setrange:calls="));

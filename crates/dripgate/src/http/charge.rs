@@ -6,7 +6,7 @@ use super::Outcome;
 use super::fields::Advert;
 use super::gate::Active;
 use crate::rules::Rule;
-use crate::{Decision, Key, Policy, Reservation, Result};
+use crate::{Buckets, Decision, Key, Policy, Reservation};
 
 pub(super) type Charges = SmallVec<[Charge; 1]>;
 
@@ -44,25 +44,32 @@ impl Charge {
         &active.states[self.rule].adverts[self.variant]
     }
 
-    /// Makes the charges, all or nothing, and adds to `holds` those that are not final.
-    pub(super) async fn ask(
-        active: &Active,
-        charges: &mut [&mut Self],
-        holds: &mut Vec<(usize, Reservation)>,
-    ) -> Result<Decision> {
-        let buckets = charges.iter().fold(active.limiter.buckets(), |buckets, charge| {
+    /// The charges' buckets, each at its rule's cost.
+    pub(super) fn buckets<'a>(active: &'a Active, charges: &[&mut Self]) -> Buckets<'a> {
+        charges.iter().fold(active.limiter.buckets(), |buckets, charge| {
             buckets.and(charge.policy(active), &charge.key).costing(active.rule(charge.rule).cost())
-        });
-        let reservation = buckets.queue(1).await?;
+        })
+    }
+
+    /// Gives each charge its decision, and returns the one over them all.
+    pub(super) fn decide(charges: &mut [&mut Self], reservation: &Reservation) -> Decision {
         for (charge, decision) in charges.iter_mut().zip(reservation.decisions()) {
             charge.decision = Some(decision);
         }
-        let decision = reservation.decision();
+        reservation.decision()
+    }
+
+    /// Adds to `holds` the charges that are not final until the response.
+    pub(super) fn hold(
+        active: &Active,
+        charges: &[&mut Self],
+        reservation: Reservation,
+        holds: &mut Vec<(usize, Reservation)>,
+    ) {
         let rules = charges.iter().map(|charge| charge.rule);
         let is_open = |rule: usize| active.rule(rule).needs_response();
-        if decision.allowed() && rules.clone().any(is_open) {
+        if reservation.allowed() && rules.clone().any(is_open) {
             holds.extend(rules.zip(reservation.split()).filter(|(rule, _)| is_open(*rule)));
         }
-        Ok(decision)
     }
 }

@@ -156,9 +156,22 @@ impl Gate {
     /// Charges a request to every rule that applies to it, or to none.
     ///
     /// This never sleeps. An allowed request may still have to [wait for its
-    /// turn](Verdict::wait_for_turn).
+    /// turn](Verdict::wait_or_reject), and is then charged at its turn.
     pub fn check(&self, request: &Request<'_>) -> impl Future<Output = Verdict> + Send + use<> {
-        let mut verdict = self.begin();
+        Self::judge(self.begin(), request)
+    }
+
+    /// As [`check`](Self::check), for a request that is not served, such as one from a log. Nobody
+    /// waits for it, so a queue charges it at once and holds its place until its turn.
+    pub fn rehearse(&self, request: &Request<'_>) -> impl Future<Output = Verdict> + Send + use<> {
+        Self::judge(self.begin().rehearsed(), request)
+    }
+
+    #[inline]
+    fn judge(
+        mut verdict: Verdict,
+        request: &Request<'_>,
+    ) -> impl Future<Output = Verdict> + Send + use<> {
         verdict.plan(request);
         async move {
             verdict.decide().await;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use arc_swap::Guard;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response};
 use smallvec::SmallVec;
@@ -15,15 +16,15 @@ use super::fields::{Fields, whole_seconds};
 use super::gate::Active;
 use super::{Grpc, Headers, Outcome, Reason, Rejection, Request, grpc, telemetry};
 use crate::engine::{Operation, Step};
+use crate::limiter::{Patience, Place};
 use crate::rules::Rule;
-use crate::time::{Micros, micros};
 use crate::{Decision, Key, Reservation, Result};
 
 /// The gate's answer to a request. Dropping it keeps the charges as they are.
 ///
-/// Send its [`response`](Self::response) if it has one. Otherwise
-/// [`wait_for_turn`](Self::wait_for_turn), serve the request, [`finish`](Self::finish) with the
-/// result, and [`write_headers`](Self::write_headers).
+/// First [`wait_or_reject`](Self::wait_or_reject), and send its [`response`](Self::response) if it
+/// has one. Otherwise serve the request, [`finish`](Self::finish) with the result, and
+/// [`write_headers`](Self::write_headers).
 #[must_use = "a request that was rejected must not go ahead"]
 pub struct Verdict {
     // A guard spares all threads a shared count. When a thread has many, the rest become counts.
@@ -32,8 +33,10 @@ pub struct Verdict {
     rejection: Option<Rejection>,
     /// The decision over the enforced rules, where there are several.
     combined: Option<Box<Decision>>,
-    /// When the request's turn in a queue comes, on this process's clock.
-    turn: Option<Micros>,
+    /// The enforced rules' reservation, while the request waits in a queue.
+    queued: Option<Box<Reservation>>,
+    /// Nobody waits for the request, so a queue charges it at once.
+    is_rehearsal: bool,
     /// Reservations that await the response, each with its rule's position.
     holds: Vec<(usize, Reservation)>,
 }
@@ -54,7 +57,12 @@ impl Verdict {
     #[inline]
     pub(super) fn new(active: Guard<Arc<Active>>) -> Self {
         let (charges, holds) = (Charges::new(), Vec::new());
-        Self { active, charges, rejection: None, combined: None, turn: None, holds }
+        let (rejection, combined, queued) = (None, None, None);
+        Self { active, charges, rejection, combined, queued, is_rehearsal: false, holds }
+    }
+
+    pub(super) fn rehearsed(self) -> Self {
+        Self { is_rehearsal: true, ..self }
     }
 
     /// Whether an adapter has any need to ask who the caller is.
@@ -109,18 +117,28 @@ impl Verdict {
     }
 
     async fn ask_all(&mut self) -> Result<()> {
-        let Self { active, charges, combined, turn, holds, .. } = self;
+        let Self { active, charges, combined, queued, holds, is_rehearsal, .. } = self;
         let mut enforced: SmallVec<[_; 4]> = charges.iter_mut().filter(|c| !c.is_shadow).collect();
-        let decision = Charge::ask(active, &mut enforced, holds).await?;
-        let is_allowed = decision.allowed();
-        let delay = Some(decision.delay()).filter(|delay| !delay.is_zero());
-        *turn = delay.map(|delay| active.limiter.clock().now() + micros(delay));
+        let buckets = Charge::buckets(active, &enforced);
+        let reservation =
+            if *is_rehearsal { buckets.rehearse(1).await? } else { buckets.queue(1).await? };
+        let (decision, is_allowed) =
+            (Charge::decide(&mut enforced, &reservation), reservation.allowed());
         *combined = (enforced.len() > 1).then(|| Box::new(decision));
+        match reservation.place {
+            Some(_) => *queued = Some(Box::new(reservation)),
+            None => Charge::hold(active, &enforced, reservation, holds),
+        }
         drop(enforced);
         // Each is asked alone, so that it can keep no other from being charged.
         for shadow in charges.iter_mut().filter(|charge| charge.is_shadow && is_allowed) {
-            if let Err(error) = Charge::ask(active, &mut [shadow], holds).await {
-                telemetry::report_lost(&error);
+            let shadow = &mut [shadow];
+            match Charge::buckets(active, shadow).rehearse(1).await {
+                Ok(reservation) => {
+                    let _ = Charge::decide(shadow, &reservation);
+                    Charge::hold(active, shadow, reservation, holds);
+                }
+                Err(error) => telemetry::report_lost(&error),
             }
         }
         Ok(())
@@ -178,25 +196,64 @@ impl Verdict {
         })
     }
 
-    /// How far off the request's turn was when it was booked in a leaky bucket's queue.
+    /// The least that the request has to wait in a leaky bucket's queue, as of its arrival.
     #[inline]
     pub fn delay(&self) -> Duration {
         self.decision().map_or(Duration::ZERO, Decision::delay)
     }
 
-    /// Sleeps until the request's turn, if it has to wait for one.
+    /// Waits for the request's turn, if it is in a queue, and charges it then. Dropping the verdict
+    /// meanwhile gives its place up.
     ///
-    /// A request that is dropped meanwhile keeps its charges, so hanging up gains a caller nothing.
+    /// The request is rejected after all if a ban has begun by then, if the store fails and a rule
+    /// denies requests meanwhile, or if another limit has run out for longer than the queue's period.
+    #[inline]
+    pub async fn wait_or_reject(&mut self) {
+        if self.queued.is_some() {
+            let policies = self.charges.iter().map(|charge| charge.policy(&self.active));
+            let longest = policies.map(|policy| policy.queue_period()).max().unwrap_or(0);
+            Box::pin(self.take_turn(Patience::Pause(longest))).await;
+        }
+    }
+
+    /// As [`wait_or_reject`](Self::wait_or_reject), but it waits for as long as any limit asks, and
+    /// returns only once the request has paid.
     pub async fn wait_for_turn(&self) {
-        if let Some(turn) = self.turn {
-            self.active.limiter.clock().sleep_until(turn).await;
+        if let Some(place) = self.queued.as_ref().and_then(|queued| queued.place.as_ref()) {
+            // Only impatience ends a wait in an error.
+            let _ = place.wait(Patience::Never).await;
+        }
+    }
+
+    async fn take_turn(&mut self, patience: Patience) {
+        let Some(mut reservation) = self.queued.take() else { return };
+        // Whoever drops this future and goes on must not find the request allowed.
+        self.rejection = Some(Rejection::new(Reason::Exhausted));
+        if let Err(error) = reservation.wait(patience).await {
+            return self.reject(Reason::StoreUnavailable, Some(&error));
+        }
+        let mut enforced: SmallVec<[_; 4]> =
+            self.charges.iter_mut().filter(|c| !c.is_shadow).collect();
+        let decision = Charge::decide(&mut enforced, &reservation);
+        Charge::hold(&self.active, &enforced, *reservation, &mut self.holds);
+        self.rejection = Rejection::of(&decision);
+        self.combined = (enforced.len() > 1).then(|| Box::new(decision));
+        for charge in enforced.iter_mut().filter(|_| self.rejection.is_some()) {
+            let Some(refusal) = charge.decision.as_ref().filter(|it| !it.allowed()) else {
+                continue;
+            };
+            charge.outcome = Outcome::of(refusal, false);
+            let (name, state) =
+                (self.active.rule(charge.rule).name(), &self.active.states[charge.rule]);
+            state.instruments.count(name, &charge.key, charge.outcome, Some(refusal));
         }
     }
 
     /// Whether [`finish`](Self::finish) has anything to do.
     #[inline]
     pub fn needs_response(&self) -> bool {
-        !self.holds.is_empty()
+        let is_open = |charge: &Charge| self.active.rule(charge.rule).needs_response();
+        !self.holds.is_empty() || (self.queued.is_some() && self.charges.iter().any(is_open))
     }
 
     /// Applies `refund_on` and `cost_header` to the response that the request got.
@@ -207,6 +264,9 @@ impl Verdict {
         status: u16,
         headers: &H,
     ) -> impl Future<Output = ()> + Send + use<H> {
+        if self.queued.as_ref().is_some_and(|it| it.place.as_ref().is_some_and(Place::is_over)) {
+            self.take_turn(Patience::Never).now_or_never();
+        }
         let headers: &dyn Headers = headers;
         let correct = |(rule, hold): (usize, Reservation)| {
             let rule = self.active.rule(rule);

@@ -1,4 +1,4 @@
-//! Addresses as keys. A key is the address's usual text.
+//! Addresses as keys. A key is the usual text of the address that stands for the client.
 
 use std::io::{Cursor, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -38,14 +38,42 @@ impl From<Ipv4Addr> for Key {
     }
 }
 
-impl From<Ipv6Addr> for Key {
-    fn from(address: Ipv6Addr) -> Self {
-        if let Some(address) = address.to_ipv4_mapped() {
-            return address.into();
-        }
+/// An IPv6 subscriber owns at least a whole prefix of this length.
+pub(crate) const IPV6_PREFIX: u8 = 64;
+
+impl Key {
+    /// The key of this one address. `Key::from` gives that of an IPv6 address's whole /64.
+    #[inline]
+    pub fn exact_address(address: impl Into<IpAddr>) -> Self {
+        let address = match address.into().to_canonical() {
+            IpAddr::V4(address) => return address.into(),
+            IpAddr::V6(address) => address,
+        };
         let mut text = Cursor::new([0; 39]);
         write!(text, "{address}").expect("an address has at most 39 characters");
         Self::from_bytes(&text.get_ref()[..text.position() as usize])
+    }
+
+    /// The key of the client at this address, who owns every IPv6 address with the same prefix.
+    #[inline]
+    pub(crate) fn client(address: IpAddr, ipv6_prefix: u8) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(address) => address.into(),
+            // A NAT64 translator puts the whole IPv4 internet inside one prefix.
+            IpAddr::V6(address) if address.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
+                Ipv4Addr::from(address.to_bits() as u32).into()
+            }
+            IpAddr::V6(address) => {
+                let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
+                Self::exact_address(Ipv6Addr::from(address.to_bits() & !host_bits))
+            }
+        }
+    }
+}
+
+impl From<Ipv6Addr> for Key {
+    fn from(address: Ipv6Addr) -> Self {
+        Self::client(address.into(), IPV6_PREFIX)
     }
 }
 

@@ -1,4 +1,4 @@
-mod address;
+pub(crate) mod address;
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -13,6 +13,9 @@ use smallvec::SmallVec;
 /// write it. Parts never run together: `("a:b", "c")` and `("a", "b:c")` are different keys. A part
 /// of more than 128 bytes is replaced by its digest. On a Redis Cluster, keys with the same first
 /// part share a slot.
+///
+/// An IPv6 address stands for its whole /64, since one subscriber owns all of it:
+/// `2001:db8::7` is the key `"2001:db8::"`. [`exact_address`](Self::exact_address) keeps every bit.
 ///
 /// `Display` escapes the key, so it is safe in a log or on a terminal.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -271,13 +274,24 @@ mod tests {
             assert_eq!(Key::from(address), Key::from(address.to_ipv6_mapped()));
         }
         for text in ["::", "::1", "2001:db8::", "2001:db8:0:1:0:ab:cdef:0", "1::2:0:0:3"] {
-            assert_eq!(Key::from(text.parse::<IpAddr>().unwrap()), Key::from(text));
+            assert_eq!(Key::exact_address(text.parse::<IpAddr>().unwrap()), Key::from(text));
         }
         for length in 0..=20 {
             let text = &"abcdefghij\0lmnopqrstu"[..length];
             assert_eq!(Key::from(text).as_bytes(), text.as_bytes());
         }
         assert_eq!(Key::from(-42), Key::from("-42"));
+    }
+
+    #[test]
+    fn an_ipv6_address_stands_for_its_subscriber() {
+        for (address, key) in [
+            ("2001:db8:1:2:3:4:5:6", "2001:db8:1:2::"),
+            ("2001:db8:1:3::1", "2001:db8:1:3::"),
+            ("64:ff9b::192.0.2.7", "192.0.2.7"),
+        ] {
+            assert_eq!(Key::from(address.parse::<IpAddr>().unwrap()), Key::from(key));
+        }
     }
 
     #[test]

@@ -1,19 +1,29 @@
-mod first_pass;
+mod health;
+mod last_known;
 mod outage;
 mod remote;
+mod repay;
+mod waiting;
 
 use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Waker};
 
-pub use self::outage::Health;
-use self::remote::Remote;
+use smallvec::SmallVec;
+
+pub use self::health::Health;
+use self::last_known::FloodRule;
+use self::remote::{Remote, Settings};
+use self::waiting::Waiting;
+pub(crate) use self::waiting::{Patience, Place};
 use crate::bucket::Bucket;
 use crate::buckets::Buckets;
 use crate::clock::{Clock, ManualClock};
 use crate::decision::Decision;
-use crate::engine::{Outcome, Outcomes, Step};
+use crate::engine::{self, Demand, Outcome, Outcomes, Source, Step};
+#[cfg(feature = "redis")]
+use crate::error::Error;
 use crate::error::Result;
 use crate::key::Key;
 use crate::limit::Limit;
@@ -39,6 +49,7 @@ pub struct RateLimiter(Arc<Shared>);
 struct Shared {
     backend: Backend,
     clock: Clock,
+    waiting: Waiting,
 }
 
 #[derive(Clone)]
@@ -55,7 +66,11 @@ impl RateLimiter {
             Some(memory) => Backend::Memory(memory.clone()),
             None => Backend::Remote(Remote::new(store)),
         };
-        Self(Arc::new(Shared { backend, clock: Clock::Monotonic }))
+        Self::on(backend, Clock::Monotonic)
+    }
+
+    fn on(backend: Backend, clock: Clock) -> Self {
+        Self(Arc::new(Shared { backend, clock, waiting: Waiting::new() }))
     }
 
     /// A limiter for this process alone.
@@ -84,18 +99,23 @@ impl RateLimiter {
         runtime::block_on(Self::connect(url))
     }
 
-    /// A limiter on the Redis that `REDIS_URL` names, or in memory if that is unset or empty.
-    /// It logs which.
+    /// A limiter on the Redis that `REDIS_URL` names, or in memory if that is unset. It logs which.
     ///
     /// # Errors
     ///
-    /// As [`connect`](Self::connect). It never falls back to memory when `REDIS_URL` is set.
+    /// As [`connect`](Self::connect). It never falls back to memory when `REDIS_URL` is set, so an
+    /// empty one is an error too.
     #[cfg(feature = "redis")]
     pub async fn from_env() -> Result<Self> {
-        let url = std::env::var_os("REDIS_URL").unwrap_or_default();
-        if url.is_empty() {
+        let Some(url) = std::env::var_os("REDIS_URL") else {
             tracing::info!("REDIS_URL is not set, so limits are kept in this process's memory");
             return Ok(Self::in_memory());
+        };
+        if url.to_string_lossy().trim().is_empty() {
+            return Err(Error::invalid(
+                "REDIS_URL is set but empty; give it a URL, or unset it to keep limits in this \
+                 process's memory",
+            ));
         }
         let store = RedisStore::builder(&url.to_string_lossy())?.connect().await?;
         tracing::info!("limits are shared through {store}");
@@ -116,23 +136,42 @@ impl RateLimiter {
     #[must_use]
     pub fn with_clock(self, clock: ManualClock) -> Self {
         let clock = Clock::Manual(clock);
-        if let Backend::Memory(memory) = &self.0.backend {
-            memory.follow(&clock);
-        }
-        Self(Arc::new(Shared { backend: self.0.backend.clone(), clock }))
+        let backend = match &self.0.backend {
+            Backend::Memory(memory) => {
+                memory.follow(&clock);
+                Backend::Memory(memory.clone())
+            }
+            Backend::Remote(remote) => Backend::Remote(remote.with(remote.settings, clock.clone())),
+        };
+        Self::on(backend, clock)
     }
 
-    /// Keeps a flood of refused calls off the store.
+    /// Keeps more of a flood off the store.
     ///
-    /// The limiter remembers a refusal until its retry time, for at most a second, and refuses calls
-    /// of that cost or more by itself. It never admits anything. Tokens given back through this
-    /// limiter count at once, and those given through another within that second. For a higher cost
-    /// than the remembered one, `retry_after` may be too short.
+    /// Any limiter refuses a flooded bucket's calls from the state that the store last reported, and
+    /// asks again every 100 ms. This one does so from the first refusal, and asks every second. It
+    /// never admits anything. Tokens given back through this limiter count at once, and those given
+    /// through another within that second.
     #[must_use]
     pub fn with_local_first_pass(self) -> Self {
-        let Backend::Remote(remote) = &self.0.backend else { return self };
-        let backend = Backend::Remote(remote.clone().with_first_pass());
-        Self(Arc::new(Shared { backend, clock: self.0.clock.clone() }))
+        self.with_settings(|settings| Settings { flood_rule: FloodRule::FIRST_PASS, ..settings })
+    }
+
+    /// Remembers the last-known state of up to `max_buckets`, for outages and floods, in place of a
+    /// million. A limiter in memory has [its store's cap](MemoryStore::with_max_buckets) instead.
+    #[must_use]
+    pub fn with_max_known_buckets(self, max_buckets: usize) -> Self {
+        self.with_settings(|settings| Settings { max_buckets, ..settings })
+    }
+
+    fn with_settings(self, change: impl FnOnce(Settings) -> Settings) -> Self {
+        let (Backend::Remote(remote), clock) = (&self.0.backend, &self.0.clock) else {
+            return self;
+        };
+        Self::on(
+            Backend::Remote(remote.with(change(remote.settings), clock.clone())),
+            clock.clone(),
+        )
     }
 
     /// A handle on the bucket of one policy and one key. It costs nothing until it is used.
@@ -160,7 +199,7 @@ impl RateLimiter {
     ///
     /// # Errors
     ///
-    /// If it does not, or if any of its shards is down.
+    /// If it does not, or if any of its shards is down or full.
     pub async fn check(&self) -> Result<()> {
         if let Backend::Remote(remote) = &self.0.backend {
             remote.check_shards()?;
@@ -173,22 +212,30 @@ impl RateLimiter {
         &self.0.clock
     }
 
-    /// Whether a call that books no turn is over by the end of its first poll.
+    /// Whether a call that does not wait for a turn is over by the end of its first poll.
     pub(crate) fn answers_at_once(&self) -> bool {
         matches!(self.0.backend, Backend::Memory(_))
     }
 
     /// Applies the steps, all or nothing, and gives one outcome for each.
     pub(crate) async fn run(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
-        match &self.0.backend {
-            _ if steps.is_empty() => Ok(Outcomes::new()),
-            Backend::Memory(memory) => Ok(memory.apply_all(steps, &self.0.clock)),
-            Backend::Remote(remote) => match remote.recall(steps, &self.0.clock) {
-                Some(refusal) => Ok(refusal),
+        let mut outcomes = match &self.0.backend {
+            _ if steps.is_empty() => Outcomes::new(),
+            Backend::Memory(memory) => memory.apply_all(steps, &self.0.clock),
+            Backend::Remote(remote) => match remote.known.refuse(steps, self.0.clock.now()) {
+                Some(refusal) => refusal,
                 // Boxed, so that calls in memory do not carry so large a future.
-                None => Box::pin(remote.run(steps, &self.0.clock)).await,
+                None => Box::pin(remote.run(steps)).await?,
             },
+        };
+        for (step, outcome) in steps.iter().zip(&mut outcomes) {
+            if outcome.claimed_until > 0 {
+                self.count_waiters(step, outcome);
+            } else if step.operation.frees() {
+                self.wake_waiters(step);
+            }
         }
+        Ok(outcomes)
     }
 
     pub(crate) async fn run_one(&self, step: Step<'_>) -> Result<Outcome> {
@@ -199,7 +246,13 @@ impl RateLimiter {
     #[inline(always)]
     pub(crate) fn run_at_once(&self, step: Step<'_>) -> Option<Outcome> {
         let Backend::Memory(memory) = &self.0.backend else { return None };
-        Some(memory.apply_one(step, &self.0.clock))
+        let mut outcome = memory.apply_one(step, &self.0.clock);
+        if outcome.claimed_until > 0 {
+            let mut behind_waiters = outcome;
+            self.count_waiters(&step, &mut behind_waiters);
+            outcome.ready_at = behind_waiters.ready_at;
+        }
+        Some(outcome)
     }
 
     #[inline(always)]
@@ -214,16 +267,46 @@ impl RateLimiter {
     pub(crate) fn run_locally(&self, step: Step<'_>) -> Outcome {
         match &self.0.backend {
             Backend::Memory(memory) => memory.apply_all(&[step], &self.0.clock)[0],
-            Backend::Remote(remote) => remote.run_locally(&[step], &self.0.clock)[0],
+            Backend::Remote(remote) => remote.run_locally(&[step], false)[0],
         }
     }
 
-    /// Makes calls without waiting for the store, for a caller that is being dropped.
+    /// Corrects earlier charges, each where it was made.
+    pub(crate) async fn correct(
+        &self,
+        corrections: impl IntoIterator<Item = (Step<'_>, Source)>,
+    ) -> Result<()> {
+        let mut steps = SmallVec::<[_; 2]>::new();
+        for (step, source) in corrections {
+            match source {
+                Source::Store => steps.push(step),
+                Source::Local => {
+                    self.run_locally(step);
+                    self.wake_waiters(&step);
+                }
+                Source::Blanket => {}
+            }
+        }
+        self.run(&steps).await.map(drop)
+    }
+
+    /// What would become of a call that goes after the waiters `ahead`, by what this process knows.
+    fn forecast(&self, step: &Step<'_>, ahead: Demand) -> Outcome {
+        let now = self.0.clock.now();
+        match &self.0.backend {
+            Backend::Memory(memory) => memory.read(step, |ledger| {
+                engine::forecast(ledger, step.policy, step.operation, ahead, now)
+            }),
+            Backend::Remote(remote) => remote.known.forecast(step, ahead, now),
+        }
+    }
+
+    /// Makes calls that go on whatever becomes of the caller and of its runtime.
     pub(crate) fn detach(&self, calls: impl Future<Output = ()> + Send + 'static) {
         if self.answers_at_once() {
             self.block_on(calls);
         } else {
-            drop(runtime::spawn(calls));
+            drop(runtime::background().spawn(calls));
         }
     }
 

@@ -1,18 +1,20 @@
 //! Calls to a store that can be slow, down or sharded.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
 use smallvec::smallvec;
-use tokio::time::Instant;
 
-use super::first_pass::FirstPass;
-use super::outage::{Health, Outage};
-use crate::clock::Clock;
+use super::health::{Health, Outages};
+use super::last_known::{FloodRule, LastKnown};
+use super::repay::Debts;
+use crate::clock::{Clock, RoundTrip};
 use crate::engine::{Outcome, Outcomes, Source, Step};
 use crate::error::{Error, Result};
-use crate::runtime;
+use crate::runtime::{self, Deadline};
+use crate::store::memory::DEFAULT_MAX_BUCKETS;
 use crate::store::{Call, Reply, Store};
 use crate::time::DAY;
 
@@ -33,89 +35,117 @@ impl<S: Store> AnyStore for S {
 }
 
 #[derive(Clone)]
-pub(super) struct Remote {
+pub(super) struct Remote(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
     store: Arc<dyn AnyStore>,
     patience: Duration,
-    outage: Arc<Outage>,
-    first_pass: Option<Arc<FirstPass>>,
+    outages: Arc<Outages>,
+    pub(super) settings: Settings,
+    pub(super) clock: Clock,
+    pub(super) known: Arc<LastKnown>,
+    pub(super) debts: Debts,
+}
+
+/// How the last-known state is kept.
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    pub(super) max_buckets: usize,
+    pub(super) flood_rule: FloodRule,
+}
+
+impl Deref for Remote {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
 }
 
 impl Remote {
     pub(super) fn new(store: impl Store) -> Self {
+        let settings = Settings { max_buckets: DEFAULT_MAX_BUCKETS, flood_rule: FloodRule::USUAL };
         let patience = store.deadline().min(DAY);
-        Self { store: Arc::new(store), patience, outage: Arc::default(), first_pass: None }
+        Self::on(Arc::new(store), patience, Arc::default(), settings, Clock::Monotonic)
     }
 
-    pub(super) fn with_first_pass(self) -> Self {
-        Self { first_pass: Some(Arc::default()), ..self }
+    /// The same store, with nothing known of its buckets yet.
+    pub(super) fn with(&self, settings: Settings, clock: Clock) -> Self {
+        Self::on(self.store.clone(), self.patience, self.outages.clone(), settings, clock)
+    }
+
+    fn on(
+        store: Arc<dyn AnyStore>,
+        patience: Duration,
+        outages: Arc<Outages>,
+        settings: Settings,
+        clock: Clock,
+    ) -> Self {
+        let known = Arc::new(LastKnown::new(settings.max_buckets, settings.flood_rule, &clock));
+        let debts = Debts::default();
+        Self(Arc::new(Shared { store, patience, outages, settings, clock, known, debts }))
     }
 
     pub(super) fn health(&self) -> Health {
-        self.outage.health()
+        Health { evictions: self.known.evictions(), ..self.outages.health() }
     }
 
     pub(super) fn check_shards(&self) -> Result<()> {
-        self.store.check_shards().inspect_err(|error| self.outage.note_failure(error))
+        self.store.check_shards().inspect_err(|error| self.outages.note_failure(error))
     }
 
-    pub(super) fn run_locally(&self, steps: &[Step<'_>], clock: &Clock) -> Outcomes {
-        self.outage.run_locally(steps, clock)
+    pub(super) fn deadline(&self) -> Deadline {
+        Deadline::new(self.patience)
     }
 
-    /// The refusal that the local first pass remembers for one of the steps, if any.
-    #[inline]
-    pub(super) fn recall(&self, steps: &[Step<'_>], clock: &Clock) -> Option<Outcomes> {
-        self.first_pass.as_ref()?.recall(steps, clock.now())
-    }
-
-    pub(super) async fn run(&self, steps: &[Step<'_>], clock: &Clock) -> Result<Outcomes> {
-        let departure = self.first_pass.as_ref().map(|pass| (pass, pass.begin(clock.now())));
-        let deadline = Instant::now() + self.patience;
-        let result = match self.together(steps, clock, deadline).await {
+    pub(super) async fn run(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
+        let mut deadline = self.deadline();
+        match self.together(steps, &mut deadline).await {
             Err(error) if error.is_scattered() => {
-                Box::pin(self.one_by_one(steps, clock, deadline)).await
+                Box::pin(self.one_by_one(steps, &mut deadline)).await
             }
             result => result,
-        };
-        if let Some((pass, departure)) = departure {
-            pass.learn(departure, steps, result.as_deref().unwrap_or_default());
         }
-        result
     }
 
     /// One atomic call, decided by the policies' fallbacks if the store cannot.
-    async fn together(
-        &self,
-        steps: &[Step<'_>],
-        clock: &Clock,
-        deadline: Instant,
-    ) -> Result<Outcomes> {
-        self.outage.mirror(steps, clock);
-        let reply = runtime::before(deadline, self.store.apply(Call { steps, clock })).await;
-        let late = || Error::unavailable(format!("the store took over {:?}", self.patience));
-        match reply.unwrap_or_else(|| Err(late())) {
-            Ok(Reply(outcomes)) => {
-                self.outage.note_success();
-                Ok(outcomes)
-            }
-            Err(error) if error.is_unavailable() => {
-                self.outage.note_failure(&error);
-                self.outage.decide(steps, clock).ok_or(error)
-            }
-            Err(error) => Err(error),
+    async fn together(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> Result<Outcomes> {
+        if self.debts.may_exist() {
+            Box::pin(self.repay(steps, deadline)).await;
         }
+        let late = || Error::unavailable(format!("the store took over {:?}", self.patience));
+        let answer = match deadline.has_passed() {
+            true => Err(late().unapplied()),
+            false => deadline.wait_for(self.ask_store(steps)).await.unwrap_or_else(|| Err(late())),
+        };
+        match answer {
+            Err(error) if error.is_unavailable() => {
+                self.outages.note_failure(&error);
+                self.fall_back(steps, &error).ok_or(error)
+            }
+            answer => answer,
+        }
+    }
+
+    /// Calls the store, and remembers what it says of the buckets.
+    pub(super) async fn ask_store(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
+        let (clock, sent) = (&self.clock, self.clock.now());
+        let Reply { outcomes, snapshots } = self.store.apply(Call { steps, clock }).await?;
+        self.outages.note_success(|| self.store.check_shards().is_ok());
+        let (trip, was_refused) = (RoundTrip::since(sent, clock), is_refused(&outcomes));
+        for ((step, outcome), snapshot) in steps.iter().zip(&outcomes).zip(snapshots) {
+            if let Some(snapshot) = snapshot {
+                self.known.remember(step, outcome, snapshot, was_refused, trip);
+            }
+        }
+        Ok(outcomes)
     }
 
     /// All or nothing over buckets that the store cannot change in one step.
     ///
     /// The most widely shared bucket pays last, so a caller who is over its own limit never touches
     /// it. After a refusal, those that paid are refunded and the rest are charged nothing.
-    async fn one_by_one(
-        &self,
-        steps: &[Step<'_>],
-        clock: &Clock,
-        deadline: Instant,
-    ) -> Result<Outcomes> {
+    async fn one_by_one(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> Result<Outcomes> {
         let mut order: Vec<_> = (0..steps.len()).collect();
         order.sort_by_key(|&index| breadth(&steps[index]));
         let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
@@ -125,7 +155,7 @@ impl Remote {
             if is_refused(&outcomes) {
                 step.operation = step.operation.forgone();
             }
-            match self.together(&[step], clock, deadline).await {
+            match self.together(&[step], deadline).await {
                 Ok(answer) => {
                     outcomes[index] = answer[0];
                     paid[index] = step.operation.charges() && answer[0].refusal.is_none();
@@ -140,28 +170,27 @@ impl Remote {
         }
         if failure.is_some() || is_refused(&outcomes) {
             let charges = steps.iter().zip(&mut outcomes).zip(paid).filter(|(_, paid)| *paid);
-            let undo = |((step, outcome), _)| self.undo(step, outcome, clock, deadline);
+            let undo = |((step, outcome), _)| self.undo(step, outcome, *deadline);
             join_all(charges.map(undo)).await;
         }
         failure.map_or(Ok(outcomes), Err)
     }
 
-    async fn undo(&self, step: &Step<'_>, outcome: &mut Outcome, clock: &Clock, deadline: Instant) {
+    async fn undo(&self, step: &Step<'_>, outcome: &mut Outcome, mut deadline: Deadline) {
         let operation = outcome.cancellation();
         outcome.uncharge(step.policy);
         match outcome.source {
             Source::Store => {}
-            Source::Local => return drop(self.run_locally(&[Step { operation, ..*step }], clock)),
+            Source::Local => return drop(self.run_locally(&[Step { operation, ..*step }], false)),
             Source::Blanket => return,
         }
         // On a task of its own, the refund outlives a caller who is out of time.
-        let (remote, clock) = (self.clone(), clock.clone());
-        let (policy, key) = (step.policy.clone(), step.key.clone());
+        let (remote, policy, key) = (self.clone(), step.policy.clone(), step.key.clone());
         let refund = runtime::spawn(async move {
             let step = Step { policy: &policy, key: &key, operation };
-            let _ = remote.together(&[step], &clock, Instant::now() + remote.patience).await;
+            let _ = remote.together(&[step], &mut remote.deadline()).await;
         });
-        runtime::before(deadline, refund).await;
+        deadline.wait_for(refund).await;
     }
 }
 

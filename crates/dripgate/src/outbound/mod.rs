@@ -12,7 +12,6 @@ mod reqwest;
 #[cfg(feature = "tower-client")]
 mod tower;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -22,7 +21,7 @@ use http::{HeaderMap, Method, StatusCode};
 
 #[cfg(feature = "tower-client")]
 pub use self::tower::Paced;
-use crate::time::{DAY, MINUTE, micros};
+use crate::time::{DAY, MINUTE};
 use crate::{Bucket, Decision, Error, Key, Policy, RateLimiter, Refusal};
 
 /// A far side cannot silence a bucket for longer than this.
@@ -69,7 +68,7 @@ impl Pacer {
         Self { limiter, policy, max_wait: MINUTE, key }
     }
 
-    /// The longest that a request waits. One that would wait longer fails at once with [`NotSent`].
+    /// The longest that a request waits. One that would wait longer fails with [`NotSent`].
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
     }
@@ -88,23 +87,9 @@ impl Pacer {
 }
 
 async fn wait_for_turn(bucket: &Bucket<'_>, max_wait: Duration) -> Result<(), NotSent> {
-    let clock = bucket.limiter.clock();
-    let gives_up_at = clock.now() + micros(max_wait);
-    let mut bucket = Cow::Borrowed(bucket);
-    loop {
-        let patience = Duration::from_micros(gives_up_at.saturating_sub(clock.now()));
-        let decision = bucket.consume(1, patience).await.map_err(NotSent::Failed)?;
-        if !decision.allowed() {
-            return Err(NotSent::Refused(Box::new(decision)));
-        }
-        // A hold-off may have begun while this request slept.
-        let is_held = !decision.delay().is_zero()
-            && bucket.estimate(0).await.is_ok_and(|now| now.refusal() == Some(Refusal::Banned));
-        if !is_held {
-            return Ok(());
-        }
-        // It needs a new turn, but has paid the slower limits, such as a daily budget.
-        bucket = Cow::Owned(bucket.quickest_limit().map_err(NotSent::Failed)?);
+    match bucket.consume(1, max_wait).await.map_err(NotSent::Failed)? {
+        decision if decision.allowed() => Ok(()),
+        refusal => Err(NotSent::Refused(Box::new(refusal))),
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
     HeaderStyle, KeyPart, Result, Rule, RuleBuilder, Rules, RulesError, parse_header_name,
 };
 
-pub(super) const DEFAULT_IPV6_PREFIX: u8 = 64;
+pub(super) const DEFAULT_IPV6_PREFIX: u8 = crate::key::address::IPV6_PREFIX;
 const MAX_TIERS: usize = 256;
 /// Each override gets a policy for each tier, so a small file could otherwise fill the memory.
 const MAX_OVERRIDE_POLICIES: usize = 500_000;

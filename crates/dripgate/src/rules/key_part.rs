@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use super::spelling::{INNER_SLASH, fold, may_be_trimmed};
-use super::{Result, RulesError, network, parse_header_name};
+use super::{Result, RulesError, parse_header_name};
 use crate::Key;
 
 /// A field or a capture with one of these in its name is taken to be a credential.
@@ -119,7 +119,7 @@ impl KeyRecipe {
 
     #[inline]
     fn address(&self, ip: IpAddr) -> Key {
-        network::group(ip, self.ipv6_prefix).into()
+        Key::client(ip, self.ipv6_prefix)
     }
 
     /// Joins the parts that `find` gives. The client's address stands in for any that is missing.

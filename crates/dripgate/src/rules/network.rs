@@ -55,19 +55,3 @@ fn canonical(network: IpNet) -> IpNet {
         _ => network,
     }
 }
-
-/// The address that stands for a client: an IPv6 subscriber owns a whole prefix.
-#[inline]
-pub(super) fn group(address: IpAddr, ipv6_prefix: u8) -> IpAddr {
-    match address.to_canonical() {
-        // A NAT64 translator puts the whole IPv4 internet inside one prefix.
-        IpAddr::V6(address) if address.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
-            IpAddr::V4((address.to_bits() as u32).into())
-        }
-        IpAddr::V6(address) => {
-            let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
-            IpAddr::V6((address.to_bits() & !host_bits).into())
-        }
-        address => address,
-    }
-}

@@ -1,5 +1,7 @@
 use std::time::{Duration, SystemTime};
 
+use smallvec::SmallVec;
+
 use crate::clock::Clock;
 use crate::engine::{self, Ledger, Outcomes, Step, codec};
 use crate::error::{Error, Result};
@@ -14,7 +16,26 @@ pub struct Call<'a> {
 
 /// The answer to a [`Call`].
 #[derive(Debug)]
-pub struct Reply(pub(crate) Outcomes);
+pub struct Reply {
+    pub(crate) outcomes: Outcomes,
+    /// Each bucket after the call. `None` if the call passed, and a later one of its batch has it.
+    pub(crate) snapshots: SmallVec<[Option<Snapshot>; 1]>,
+}
+
+/// A bucket's state, as a store has reported it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Snapshot {
+    pub(crate) ledger: Ledger,
+    /// A long log has only the records that its calls needed. The others' tokens then seem to have
+    /// been taken later than they were.
+    pub(crate) is_abridged: bool,
+}
+
+impl Snapshot {
+    pub(crate) fn whole(ledger: Ledger) -> Self {
+        Self { ledger, is_abridged: false }
+    }
+}
 
 /// A change for a store to make.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,10 +85,11 @@ impl Call<'_> {
 
         let buckets = ledgers.iter_mut().zip(self.steps);
         let outcomes =
-            engine::apply(buckets.map(|(l, step)| (l, step.policy, step.operation)), now);
+            engine::apply(buckets.map(|(l, step)| (l, step.policy, step.operation, now)));
         let changed = keys.into_iter().zip(&ledgers).zip(&outcomes).filter(|(_, o)| o.wrote);
         let writes = changed.map(|((key, ledger), _)| self.write(key, ledger, now)).collect();
-        Ok((Reply(outcomes), writes))
+        let snapshots = ledgers.into_iter().map(|ledger| Some(Snapshot::whole(ledger))).collect();
+        Ok((Reply { outcomes, snapshots }, writes))
     }
 
     fn write(&self, key: String, ledger: &Ledger, now: Micros) -> Write {

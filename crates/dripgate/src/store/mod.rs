@@ -6,12 +6,13 @@
 mod call;
 #[cfg(feature = "conformance")]
 pub mod conformance;
-mod memory;
+pub(crate) mod memory;
 #[cfg(feature = "redis")]
 mod redis;
 
 use std::time::Duration;
 
+pub(crate) use call::Snapshot;
 pub use call::{Call, Reply, Write};
 pub use memory::MemoryStore;
 
@@ -56,7 +57,8 @@ pub trait Store: Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// [`Error::unavailable`](crate::Error::unavailable) if the store cannot answer.
+    /// [`Error::unavailable`](crate::Error::unavailable) if the store cannot answer. Mark it
+    /// [`unapplied`](crate::Error::unapplied) where that is certain.
     fn apply(&self, call: Call<'_>) -> impl Future<Output = Result<Reply>> + Send;
 
     /// Tells a health check of a failure that its one call might not meet.

@@ -71,10 +71,10 @@ where
             if !is_decided {
                 verdict.decide().await;
             }
+            verdict.wait_or_reject().await;
             if let Some(response) = verdict.response_for(request.headers()) {
                 return Ok(own_response(response));
             }
-            verdict.wait_for_turn().await;
             share_decision(&verdict, &mut request);
             let mut response = inner.call(request).await?;
             verdict.finish(response.status().as_u16(), response.headers()).await;

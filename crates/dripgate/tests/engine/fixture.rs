@@ -1,9 +1,11 @@
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, SystemTime};
 
-use dripgate::store::RedisStore;
-use dripgate::{Algorithm, Bucket, DAY, Decision, Limit, MINUTE, ManualClock, Policy, RateLimiter};
+use dripgate::store::{Call, MemoryStore, RedisStore, Reply, Store};
+use dripgate::{
+    Algorithm, Bucket, DAY, Decision, Error, Limit, MINUTE, ManualClock, Policy, RateLimiter,
+};
 use testkit::{Cluster, Redis, Sentinel};
 
 pub(crate) const MICROSECOND: Duration = Duration::from_micros(1);
@@ -47,6 +49,11 @@ impl Fixture {
     pub(crate) fn new(limiter: RateLimiter) -> Self {
         let clock = ManualClock::at(SystemTime::UNIX_EPOCH + DAY * 20_000);
         Self { limiter: limiter.with_clock(clock.clone()), clock }
+    }
+
+    /// Another instance on the same clock.
+    pub(crate) fn beside(&self, store: impl Store) -> RateLimiter {
+        RateLimiter::new(store).with_clock(self.clock.clone())
     }
 
     /// A bucket that no other call to this function shares.
@@ -111,5 +118,44 @@ impl Expect for Decision {
     #[track_caller]
     fn waits(self, wait: Duration) {
         assert_eq!((self.allowed(), self.retry_after()), (false, Some(wait)), "{self:?}");
+    }
+}
+
+/// A store in memory that a test can switch off, and that counts its calls. Clones share it all.
+#[derive(Clone, Default)]
+pub(crate) struct Switched {
+    memory: MemoryStore,
+    mode: Arc<Mutex<Mode>>,
+    calls: Arc<AtomicU32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Mode {
+    #[default]
+    Up,
+    Down,
+    /// It applies calls, and loses their answers.
+    Mute,
+}
+
+impl Switched {
+    pub(crate) fn set(&self, mode: Mode) {
+        *self.mode.lock().unwrap() = mode;
+    }
+
+    pub(crate) fn calls(&self) -> u32 {
+        self.calls.load(Ordering::Relaxed)
+    }
+}
+
+impl Store for Switched {
+    async fn apply(&self, call: Call<'_>) -> dripgate::Result<Reply> {
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        let mode = *self.mode.lock().unwrap();
+        match mode {
+            Mode::Up => self.memory.apply(call).await,
+            Mode::Down => Err(Error::unavailable("off").unapplied()),
+            Mode::Mute => self.memory.apply(call).await.and(Err(Error::unavailable("no answer"))),
+        }
     }
 }

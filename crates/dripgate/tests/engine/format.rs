@@ -7,6 +7,7 @@ use dripgate::{Algorithm, Calendar, DAY, HOUR, Limit, MINUTE, Policy, RateLimite
 use testkit::Redis;
 
 use crate::fixture::*;
+use crate::waiting::Waiter;
 
 const KEY: &str = "rl:{acme}:al%3Aice:api";
 
@@ -72,6 +73,18 @@ fn format_1_keeps_booked_turns_and_other_versions() {
         let policy = policy("api", limit(Algorithm::LeakyBucket, rate));
         assert_eq!(f.limiter.bucket(&policy, ("acme", "al:ice")).wait_for(1), wait * SECOND);
     }
+
+    // A waiter goes after the turn that is stored, and a write keeps it.
+    let policy = policy("api", limit(Algorithm::LeakyBucket, "20/min"));
+    let bucket = f.limiter.bucket(&policy, ("acme", "al:ice"));
+    bucket.blocking().add_tokens(20).unwrap();
+    let turn = bucket.wait_for(1);
+    assert_eq!(turn, 6 * SECOND);
+    let mut waiter = Waiter::start(&bucket, 1);
+    f.clock.advance(turn - MICROSECOND);
+    assert!(waiter.is_waiting());
+    f.clock.advance(SECOND);
+    waiter.finish();
 }
 
 #[test]
@@ -84,16 +97,6 @@ fn this_release_writes_format_1() {
     assert!(bucket.take(2).allowed());
     bucket.blocking().hold_off(MINUTE).unwrap();
     assert_eq!(hex::encode(redis.query::<Vec<u8>>(&format!("GET {KEY}"))), hex::encode(sample()));
-
-    bucket.blocking().reset().unwrap();
-    f.clock.set(f.clock.now() - SECOND);
-    for (rate, cost) in [("10/min", 2), ("20/min", 1)] {
-        let policy = crate::fixture::policy("api", limit(Algorithm::LeakyBucket, rate));
-        let buckets = f.limiter.buckets().and(&policy, ("acme", "al:ice"));
-        assert!(buckets.blocking().queue(cost).unwrap().allowed());
-    }
-    let written = hex::encode(redis.query::<Vec<u8>>(&format!("GET {KEY}")));
-    assert_eq!(written, hex::encode(unhex(VERSION_1_WITH_NOTES)));
 }
 
 #[test]

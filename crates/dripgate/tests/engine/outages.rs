@@ -1,27 +1,37 @@
 //! The outage policy, on a store that is switched off and on. Faults of Redis itself have a suite of
 //! their own.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
-use dripgate::store::{Call, MemoryStore, Reply, Store};
-use dripgate::{Error, MINUTE, OnOutage, Policy, RateLimiter, Refusal, SECOND};
+use dripgate::store::{Call, Reply, Store};
+use dripgate::{
+    Algorithm, Calendar, DAY, HOUR, Limit, MINUTE, OnOutage, Policy, RateLimiter, Refusal, SECOND,
+};
 use pollster::block_on;
+use testkit::wait_until;
 
 use crate::fixture::*;
 
-struct Switched(MemoryStore, Arc<AtomicBool>);
-
-impl Store for Switched {
-    async fn apply(&self, call: Call<'_>) -> dripgate::Result<Reply> {
-        if self.1.load(SeqCst) { Err(Error::unavailable("off")) } else { self.0.apply(call).await }
-    }
+fn up() -> (Fixture, Switched) {
+    let store = Switched::default();
+    (Fixture::new(RateLimiter::new(store.clone())), store)
 }
 
-/// A limiter whose store is down, and the switch.
-fn down() -> (Fixture, Arc<AtomicBool>) {
-    let is_down = Arc::new(AtomicBool::new(true));
-    (Fixture::new(RateLimiter::new(Switched(MemoryStore::new(), is_down.clone()))), is_down)
+fn down() -> (Fixture, Switched) {
+    let (f, store) = up();
+    store.set(Mode::Down);
+    (f, store)
+}
+
+fn local(limits: impl IntoIterator<Item = Limit>, instances: u32) -> Policy {
+    Policy::builder("api", limits).on_outage(OnOutage::Local { instances }).build().unwrap()
+}
+
+/// Thirty a day, in every way but the leaky one.
+fn quotas() -> impl Iterator<Item = Limit> {
+    let others = [
+        Limit::token_bucket("limit").refill_intervally(30, DAY),
+        Limit::calendar_window("limit", 30, Calendar::Month, "Asia/Tokyo"),
+    ];
+    BURSTY.map(|algorithm| limit(algorithm, "30/day")).into_iter().chain(others)
 }
 
 fn on_outage(name: &str, choice: OnOutage) -> Policy {
@@ -56,39 +66,140 @@ fn a_local_share_divides_the_burst_and_the_rate() {
 }
 
 #[test]
-fn local_usage_survives_flapping_but_not_a_reset() {
-    let (f, is_down) = down();
-    let policy = on_outage("api", LOCAL);
-    let bucket = f.limiter.bucket(&policy, ());
-    bucket.take(12).leaves(0);
-    for (resets, passes) in [(false, 0), (true, 12)] {
-        is_down.store(false, SeqCst);
-        assert!(!bucket.take(1).degraded());
-        if resets {
-            bucket.blocking().reset().unwrap();
+fn an_outage_continues_from_the_last_known_state_however_old() {
+    for limit in quotas() {
+        for (instances, used, left) in [(1, 18, 12), (1, 30, 0), (4, 18, 3), (4, 30, 0), (4, 0, 7)]
+        {
+            let (f, store) = up();
+            let policy = local([limit.clone()], instances);
+            let bucket = f.limiter.bucket(&policy, ());
+            assert!(bucket.take(used).allowed());
+            f.clock.advance(30 * MINUTE);
+            store.set(Mode::Down);
+            assert_eq!(bucket.passes_of(40), left, "{limit:?} on {instances}, {used} used");
         }
-        is_down.store(true, SeqCst);
-        assert_eq!(bucket.passes_of(20), passes);
+    }
+
+    let (f, store) = up();
+    let policy = local([limit(Algorithm::LeakyBucket, "1/min")], 1);
+    f.limiter.bucket(&policy, ()).take(1).leaves(0);
+    store.set(Mode::Down);
+    f.limiter.bucket(&policy, ()).take(1).waits(MINUTE);
+}
+
+#[test]
+fn a_ban_holds_through_an_outage_and_one_earned_in_it_reaches_every_instance() {
+    let (f, store) = up();
+    let policy = Policy::builder("api", [rate("1/s")]).ban(HOUR).on_outage(LOCAL).build().unwrap();
+    let [before, during] = ["before", "during"].map(|key| f.limiter.bucket(&policy, key));
+    assert_eq!(before.passes_of(2), 1);
+    f.clock.advance(MINUTE);
+    store.set(Mode::Down);
+    before.take(1).waits(HOUR - MINUTE);
+    assert_eq!(during.passes_of(2), 1);
+
+    f.clock.advance(MINUTE);
+    store.set(Mode::Up);
+    let other = f.beside(store);
+    let elsewhere = other.bucket(&policy, "during");
+    wait_until("the ban is carried over", || elsewhere.left() == 0);
+    elsewhere.take(1).waits(HOUR - MINUTE);
+}
+
+#[test]
+fn what_two_instances_admitted_is_charged_once_when_the_store_returns() {
+    for limit in quotas() {
+        let (f, store) = up();
+        let (policy, other) = (local([limit.clone()], 2), f.beside(store.clone()));
+        let [here, there] = [&f.limiter, &other].map(|limiter| limiter.bucket(&policy, ()));
+        assert_eq!((here.passes_of(4), there.passes_of(6)), (4, 6));
+        store.set(Mode::Down);
+        assert_eq!((here.passes_of(5), there.passes_of(3)), (5, 3));
+
+        store.set(Mode::Up);
+        let observer = f.beside(store.clone());
+        let left = || observer.bucket(&policy, ()).left();
+        wait_until("both debts are paid, with no call from their callers", || left() <= 12);
+        assert_eq!((here.left(), there.left(), left()), (12, 12, 12), "{limit:?}");
     }
 }
 
 #[test]
-fn a_refund_goes_only_to_the_store_that_paid() {
-    let (f, is_down) = down();
+fn a_debt_is_charged_only_as_far_as_it_still_counts() {
+    let (f, store) = up();
+    let policy = local([rate("100/hour"), Limit::fixed_window("minute", 1000, MINUTE)], 1);
+    let bucket = f.limiter.bucket(&policy, ());
+    bucket.take(100).leaves(0);
+    store.set(Mode::Down);
+    f.clock.advance(6 * MINUTE);
+    assert_eq!(bucket.passes_of(20), 10);
+    f.clock.advance(3 * MINUTE);
+    store.set(Mode::Up);
+    // The first call after the outage already meets the debt.
+    assert_eq!(bucket.left(), 5);
+    let limits = bucket.blocking().inspect().unwrap();
+    assert_eq!(Vec::from_iter(limits.iter().map(|it| it.remaining())), [5, 1000]);
+}
+
+#[test]
+fn a_call_whose_outcome_is_unknown_counts_here_and_is_not_charged_again() {
+    let (f, store) = up();
     let policy = on_outage("api", LOCAL);
     let bucket = f.limiter.bucket(&policy, ());
+    store.set(Mode::Mute);
+    bucket.take(5).leaves(7);
+    store.set(Mode::Down);
+    bucket.take(2).leaves(5);
+    store.set(Mode::Up);
+    bucket.take(1).leaves(4);
+}
+
+#[test]
+fn flapping_hands_out_nothing_but_a_reset_does() {
+    let (f, store) = down();
+    let policy = on_outage("api", LOCAL);
+    let bucket = f.limiter.bucket(&policy, ());
+    bucket.take(12).leaves(0);
+    for mode in [Mode::Up, Mode::Down, Mode::Up] {
+        store.set(mode);
+        assert_eq!(bucket.passes_of(2), 0);
+    }
+    bucket.blocking().reset().unwrap();
+    store.set(Mode::Down);
+    assert_eq!(bucket.passes_of(20), 12);
+}
+
+#[test]
+fn at_its_cap_the_last_known_state_drops_what_pardons_least() {
+    let store = Switched::default();
+    let f = Fixture::new(RateLimiter::new(store.clone()).with_max_known_buckets(100));
+    let policy = on_outage("api", LOCAL);
+    let (spent, banned) = (f.limiter.bucket(&policy, "spent"), f.limiter.bucket(&policy, "banned"));
+    spent.take(12).leaves(0);
+    banned.blocking().hold_off(HOUR).unwrap();
+    (0..5000).for_each(|key| f.limiter.bucket(&policy, key).take(1).leaves(11));
+    assert!(f.limiter.health().evictions >= 4900);
+    store.set(Mode::Down);
+    assert_eq!((spent.passes_of(3), banned.passes_of(3)), (0, 0));
+}
+
+#[test]
+fn a_refund_goes_only_to_the_store_that_paid() {
+    let (f, store) = up();
+    let policy = on_outage("api", LOCAL);
+    let bucket = f.limiter.bucket(&policy, ());
+    let paid_remotely = bucket.blocking().reserve(3).unwrap();
+    store.set(Mode::Down);
     let paid_locally = bucket.blocking().reserve(5).unwrap();
     let ticket = block_on(paid_locally.into_ticket(MINUTE, "")).unwrap();
-
-    is_down.store(false, SeqCst);
-    let paid_remotely = bucket.blocking().reserve(8).unwrap();
-    let redeemed = block_on(f.limiter.redeem(&ticket, |_| Some(policy.clone()))).unwrap();
-    redeemed.unwrap().blocking().settle(1).unwrap();
+    assert!(paid_remotely.blocking().cancel().unwrap_err().is_unavailable());
     assert_eq!(bucket.left(), 4);
 
-    is_down.store(true, SeqCst);
-    assert!(paid_remotely.blocking().cancel().unwrap_err().is_unavailable());
-    assert_eq!(bucket.left(), 11);
+    let redeemed = block_on(f.limiter.redeem(&ticket, |_| Some(policy.clone()))).unwrap();
+    redeemed.unwrap().blocking().settle(1).unwrap();
+    assert_eq!(bucket.left(), 8);
+    store.set(Mode::Up);
+    wait_until("the settled cost is charged", || bucket.left() == 8);
 }
 
 #[test]

@@ -2,32 +2,46 @@ use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use dripgate::{Algorithm, Bucket, DAY, Decision, HOUR, Limit, MINUTE, Refusal, SECOND};
+use dripgate::{
+    Bucket, DAY, Decision, HOUR, Limit, MINUTE, OnOutage, Policy, RateLimiter, Refusal,
+    Reservation, SECOND,
+};
 use testkit::wait_until;
 
 use crate::fixture::*;
 
-struct Waiter<'a>(Pin<Box<dyn Future<Output = dripgate::Result<Decision>> + 'a>>);
+pub(crate) struct Waiter<'a>(Pin<Box<dyn Future<Output = dripgate::Result<Decision>> + 'a>>);
 
 impl<'a> Waiter<'a> {
-    /// Starts a waiting call, and lets it run until the store has answered.
-    fn start(bucket: &'a Bucket<'_>, cost: u64) -> Self {
-        let mut waiter = Self(Box::pin(bucket.consume(cost, DAY)));
+    /// Starts a waiting call, and lets it run until it has a place and the bucket is claimed.
+    pub(crate) fn start(bucket: &'a Bucket<'_>, cost: u64) -> Self {
+        Self::with_patience(bucket, cost, DAY)
+    }
+
+    fn with_patience(bucket: &'a Bucket<'_>, cost: u64, max_wait: Duration) -> Self {
+        let mut waiter = Self(Box::pin(bucket.consume(cost, max_wait)));
         assert!(waiter.is_waiting());
         // Calls on one bucket are answered in order.
         pollster::block_on(bucket.estimate(0)).map(drop).unwrap();
-        assert!(waiter.is_waiting());
+        wait_until("no other call passes", || {
+            assert!(waiter.is_waiting());
+            !bucket.blocking().estimate(0).unwrap().allowed()
+        });
         waiter
     }
 
-    fn is_waiting(&mut self) -> bool {
+    pub(crate) fn is_waiting(&mut self) -> bool {
         self.0.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
+    fn answer(self) -> Decision {
+        pollster::block_on(self.0).unwrap()
+    }
+
     /// How long it had to wait.
-    fn finish(self) -> Duration {
-        let decision = pollster::block_on(self.0).unwrap();
-        assert!(decision.allowed());
+    pub(crate) fn finish(self) -> Duration {
+        let decision = self.answer();
+        assert!(decision.allowed(), "{decision:?}");
         decision.delay()
     }
 }
@@ -67,7 +81,7 @@ fn every_limit_is_charged_as_of_the_turn() {
 }
 
 #[test]
-fn a_wait_that_is_too_long_is_refused_at_once_and_books_nothing() {
+fn a_wait_that_is_too_long_is_refused_at_once_and_takes_nothing() {
     on_every_store(|f| {
         for algorithm in BURSTY {
             let bucket = f.bucket([limit(algorithm, "1/min")]);
@@ -93,24 +107,136 @@ fn a_leaky_bucket_spaces_its_queue_and_refuses_when_it_is_full() {
 }
 
 #[test]
-fn a_dropped_waiter_gives_its_turn_back_unless_others_booked_behind_it() {
+fn whoever_gives_up_the_next_waiter_has_the_turn() {
     on_every_store(|f| {
         for limit in [rate("1/s"), Limit::leaky_bucket("pace", 1, SECOND).queue(9)] {
             let bucket = f.bucket([limit]);
             bucket.take(1).leaves(0);
-            let [first, second, third] = [(); 3].map(|()| Waiter::start(&bucket, 1));
-            drop(first);
-            drop(third);
-            wait_until("the last turn is free", || bucket.wait_for(1) < 4 * SECOND);
+            let [first, second, third, fourth] = [(); 4].map(|()| Waiter::start(&bucket, 1));
+            drop((first, third));
             assert_eq!(bucket.wait_for(1), 3 * SECOND);
             f.clock.advance(2 * SECOND);
-            assert_eq!(second.finish(), 2 * SECOND);
+            assert_eq!([second, fourth].map(Waiter::finish), [SECOND, 2 * SECOND]);
         }
     });
 }
 
 #[test]
-fn with_a_window_or_a_hold_off_it_sleeps_and_tries_again() {
+fn a_hundred_aborted_waiters_leave_no_queue_behind() {
+    on_every_store(|f| {
+        let bucket = f.bucket([rate("10/min")]);
+        bucket.take(10).leaves(0);
+        let waiters: Vec<_> = (0..100).map(|_| Waiter::start(&bucket, 1)).collect();
+        assert_eq!(bucket.wait_for(1), 606 * SECOND);
+        drop(waiters);
+        assert_eq!(bucket.wait_for(1), 6 * SECOND);
+        wait_until("the claim is withdrawn", || bucket.take(0).allowed());
+    });
+}
+
+#[test]
+fn the_queue_of_a_process_that_died_holds_nobody_up() {
+    let store = connect(&STANDALONE.url());
+    let f = Fixture::new(RateLimiter::new(store.clone()));
+    let (policy, survivor) = (policy("api", rate("10/min")), f.beside(store));
+    let doomed = f.limiter.bucket(&policy, ());
+    doomed.take(10).leaves(0);
+    std::mem::forget(Vec::from_iter((0..100).map(|_| Waiter::start(&doomed, 5))));
+    survivor.bucket(&policy, ()).take(1).waits(6 * SECOND);
+    f.clock.advance(6 * SECOND);
+    survivor.bucket(&policy, ()).take(1).leaves(0);
+}
+
+#[test]
+fn small_calls_on_another_instance_do_not_starve_a_large_waiter() {
+    let store = dripgate::store::MemoryStore::new();
+    let f = Fixture::new(RateLimiter::new(store.clone()));
+    let (policy, other) = (policy("api", rate("10/10s")), f.beside(store));
+    let bucket = f.limiter.bucket(&policy, ());
+    bucket.take(10).leaves(0);
+    let mut large = Waiter::start(&bucket, 5);
+    for _ in 0..10 {
+        assert!(large.is_waiting());
+        f.clock.advance(SECOND / 2);
+        assert!(!other.bucket(&policy, ()).take(1).allowed());
+    }
+    assert_eq!(large.finish(), 5 * SECOND);
+}
+
+#[test]
+fn no_waiter_passes_during_a_hold_off_that_began_while_it_waited() {
+    on_every_store(|f| {
+        let bucket = f.bucket([Limit::leaky_bucket("pace", 1, SECOND).queue(9)]);
+        bucket.take(1).leaves(0);
+        let impatient = Waiter::with_patience(&bucket, 1, 5 * SECOND);
+        let waiters = [(); 2].map(|()| Waiter::start(&bucket, 1));
+        bucket.blocking().hold_off(MINUTE).unwrap();
+        f.clock.advance(SECOND);
+        let refusal = impatient.answer();
+        assert_eq!(refusal.refusal(), Some(Refusal::Banned));
+        refusal.waits(MINUTE - SECOND);
+        f.clock.advance(MINUTE);
+        assert_eq!(waiters.map(Waiter::finish), [MINUTE, MINUTE + SECOND]);
+    });
+}
+
+#[test]
+fn a_waiter_that_is_not_polled_does_not_hold_up_the_next() {
+    on_every_store(|f| {
+        let bucket = f.bucket([rate("1/s")]);
+        bucket.take(1).leaves(0);
+        let [parked, next] = [(); 2].map(|()| Waiter::start(&bucket, 1));
+        f.clock.advance(3 * SECOND);
+        assert_eq!([next, parked].map(Waiter::finish), [2 * SECOND, SECOND]);
+    });
+}
+
+#[test]
+fn waiters_keep_their_pace_through_an_outage() {
+    let store = Switched::default();
+    let f = Fixture::new(RateLimiter::new(store.clone()));
+    let policy = Policy::builder("api", [rate("1/s")]).on_outage(OnOutage::Local { instances: 1 });
+    let policy = policy.build().unwrap();
+    let bucket = f.limiter.bucket(&policy, ());
+    bucket.take(1).leaves(0);
+    let before = Waiter::start(&bucket, 1);
+    store.set(Mode::Down);
+    let during = Waiter::start(&bucket, 1);
+    f.clock.advance(2 * SECOND);
+    assert_eq!([before, during].map(Waiter::finish), [SECOND, 2 * SECOND]);
+    bucket.take(1).waits(SECOND);
+}
+
+#[test]
+fn a_late_waiter_is_not_given_time_that_others_have_used() {
+    on_every_store(|f| {
+        let bucket = f.bucket([Limit::leaky_bucket("pace", 1000, SECOND)]);
+        bucket.take(1).leaves(0);
+        let [first, mut second] = [(); 2].map(|()| Waiter::start(&bucket, 1));
+        f.clock.advance(SECOND / 100);
+        // The bucket is empty as of now, whoever emptied it.
+        bucket.blocking().add_tokens(1).unwrap();
+        first.finish();
+        assert!(second.is_waiting());
+        assert_eq!(bucket.wait_for(1), SECOND / 500);
+    });
+}
+
+#[test]
+fn a_queue_holds_its_depth_whatever_its_spacing() {
+    on_every_store(|f| {
+        for count in [3, 7, 10] {
+            let policy = policy("api", Limit::leaky_bucket("pace", count, SECOND));
+            let buckets = f.limiter.buckets().and(&policy, count);
+            let calls = futures_util::future::join_all((0..20).map(|_| buckets.queue(1)));
+            let calls = pollster::block_on(calls).into_iter().map(Result::unwrap);
+            assert_eq!(calls.filter(Reservation::allowed).count() as u64, 1 + count);
+        }
+    });
+}
+
+#[test]
+fn it_waits_for_a_window_or_a_hold_off() {
     on_every_store(|f| {
         let window = f.bucket([rate("5/s"), Limit::fixed_window("minute", 1, MINUTE)]);
         window.take(1).leaves(0);
@@ -118,7 +244,7 @@ fn with_a_window_or_a_hold_off_it_sleeps_and_tries_again() {
         held.blocking().hold_off(MINUTE).unwrap();
         let waiters = [&window, &held].map(|bucket| Waiter::start(bucket, 1));
         f.clock.advance(MINUTE);
-        assert_eq!(waiters.map(Waiter::finish), [Duration::ZERO; 2]);
+        assert_eq!(waiters.map(Waiter::finish), [MINUTE; 2]);
         assert_eq!((window.left(), held.left()), (0, 4));
     });
 }
@@ -129,9 +255,10 @@ fn queueing_delays_on_leaky_limits_and_refuses_on_the_others() {
         let limits = [Limit::leaky_bucket("pace", 10, SECOND), Limit::fixed_window("day", 3, DAY)];
         let policy = dripgate::Policy::new("api", limits).unwrap();
         let buckets = f.limiter.buckets().and(&policy, "key");
-        let queue = || buckets.blocking().queue(1).unwrap().decision();
-        assert_eq!([(); 3].map(|()| queue().delay().as_millis()), [0, 100, 200]);
-        queue().waits(DAY);
+        let queue = || buckets.blocking().queue(1).unwrap();
+        let calls = [(); 3].map(|()| queue());
+        assert_eq!(calls.each_ref().map(|it| it.decision().delay().as_millis()), [0, 100, 200]);
+        queue().decision().waits(DAY);
     });
 }
 
@@ -144,6 +271,13 @@ fn a_blocking_waiter_sleeps_on_the_real_clock() {
     });
     assert!(limiter.bucket(&policy, ()).take(0).decided_at() >= turns[2]);
     assert!(turns[2] >= turns[0] + Duration::from_millis(40));
+}
+
+#[tokio::test]
+async fn a_blocking_waiter_needs_nothing_of_the_runtime_that_it_blocks() {
+    let (limiter, policy) = (RateLimiter::in_memory(), policy("api", rate("1/20ms")));
+    let bucket = limiter.bucket(&policy, ());
+    assert!((0..3).all(|_| bucket.blocking().consume(1, MINUTE).unwrap().allowed()));
 }
 
 #[test]
@@ -159,40 +293,21 @@ fn a_dropped_waiter_does_not_hold_up_the_limits_that_had_room() {
 }
 
 #[test]
-fn a_refund_does_not_double_a_turn_that_is_booked_behind_it() {
+fn a_refund_or_added_tokens_go_to_the_waiters_at_once() {
     on_every_store(|f| {
         let bucket = f.bucket([rate("10/min")]);
         let hold = bucket.blocking().reserve(10).unwrap();
-        let second = Waiter::start(&bucket, 10);
+        let [first, second, mut third] = [(); 3].map(|()| Waiter::start(&bucket, 10));
         hold.blocking().cancel().unwrap();
-        let third = Waiter::start(&bucket, 10);
-        f.clock.advance(HOUR);
-        assert_eq!([second, third].map(Waiter::finish), [MINUTE, 2 * MINUTE]);
-
-        let limits = [Limit::leaky_bucket("pace", 1, SECOND).queue(9), rate("10/day")];
-        let policy = dripgate::Policy::new("queued", limits).unwrap();
-        let queue = || f.limiter.buckets().and(&policy, ()).blocking().queue(1).unwrap();
-        let [first, ..] = [(); 3].map(|()| queue());
-        first.blocking().cancel().unwrap();
-        assert_eq!(queue().decision().delay(), 3 * SECOND);
-        // The daily limit books no turns, so it did refund.
-        assert_eq!(f.limiter.bucket(&policy, ()).blocking().inspect().unwrap()[1].remaining(), 7);
+        assert_eq!(first.finish(), Duration::ZERO);
+        bucket.blocking().add_tokens(10).unwrap();
+        assert_eq!(second.finish(), Duration::ZERO);
+        assert!(third.is_waiting());
     });
 }
 
 #[test]
-fn changed_limits_do_not_forgive_booked_turns() {
-    on_every_store(|f| {
-        let [slow, quick] =
-            ["50/min", "5/s"].map(|rate| policy("api", limit(Algorithm::LeakyBucket, rate)));
-        let queue = |policy| f.limiter.buckets().and(policy, ()).blocking().queue(1).unwrap();
-        let last = (0..40).map(|_| queue(&slow).decision().delay()).max().unwrap();
-        f.limiter.bucket(&quick, ()).take(1).waits(last);
-    });
-}
-
-#[test]
-fn a_queue_is_full_only_of_its_own_waiters_and_says_when_it_has_a_place() {
+fn a_queue_is_full_only_of_waiters_and_says_when_it_has_a_place() {
     on_every_store(|f| {
         let paced_by_another = f.bucket([Limit::leaky_bucket("pace", 50, SECOND), rate("1/min")]);
         paced_by_another.take(1).leaves(0);
@@ -201,13 +316,31 @@ fn a_queue_is_full_only_of_its_own_waiters_and_says_when_it_has_a_place() {
         assert_eq!(waiters.map(Waiter::finish), [1, 2, 3].map(|turn| MINUTE * turn));
 
         let policy = policy("queued", Limit::leaky_bucket("pace", 5, 5 * SECOND).queue(3));
-        let queue = |key: u8, cost| {
-            f.limiter.buckets().and(&policy, key).blocking().queue(cost).unwrap().decision()
-        };
-        assert_eq!([5, 1].map(|cost| queue(0, cost).delay()), [Duration::ZERO, 5 * SECOND]);
-        assert!((0..4).all(|_| queue(1, 1).allowed()));
-        queue(1, 1).waits(SECOND);
+        let queue =
+            |key: u8, cost| f.limiter.buckets().and(&policy, key).blocking().queue(cost).unwrap();
+        let delays = [5, 1].map(|cost| queue(0, cost).decision().delay());
+        assert_eq!(delays, [Duration::ZERO, 5 * SECOND]);
+        let [_, first, _second, _third] = [(); 4].map(|()| queue(1, 1));
+        queue(1, 1).decision().waits(SECOND);
         f.clock.advance(SECOND);
-        assert_eq!(queue(1, 1).delay(), 3 * SECOND);
+        assert!(first.blocking().wait_for_turn().allowed());
+        assert_eq!(queue(1, 1).decision().delay(), 3 * SECOND);
+    });
+}
+
+#[test]
+fn a_queued_call_pays_once_at_its_turn_and_can_then_be_settled() {
+    on_every_store(|f| {
+        let pace = Limit::leaky_bucket("pace", 1, SECOND).counts_calls();
+        let policy = Policy::new("model", [pace, Limit::fixed_window("day", 100, DAY)]).unwrap();
+        let queue = || f.limiter.buckets().and(&policy, ()).blocking().queue(10).unwrap();
+        let left = || f.limiter.bucket(&policy, ()).blocking().inspect().unwrap()[1].remaining();
+        assert!(queue().allowed());
+        queue().blocking().cancel().unwrap();
+        let delayed = queue();
+        assert_eq!(left(), 90);
+        f.clock.advance(SECOND);
+        delayed.blocking().wait_for_turn().blocking().settle(4).unwrap();
+        assert_eq!(left(), 86);
     });
 }

@@ -229,3 +229,20 @@ mod tls {
         assert_limits(&trusting(cluster.url(), cluster.certificates()));
     }
 }
+
+/// The test runs itself again, since a process's environment is shared by its tests.
+#[test]
+fn an_empty_redis_url_is_an_error_rather_than_limits_for_each_process() {
+    if std::env::var_os("EXPECT_AN_EMPTY_URL").is_some() {
+        let error = dripgate::RateLimiter::from_env_blocking().unwrap_err();
+        return assert!(
+            error.is_invalid() && error.to_string().contains("REDIS_URL is set but empty")
+        );
+    }
+    for url in ["", " \n"] {
+        let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+        test.arg("an_empty_redis_url").env("EXPECT_AN_EMPTY_URL", "1").env("REDIS_URL", url);
+        let output = test.output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+}

@@ -111,7 +111,7 @@ fn an_idle_connection_that_was_closed_is_replaced_before_a_call_needs_it() {
     let client = Client::connect(&redis.url(), PATIENT, 10);
     let _ = client.take("key", 1).unwrap();
     redis.run("CLIENT KILL TYPE normal");
-    wait_until("it has reconnected", || redis.query::<String>("CLIENT LIST").contains("cmd=time"));
+    wait_until("it has reconnected", || redis.query::<String>("CLIENT LIST").contains("cmd=set"));
     assert_eq!(client.take("key", 1).unwrap().remaining(), 8);
 }
 

@@ -1,15 +1,18 @@
 //! What callers see while Redis is away.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use dripgate::store::RedisStore;
-use dripgate::{OnOutage, Policy};
+use dripgate::{HOUR, OnOutage, Policy, SECOND};
 use futures_util::FutureExt;
-use testkit::{Redis, free_port, wait_until};
+use testkit::{Cluster, Proxy, Redis, free_port, wait_until};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::harness::{BRISK, Client, Load, PATIENT, PLENTY, RUNTIME, keys, limit};
 use crate::logs;
+
+const LOCAL: OnOutage = OnOutage::Local { instances: 1 };
 
 fn with_fallback(client: &Client, capacity: u64, on_outage: OnOutage) -> Client {
     let policy = Policy::builder("test", [limit(capacity)]).on_outage(on_outage).build().unwrap();
@@ -80,18 +83,109 @@ fn a_limiter_outlives_the_runtime_that_connected_it() {
 }
 
 #[test]
-fn local_usage_survives_a_flapping_server() {
+fn what_a_flapping_server_missed_is_charged_to_it_each_time() {
     let redis = Redis::start();
-    let strict = Client::connect(&redis.url(), PATIENT, 10);
-    let client = with_fallback(&strict, 10, OnOutage::Local { instances: 1 });
-    for remaining in [7, 4, 1] {
-        redis.kill();
+    let proxy = Proxy::start(redis.address());
+    let observer = Client::connect(&redis.url(), PATIENT, 20);
+    let strict = Client::connect(&proxy.url(), PATIENT, 20);
+    let client = with_fallback(&strict, 20, LOCAL);
+    for used in [3, 6, 9] {
+        proxy.retarget((Ipv4Addr::LOCALHOST, free_port()).into());
+        proxy.cut_all();
+        wait_until("the breaker opens", || RUNTIME.block_on(strict.limiter.check()).is_err());
+        // A check that lost its connection fails before the breaker has opened.
+        assert!(RUNTIME.block_on(strict.limiter.check()).is_err());
         let decision = client.take("key", 3).unwrap();
-        assert_eq!((decision.degraded(), decision.remaining()), (true, remaining));
-        redis.restart();
-        assert_eq!(strict.used("key"), 0);
-        assert!(!client.take("key", 1).unwrap().degraded());
+        assert_eq!((decision.degraded(), decision.remaining()), (true, 20 - used));
+        proxy.retarget(redis.address());
+        wait_until("the debt is paid", || observer.used("key") >= used);
+        assert_eq!((observer.used("key"), client.used("key")), (used, used));
     }
+}
+
+#[test]
+fn a_stall_pardons_nobody_on_either_of_two_instances() {
+    let redis = Redis::start();
+    let instances = [(); 2].map(|()| Client::connect(&redis.url(), BRISK, 30));
+    let instances = instances.map(|it| with_fallback(&it, 30, OnOutage::Local { instances: 2 }));
+    // A busy machine may stall Redis by itself.
+    let from_redis = |client: &Client, key, cost| {
+        wait_until("Redis decides", || !client.take(key, 0).unwrap().degraded());
+        let _ = client.take(key, cost).unwrap();
+    };
+    let banned = instances[0].limiter.bucket(&instances[0].policy, "banned");
+    wait_until("the ban is stored", || banned.blocking().hold_off(HOUR).is_ok());
+    for (key, cost) in [("spent", 30), ("partly", 18), ("banned", 0)] {
+        from_redis(&instances[0], key, cost);
+        from_redis(&instances[1], key, 0);
+    }
+
+    redis.freeze();
+    for client in &instances {
+        let passes = |key| (0..40).filter(|_| client.take(key, 1).unwrap().allowed()).count();
+        assert_eq!(["spent", "banned", "partly"].map(passes), [0, 0, 6]);
+    }
+    redis.thaw();
+    let observer = Client::connect(&redis.url(), PATIENT, 30);
+    wait_until("both debts are paid", || observer.used("partly") == 30);
+    let bucket = observer.limiter.bucket(&observer.policy, "partly");
+    let wait = bucket.blocking().estimate(1).unwrap().retry_after().unwrap();
+    assert!(wait <= HOUR, "a call was charged twice: {wait:?}");
+}
+
+#[test]
+fn a_runtime_that_is_held_up_past_the_deadline_reads_the_answer_that_has_come() {
+    let redis = Redis::start();
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let connecting = RedisStore::builder(&redis.url()).unwrap().deadline(SECOND).connect();
+    let Client { limiter, policy } = Client::on(runtime.block_on(connecting).unwrap(), 10);
+    let calls = runtime.spawn(async move {
+        let bucket = limiter.bucket(&policy, "key");
+        // The pause begins before the call is sent, and then after.
+        for turns in [0, 5] {
+            let pause = async {
+                for _ in 0..turns {
+                    tokio::task::yield_now().await;
+                }
+                std::thread::sleep(SECOND * 3 / 2);
+            };
+            assert!(tokio::join!(bucket.try_consume(1), pause).0.unwrap().allowed());
+        }
+        assert_eq!(limiter.health().outages, 0);
+    });
+    runtime.block_on(calls).unwrap();
+}
+
+#[test]
+fn a_full_server_or_shard_is_unhealthy_until_it_has_room() {
+    let (redis, cluster) = (Redis::start(), Cluster::start());
+    for (url, node) in [(redis.url(), &redis), (cluster.url(), cluster.primaries()[1])] {
+        let Client { limiter, policy } = Client::connect(&url, PATIENT, 10);
+        let check = || RUNTIME.block_on(limiter.check());
+        node.run("CONFIG SET maxmemory 1");
+        wait_until("the check fails, with no call to show it", || check().is_err());
+        for _ in 0..4 {
+            std::thread::sleep(SECOND / 2);
+            let _read = limiter.bucket(&policy, "key").blocking().estimate(1);
+            assert!(limiter.health().degraded);
+        }
+        assert!(check().unwrap_err().to_string().contains("OOM"));
+        node.run("CONFIG SET maxmemory 0");
+        wait_until("it is healthy", || check().is_ok() && !limiter.health().degraded);
+    }
+}
+
+#[test]
+fn what_a_full_server_refused_is_charged_once_it_has_room() {
+    let redis = Redis::start();
+    let client = with_fallback(&Client::connect(&redis.url(), PATIENT, 10), 10, LOCAL);
+    assert_eq!(client.take("key", 4).unwrap().remaining(), 6);
+    redis.run("CONFIG SET maxmemory 1");
+    let passes =
+        (0..20).filter(|_| client.used("key") == 4 && client.take("key", 1).unwrap().allowed());
+    assert_eq!(passes.count(), 6);
+    redis.run("CONFIG SET maxmemory 0");
+    wait_until("the debt is paid", || client.used("key") == 10);
 }
 
 #[test]

@@ -59,16 +59,80 @@ fn explain_says_why_each_rule_applies_or_not_and_charges_nothing() {
     assert!(check(&gate, request("GET", "/a/acme")).rejection().is_none());
 }
 
+const LEAKY: &str = r#"{ rate = "1/s", algorithm = "leaky-bucket", queue = 2 }"#;
+
+fn outcome_and_delay(verdict: &Verdict) -> (Outcome, u64) {
+    (verdict.outcomes().next().unwrap().outcome, verdict.delay().as_secs())
+}
+
 #[test]
-fn a_check_books_a_turn_without_sleeping() {
-    let leaky = r#"{ rate = "1/s", algorithm = "leaky-bucket", queue = 2 }"#;
-    let gate = gate(&rule("match = '/**'").replace("\"1/min\"", leaky));
-    let seen = [(); 4].map(|()| {
-        let verdict = check(&gate, request("GET", "/"));
-        (verdict.outcomes().next().unwrap().outcome, verdict.delay().as_secs())
-    });
+fn a_check_takes_a_place_without_sleeping_and_hanging_up_frees_it() {
     use Outcome::{Allowed, Delayed, Refused};
+    let gate = gate(&rule("match = '/**'").replace("\"1/min\"", LEAKY));
+    let verdicts = [(); 4].map(|()| check(&gate, request("GET", "/")));
+    let seen = verdicts.each_ref().map(outcome_and_delay);
     assert_eq!(seen, [(Allowed, 0), (Delayed, 1), (Delayed, 2), (Refused, 0)]);
+    drop(verdicts);
+    assert_eq!(outcome_and_delay(&check(&gate, request("GET", "/"))), (Delayed, 1));
+}
+
+#[test]
+fn a_rehearsal_and_a_shadow_rule_fill_a_queue_with_nobody_waiting() {
+    use Outcome::{Allowed, Delayed, Refused, WouldRefuse};
+    let leaky = r#"{ rate = "3/s", algorithm = "leaky-bucket" }"#;
+    let rules = rule("match = '/**'").replace("\"1/min\"", leaky);
+    let (enforced, shadow) = (gate(&rules), gate(&format!("{rules}shadow = true")));
+    let rehearse = |()| enforced.rehearse(&request("GET", "/")).now_or_never().unwrap();
+    let seen = [(); 5].map(|()| outcome_and_delay(&rehearse(())).0);
+    assert_eq!(seen, [Allowed, Delayed, Delayed, Delayed, Refused]);
+    let seen = [(); 5].map(|()| outcome_and_delay(&check(&shadow, request("GET", "/"))).0);
+    assert_eq!(seen, [Allowed, Allowed, Allowed, Allowed, WouldRefuse]);
+}
+
+#[test]
+fn a_queued_request_is_rejected_at_its_turn_if_a_ban_or_another_limit_then_says_so() {
+    let site = "[[rule]]\nname = 'site'\nmatch = '/**'\nkey = []\nlimits.day = '3/day'";
+    for (rest, others, reason) in [("ban = '1h'", 0, Reason::Banned), (site, 2, Reason::Exhausted)]
+    {
+        let clock = ManualClock::new();
+        let rules = rule(&format!("match = '/**'\n{rest}")).replace("\"1/min\"", LEAKY);
+        let gate =
+            Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules.parse().unwrap());
+        let [_, mut queued, _second, refused] = [(); 4].map(|()| check(&gate, request("GET", "/")));
+        assert!(queued.rejection().is_none() && refused.rejection().is_some());
+        for host in 0..others {
+            let other =
+                Request::new("GET", "/", Client::Known(Ipv4Addr::new(10, 0, 0, host).into()));
+            assert!(check(&gate, other).rejection().is_none());
+        }
+        clock.advance(SECOND);
+        queued.wait_or_reject().now_or_never().unwrap();
+        assert_eq!(queued.rejection().unwrap().reason(), reason);
+        assert_eq!(queued.response().unwrap().status(), 429);
+    }
+}
+
+#[test]
+fn a_queued_request_is_refunded_after_either_way_of_waiting() {
+    let clock = ManualClock::new();
+    let rules = rule("match = '/**'\nlimits.day = '9/day'\nrefund_on = ['5xx']");
+    let rules = rules.replace("\"1/min\"", LEAKY).parse().unwrap();
+    let gate = Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules);
+    let [_, mut first, mut second] = [(); 3].map(|()| check(&gate, request("GET", "/")));
+    let policy = gate.rules().get("test").unwrap().base_policy().clone();
+    let left = || {
+        let limits = gate.limiter().bucket(&policy, CLIENT).blocking().inspect().unwrap();
+        limits.iter().find(|limit| limit.name() == "day").unwrap().remaining()
+    };
+    clock.advance(2 * SECOND);
+    first.wait_or_reject().now_or_never().unwrap();
+    second.wait_for_turn().now_or_never().unwrap();
+    assert_eq!(left(), 6);
+    for verdict in [&mut first, &mut second] {
+        assert!(verdict.needs_response());
+        verdict.finish(500, &[("", ""); 0]).now_or_never().unwrap();
+    }
+    assert_eq!(left(), 8);
 }
 
 #[test]

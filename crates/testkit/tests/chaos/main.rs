@@ -8,10 +8,10 @@ mod harness;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use dripgate::{OnOutage, Policy, SECOND};
+use dripgate::{Limit, MINUTE, OnOutage, Policy, SECOND};
 use testkit::{Cluster, Proxy, Redis, Sentinel, wait_until};
 
-use crate::harness::{BRISK, Client, Load, Outcome, PLENTY, keys, limit, served_by, slot};
+use crate::harness::{BRISK, Client, Load, Outcome, PLENTY, RUNTIME, keys, limit, served_by, slot};
 
 /// By how much a call may miss its deadline when 100 callers and the servers share two cores.
 const SCHEDULING_NOISE: Duration = Duration::from_millis(100);
@@ -193,4 +193,37 @@ fn a_full_minute_of_outage_leaves_memory_flat() {
 
     redis.thaw();
     assert_recovers_within(RECOVERY, load).assert_charged_once();
+}
+
+/// Twice the rate arrives on two instances, and each caller gives up after 200 ms.
+#[test]
+fn waiters_who_give_up_leave_the_others_the_full_rate() {
+    let redis = Redis::start();
+    for (limit, rate) in [
+        ("50/s".parse().unwrap(), 50),
+        (Limit::leaky_bucket("pace", 50, SECOND), 50),
+        (Limit::leaky_bucket("pace", 2000, SECOND), 2000),
+    ] {
+        redis.run("FLUSHALL");
+        let policy = Policy::new("paced", [limit]).unwrap();
+        let limiters = [(); 2].map(|()| Client::connect(&redis.url(), BRISK, 1).limiter);
+        let passes = RUNTIME.block_on(async {
+            let (start, mut calls) = (Instant::now(), tokio::task::JoinSet::new());
+            for number in 0..rate * 2 * 6 {
+                tokio::time::sleep_until((start + SECOND * number / (rate * 2)).into()).await;
+                let instance = number as usize % 2;
+                let bucket = limiters[instance].bucket(&policy, ()).into_owned();
+                calls.spawn(async move {
+                    let call = tokio::time::timeout(SECOND / 5, bucket.consume(1, MINUTE)).await;
+                    let second = start.elapsed().as_secs();
+                    (call.ok()?.unwrap().allowed() && (2..6).contains(&second)).then_some(instance)
+                });
+            }
+            calls.join_all().await
+        });
+        let of = |instance| passes.iter().filter(|it| **it == Some(instance)).count() as f64 / 4.0;
+        println!("    {} and {} a second passed under {rate}/s", of(0), of(1));
+        assert!((0.95..=1.01).contains(&((of(0) + of(1)) / f64::from(rate))));
+        assert!(of(0).min(of(1)) >= f64::from(rate) / 3.0);
+    }
 }

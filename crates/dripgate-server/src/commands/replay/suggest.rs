@@ -141,7 +141,7 @@ async fn refusals(
         let is_allowed = if is_plain && kept == Some(rule.cost()) {
             replay.limiter.bucket(policy, client).try_consume(rule.cost()).await?.allowed()
         } else {
-            let hold = replay.limiter.buckets().and(policy, client).queue(rule.cost()).await?;
+            let hold = replay.limiter.buckets().and(policy, client).rehearse(rule.cost()).await?;
             let is_allowed = hold.allowed();
             match kept {
                 // The gate too keeps the first charge if the true cost is beyond all bounds.

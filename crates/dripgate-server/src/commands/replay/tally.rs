@@ -99,7 +99,7 @@ impl Tally {
         let identity = self.details.identity(entry);
         let headers = self.details.view(entry, Kind::Header);
         let request = Request::new(&entry.method, &entry.target, client).with_headers(&headers);
-        let mut verdict = self.gate.check(&request.with_identity(identity.as_ref())).await;
+        let mut verdict = self.gate.rehearse(&request.with_identity(identity.as_ref())).await;
         let response = self.details.view(entry, Kind::ResponseHeader);
         if verdict.needs_response() {
             verdict.finish(entry.status, &response).await;

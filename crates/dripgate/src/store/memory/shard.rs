@@ -1,12 +1,11 @@
 //! The buckets under one lock, and which of them to drop.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::quality::RandomState;
 
-use super::slot::{Fingerprint, Slot, State};
+use super::slot::{Fingerprint, Held, Note, Slot, State};
 use super::table::Table;
-use super::{Address, Census};
 use crate::algorithm::Usage;
 use crate::engine::{self, Ledger, Outcome, Step};
 use crate::policy::Policy;
@@ -17,13 +16,28 @@ const SMALLEST_SWEEP: usize = 256;
 /// Eviction ranks the whole shard, so it makes room for many buckets at once.
 const EVICT_ONE_IN: usize = 16;
 
-pub(super) struct Shard {
-    table: Table,
+/// Where a bucket is kept.
+#[derive(Clone, Copy)]
+pub(super) struct Address {
+    pub(super) key: Fingerprint,
+    pub(super) hash: u64,
+}
+
+/// Counts across all shards, apart from the fields that every call reads.
+#[repr(align(64))]
+pub(super) struct Census {
+    pub(super) max_buckets: usize,
+    pub(super) buckets: AtomicUsize,
+    pub(super) evictions: AtomicU64,
+}
+
+pub(super) struct Shard<N> {
+    table: Table<N>,
     /// The size at which to sweep before growing further.
     sweep_at: usize,
 }
 
-impl Shard {
+impl<N: Note> Shard<N> {
     pub(super) fn new(seed: RandomState) -> Self {
         Self { table: Table::new(seed), sweep_at: SMALLEST_SWEEP }
     }
@@ -52,34 +66,52 @@ impl Shard {
         now: Micros,
         census: &Census,
     ) -> Outcome {
-        let address = Address { key, hash };
-        let found = self.find(address, step.policy);
-        let mut ledger = self.take_ledger(found);
-        let outcome = engine::apply_one(&mut ledger, step.policy, step.operation, now);
-        self.save(address, found, step.policy, ledger, &outcome, census);
-        outcome
+        self.with(Address { key, hash }, step.policy, now, census, |bucket| {
+            let outcome = engine::apply_one(&mut bucket.ledger, step.policy, step.operation, now);
+            bucket.writer = outcome.wrote.then_some(step.policy);
+            outcome
+        })
     }
 
-    /// Moves a bucket's ledger out, until [`check_in`](Self::check_in).
-    pub(super) fn check_out(&mut self, address: Address, policy: &Policy) -> Ledger {
-        self.take_ledger(self.find(address, policy))
+    #[inline]
+    pub(super) fn with<'a, T>(
+        &mut self,
+        address: Address,
+        policy: &Policy,
+        now: Micros,
+        census: &Census,
+        work: impl FnOnce(&mut Held<'a, N>) -> T,
+    ) -> T {
+        let found = self.find(address, policy);
+        let mut bucket = self.take(found);
+        let result = work(&mut bucket);
+        self.save(address, found, &mut bucket, now, census);
+        result
+    }
+
+    /// Moves a bucket out, until [`check_in`](Self::check_in).
+    pub(super) fn check_out<'a>(&mut self, address: Address, policy: &Policy) -> Held<'a, N> {
+        self.take(self.find(address, policy))
     }
 
     pub(super) fn check_in(
         &mut self,
         address: Address,
         policy: &Policy,
-        ledger: Ledger,
-        outcome: &Outcome,
+        bucket: &mut Held<'_, N>,
+        now: Micros,
         census: &Census,
     ) {
-        // Checking in another bucket may have moved this one's slot, or dropped it.
-        self.save(address, self.find(address, policy), policy, ledger, outcome, census);
+        // Checking in another bucket may have moved this one's slot.
+        self.save(address, self.find(address, policy), bucket, now, census);
     }
 
     #[inline]
-    fn take_ledger(&mut self, found: Option<usize>) -> Ledger {
-        found.map(|place| self.table.at(place).state.take_ledger()).unwrap_or_default()
+    fn take<'a>(&mut self, found: Option<usize>) -> Held<'a, N> {
+        let slot = found.map(|place| self.table.at(place));
+        let taken = slot.map(|slot| (slot.state.take_ledger(), std::mem::take(&mut slot.note)));
+        let (ledger, note) = taken.unwrap_or_default();
+        Held { ledger, note, is_new: found.is_none(), writer: None }
     }
 
     #[inline]
@@ -87,25 +119,36 @@ impl Shard {
         &mut self,
         address: Address,
         found: Option<usize>,
-        policy: &Policy,
-        ledger: Ledger,
-        outcome: &Outcome,
+        bucket: &mut Held<'_, N>,
+        now: Micros,
         census: &Census,
     ) {
-        let is_live = ledger.expires() > outcome.now;
-        match found {
-            Some(place) if outcome.wrote && !is_live => {
+        let (ledger, note) = (std::mem::take(&mut bucket.ledger), std::mem::take(&mut bucket.note));
+        let is_live = ledger.expires() > note.time(now);
+        match (found, bucket.writer) {
+            (Some(place), Some(_)) if !is_live => {
                 self.table.remove(place);
                 census.buckets.fetch_sub(1, Relaxed);
             }
-            Some(place) if outcome.wrote => self.table.at(place).state.update(policy, ledger),
-            Some(place) => self.table.at(place).state.put_back(ledger),
-            None if is_live => {
-                self.make_room(outcome.now, census);
-                self.table.insert(Slot { key: address.key, state: State::new(policy, ledger) });
+            (Some(place), writer) => {
+                let slot = self.table.at(place);
+                match writer {
+                    Some(writer) => slot.state.update(writer, ledger),
+                    None => slot.state.put_back(ledger),
+                }
+                slot.note = note;
             }
-            None => {}
+            (None, Some(writer)) if is_live => {
+                self.make_room(now, census);
+                let state = State::new(writer, ledger);
+                self.table.insert(Slot { key: address.key, state, note });
+            }
+            (None, _) => {}
         }
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = &N> {
+        self.table.iter().map(|(_, slot, _)| &slot.note)
     }
 
     fn make_room(&mut self, now: Micros, census: &Census) {
@@ -124,7 +167,8 @@ impl Shard {
 
     /// Drops the expired buckets.
     pub(super) fn sweep(&mut self, now: Micros, census: &Census) {
-        let expired = self.table.iter().filter(|(_, slot, _)| slot.state.ledger().expires() <= now);
+        let has_expired = |slot: &Slot<N>| slot.state.ledger().expires() <= slot.note.time(now);
+        let expired = self.table.iter().filter(|(_, slot, _)| has_expired(slot));
         self.remove_all(expired.map(|(place, ..)| place).collect(), census);
         self.sweep_at = SMALLEST_SWEEP.max(2 * self.table.len());
     }
@@ -132,8 +176,10 @@ impl Shard {
     /// Drops the buckets whose loss pardons the least.
     fn evict(&mut self, now: Micros, census: &Census) {
         // Ties go by the hash's high half. By place, they would empty one end of the table.
-        let ranks =
-            self.table.iter().map(|(place, slot, hash)| (slot.state.worth(now), hash, place));
+        let ranks = self
+            .table
+            .iter()
+            .map(|(place, slot, hash)| (slot.state.worth(slot.note.time(now)), hash, place));
         let mut ranked: Vec<_> = ranks.collect();
         let count = ranked.len().div_ceil(EVICT_ONE_IN);
         if count < ranked.len() {

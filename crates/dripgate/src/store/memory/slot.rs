@@ -10,10 +10,32 @@ use crate::time::Micros;
 /// A short key itself, or a keyed 120-bit digest of a longer one. No key has 0.
 pub(super) type Fingerprint = u128;
 
+/// What the owner of some buckets keeps beside each.
+pub(crate) trait Note: Default + Send + 'static {
+    /// The time on the clock that the bucket's state is kept by, when this process's shows `now`.
+    #[inline(always)]
+    fn time(&self, now: Micros) -> Micros {
+        now
+    }
+}
+
+impl Note for () {}
+
+/// A bucket that is out of its slot, to be read or changed.
+pub(crate) struct Held<'a, N> {
+    pub(crate) ledger: Ledger,
+    pub(crate) note: N,
+    /// There is no such bucket yet.
+    pub(crate) is_new: bool,
+    /// To be set by whoever changes the ledger.
+    pub(crate) writer: Option<&'a Policy>,
+}
+
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct Slot<N> {
     pub(super) key: Fingerprint,
     pub(super) state: State,
+    pub(super) note: N,
 }
 
 /// A bucket's state, with the policy that wrote it last.
@@ -85,4 +107,4 @@ impl State {
 }
 
 #[cfg(target_pointer_width = "64")]
-const _: () = assert!(size_of::<Slot>() == 48);
+const _: () = assert!(size_of::<Slot<()>>() == 48);

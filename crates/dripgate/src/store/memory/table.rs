@@ -7,15 +7,15 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::slot::{Fingerprint, Slot};
+use super::slot::{Fingerprint, Note, Slot};
 use crate::policy::Policy;
 
 /// Up to this many buckets, the table is kept half empty, which costs little and shortens searches.
 const SMALL: usize = 64;
 
-pub(super) struct Table {
+pub(super) struct Table<N> {
     /// At least one is always vacant.
-    slots: Box<[Slot]>,
+    slots: Box<[Slot<N>]>,
     len: usize,
     seed: RandomState,
 }
@@ -31,7 +31,7 @@ fn room_for(buckets: usize) -> usize {
     if buckets <= SMALL { 3 * buckets + 1 } else { buckets * 7 / 5 }
 }
 
-impl Table {
+impl<N: Note> Table<N> {
     pub(super) fn new(seed: RandomState) -> Self {
         Self { slots: Box::new([Slot::default()]), len: 0, seed }
     }
@@ -67,12 +67,12 @@ impl Table {
     }
 
     #[inline(always)]
-    pub(super) fn at(&mut self, place: usize) -> &mut Slot {
+    pub(super) fn at(&mut self, place: usize) -> &mut Slot<N> {
         &mut self.slots[place]
     }
 
     /// Each bucket, with its place and its hash.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &Slot, u64)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &Slot<N>, u64)> {
         self.slots
             .iter()
             .enumerate()
@@ -80,12 +80,12 @@ impl Table {
     }
 
     /// `None` for a vacant slot.
-    fn hash(&self, slot: &Slot) -> Option<u64> {
+    fn hash(&self, slot: &Slot<N>) -> Option<u64> {
         Some(hash_of(&self.seed, slot.state.policy()?, slot.key))
     }
 
     /// Adds a bucket that is not there yet.
-    pub(super) fn insert(&mut self, slot: Slot) {
+    pub(super) fn insert(&mut self, slot: Slot<N>) {
         self.len += 1;
         let most = if self.len <= SMALL { self.slots.len() / 2 } else { self.slots.len() * 7 / 8 };
         if self.len > most {
@@ -94,7 +94,7 @@ impl Table {
         self.settle(slot);
     }
 
-    fn settle(&mut self, slot: Slot) {
+    fn settle(&mut self, slot: Slot<N>) {
         let Some(hash) = self.hash(&slot) else { return };
         let mut place = self.home(hash);
         while self.slots[place].key != 0 {

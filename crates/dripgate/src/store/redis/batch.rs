@@ -2,7 +2,7 @@
 
 use redis::{ServerError, Value};
 
-use super::connect::{Connection, describe};
+use super::connect::{Connection, describe, refusal_code};
 use super::job::{Job, Obstacle, Verdict};
 use super::plan::{self, ScriptCall};
 use super::settings::Address;
@@ -15,6 +15,9 @@ pub(super) struct Report {
     pub(super) troubled: bool,
     /// The node has become a replica. A new connection may lead to its successor.
     pub(super) demoted: Option<Error>,
+    pub(super) has_written: bool,
+    /// The node takes no writes, as when it is full.
+    pub(super) refusal: Option<Error>,
 }
 
 /// Fails, and fails every job, if the connection does or if Redis takes longer than `deadline`.
@@ -55,6 +58,9 @@ pub(super) async fn send(
             }
         }
     }
+    report.has_written = verdicts.iter().flatten().any(|verdict| {
+        matches!(verdict, Verdict::Done(reply) if reply.outcomes.iter().any(|it| it.wrote))
+    });
     let answered = jobs.into_iter().zip(verdicts);
     answered.filter_map(|(job, verdict)| Some((job, verdict?))).for_each(|(job, v)| job.finish(v));
     Ok(report)
@@ -84,13 +90,12 @@ fn classify(
     if let Some(obstacle) = obstacle {
         return Ok(obstacle);
     }
-    // A replica refuses the script's first write. Redis 6.2 says so only in the text.
-    let is_replica = error.code() == "READONLY" || details.contains("-READONLY");
-    let error = describe(node, &error.into());
+    let error = error.into();
+    let (code, error) = (refusal_code(&error), describe(node, &error));
     report.troubled = true;
-    if is_replica {
-        report.demoted = Some(error.clone());
-        return Ok(Obstacle::Down(error));
+    match code {
+        Some("READONLY") => Ok(Obstacle::Down(report.demoted.insert(error).clone())),
+        Some(_) => Err(report.refusal.insert(error).clone().unapplied()),
+        None => Err(error),
     }
-    Err(error)
 }

@@ -10,6 +10,7 @@ use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, Redis
 
 use super::settings::Address;
 use crate::error::{Error, Result};
+use crate::runtime::Deadline;
 
 /// A connection to one server.
 #[derive(Clone)]
@@ -34,7 +35,7 @@ pub(super) async fn within<T>(
     address: &Address,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    tokio::time::timeout(limit, work).await.map_err(|_| silent(address, limit))?
+    Deadline::new(limit).wait_for(work).await.ok_or_else(|| silent(address, limit))?
 }
 
 /// The first answer from any server, or else the most telling error.
@@ -91,6 +92,18 @@ pub(super) fn describe(address: &Address, error: &RedisError) -> Error {
         ),
         _ => unavailable(address, error),
     }
+}
+
+/// The codes with which a server turns a command away before it changes anything.
+const REFUSALS: [&str; 8] =
+    ["OOM", "READONLY", "MISCONF", "NOREPLICAS", "LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN"];
+
+/// The code, if the server takes no writes for now. From a script, Redis 6.2 has it only in the text.
+pub(super) fn refusal_code(error: &RedisError) -> Option<&'static str> {
+    let text = error.detail().unwrap_or_default();
+    REFUSALS
+        .into_iter()
+        .find(|code| error.code() == Some(code) || text.contains(&format!("-{code} ")))
 }
 
 /// Tells wrong settings from an outage. The `redis` crate gives these causes only as text.

@@ -4,9 +4,10 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::settings::Address;
-use crate::engine::{Operation, Outcomes};
+use crate::engine::Operation;
 use crate::error::Error;
 use crate::policy::Policy;
+use crate::store::Reply;
 use crate::time::Micros;
 
 pub(super) struct Job {
@@ -38,8 +39,9 @@ pub(super) struct Care {
     pub(super) instants: Vec<Micros>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
 pub(super) enum Verdict {
-    Done(Outcomes),
+    Done(Reply),
     /// It provably did not run, and may be sent again.
     NotRun(Obstacle),
     /// It failed, and may have run.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, mpsc};
@@ -15,7 +16,7 @@ use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::batch;
-use super::connect::{Connection, command, unavailable, within};
+use super::connect::{Connection, command, describe, refusal_code, unavailable, within};
 use super::job::{Job, Obstacle, Verdict};
 use super::settings::{Address, Settings};
 use super::supervisor::{Breaker, Ending};
@@ -25,7 +26,7 @@ const MAX_QUEUE: usize = 65_536;
 const MAX_BATCH: usize = 1024;
 /// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
 const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
-/// An idle connection is tried this often, so that no call has to find out that it is dead.
+/// A node that has taken no write is tried this often, so that no call has to find out how it is.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
 /// The lane ends when this is dropped.
@@ -41,12 +42,13 @@ impl Lane {
         runtime: &Handle,
         settings: Arc<Settings>,
         address: Address,
+        probe_key: Arc<Mutex<String>>,
         trouble: Arc<Notify>,
     ) -> Self {
         let (sender, queue) = mpsc::channel(MAX_QUEUE);
         let breaker = Arc::new(Breaker::new(trouble));
         let lane = Self { queue: sender, breaker: breaker.clone(), address: address.clone() };
-        runtime.spawn(Driver { settings, address, queue, breaker }.run());
+        runtime.spawn(Driver { settings, address, probe_key, queue, breaker }.run());
         lane
     }
 
@@ -68,6 +70,7 @@ impl Lane {
 pub(super) struct Driver {
     pub(super) settings: Arc<Settings>,
     pub(super) address: Address,
+    probe_key: Arc<Mutex<String>>,
     pub(super) queue: mpsc::Receiver<Job>,
     pub(super) breaker: Arc<Breaker>,
 }
@@ -106,7 +109,7 @@ impl Driver {
     pub(super) async fn serve(&mut self, mut connection: Connection) -> Ending {
         let deadline = self.settings.deadline;
         let (mut traffic, mut batches) = (Traffic::default(), FuturesUnordered::new());
-        let (mut ending, mut was_used) = (None, false);
+        let (mut ending, mut has_written) = (None, false);
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -119,7 +122,6 @@ impl Driver {
                 let (sent, calls) = (Instant::now(), batch.len());
                 let sending = batch::send(connection.clone(), batch, deadline);
                 batches.push(async move { (sent, calls, sending.await) });
-                was_used = true;
             }
             let room = MAX_BATCH - traffic.gathered.len();
             tokio::select! {
@@ -127,6 +129,7 @@ impl Driver {
                 Some((sent, calls, result)) = batches.next() => {
                     traffic.in_flight -= calls;
                     traffic.is_crowded = calls > 1;
+                    has_written |= result.as_ref().is_ok_and(|report| report.has_written);
                     ending = self.heed(result, sent).or(ending);
                 }
                 count = self.queue.recv_many(&mut traffic.gathered, room), if is_open && room > 0 => {
@@ -139,20 +142,35 @@ impl Driver {
                     }
                 }
                 _ = heartbeat.tick(), if is_open && batches.is_empty() => {
-                    if !std::mem::take(&mut was_used) {
-                        let (sent, ping) = (Instant::now(), connection.ask([command(&["TIME"])]));
-                        let answer = within(deadline, &self.address, ping).await;
-                        ending = answer.err().map(|error| self.ending_for(error, sent));
+                    if !std::mem::take(&mut has_written) || self.breaker.check_writes().is_err() {
+                        ending = self.probe(&mut connection).await;
                     }
                 }
             }
         }
     }
 
+    /// Sends a write that changes nothing, which a full or read-only node refuses like any other.
+    async fn probe(&mut self, connection: &mut Connection) -> Option<Ending> {
+        let (sent, write) = (Instant::now(), command(&["SET", &self.probe_key.lock(), "", "XX"]));
+        match within(self.settings.deadline, &self.address, connection.ask([write])).await {
+            Ok([reply]) => {
+                let refusal = reply.err().filter(|error| refusal_code(error).is_some());
+                *self.breaker.refusal.write() =
+                    refusal.map(|error| describe(&self.address, &error));
+                None
+            }
+            Err(error) => Some(self.ending_for(error, sent)),
+        }
+    }
+
     /// Why the connection is to be given up after this batch, if it is.
     fn heed(&mut self, result: Result<batch::Report>, sent: Instant) -> Option<Ending> {
         match result {
-            Ok(batch::Report { troubled, demoted }) => {
+            Ok(batch::Report { troubled, demoted, refusal, .. }) => {
+                if refusal.is_some() {
+                    *self.breaker.refusal.write() = refusal;
+                }
                 if troubled {
                     self.breaker.trouble.notify_one();
                 }

@@ -79,8 +79,9 @@ impl RedisStore {
         }
         let (done, verdict) = oneshot::channel();
         let clock = call.clock.manual().map(|clock| clock.micros());
-        let node = node.map_or_else(|| self.topology.route(slot), Ok)?;
-        self.topology.lane(&node).submit(Job { tasks, clock, slot, care: care.clone(), done })?;
+        let node = node.map_or_else(|| self.topology.route(slot), Ok).map_err(Error::unapplied)?;
+        let job = Job { tasks, clock, slot, care: care.clone(), done };
+        self.topology.lane(&node).submit(job).map_err(Error::unapplied)?;
         let verdict = verdict.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
         Ok(Attempt { verdict, node, slot })
     }
@@ -123,7 +124,7 @@ impl Store for RedisStore {
                     }
                 };
             let obstacle = match verdict {
-                Verdict::Done(outcomes) => return Ok(Reply(outcomes)),
+                Verdict::Done(reply) => return Ok(reply),
                 Verdict::Failed(error) => return Err(error),
                 Verdict::NotRun(obstacle) => obstacle,
             };
@@ -145,11 +146,12 @@ impl Store for RedisStore {
                     (care.asking, target) = (was_asking, Some(node));
                 }
                 Obstacle::NeedsWindow(instant) => care.instants.push(instant),
-                Obstacle::Down(error) if was_down => return Err(error),
+                Obstacle::Down(error) if was_down => return Err(error.unapplied()),
                 Obstacle::Down(_) => was_down = true,
             }
         }
-        Err(Error::unavailable(format!("Redis turned the call away {MAX_ATTEMPTS} times")))
+        Err(Error::unavailable(format!("Redis turned the call away {MAX_ATTEMPTS} times"))
+            .unapplied())
     }
 
     fn check_shards(&self) -> Result<()> {

@@ -10,8 +10,9 @@ use smallvec::SmallVec;
 use super::job::{Job, Obstacle, Task, Verdict};
 use super::wire;
 use crate::engine::codec::{self, put};
-use crate::engine::{self, Ledger, Outcomes};
+use crate::engine::{self, Outcomes};
 use crate::error::Error;
+use crate::store::{Reply, Snapshot};
 use crate::time::{Micros, since_epoch};
 
 pub(super) const SCRIPT: &str = include_str!("script.lua");
@@ -215,17 +216,40 @@ impl ScriptCall {
         let found = (0..).zip(&self.buckets).map(|(number, bucket)| {
             let key = &self.task(jobs, number).key;
             match &reply[bucket.position] {
-                Value::Nil => Ok(Ledger::default()),
-                Value::BulkString(value) => codec::decode(key, value).map_err(Shut::Unreadable),
+                Value::Nil => Ok(Snapshot::default()),
+                Value::BulkString(value) => read(key, value, false),
+                Value::Array(wrapped) if let [Value::BulkString(value)] = &wrapped[..] => {
+                    read(key, value, true)
+                }
                 Value::Int(instant) => Err(Shut::NeedsWindow(*instant as Micros)),
                 _ => Err(Shut::Unreadable(codec::foreign(key))),
             }
         });
-        let mut ledgers: SmallVec<[_; 1]> = found.collect();
-        for Entry { job, buckets } in &self.jobs {
-            give(*job, replay(&jobs[*job].tasks, buckets, &mut ledgers, now));
+        let mut states: SmallVec<[_; 1]> = found.collect();
+        let replay =
+            |entry: &Entry| replay(&jobs[entry.job].tasks, &entry.buckets, &mut states, now);
+        let verdicts: SmallVec<[_; 1]> = self.jobs.iter().map(replay).collect();
+        // Of the calls that passed, only the last one on a bucket needs its state.
+        let mut is_told: SmallVec<[_; 8]> = smallvec::smallvec![false; states.len()];
+        for (Entry { job, buckets }, mut verdict) in self.jobs.iter().zip(verdicts).rev() {
+            if let Verdict::Done(Reply { outcomes, snapshots }) = &mut verdict
+                && !jobs[*job].done.is_closed()
+            {
+                let is_refused = outcomes.iter().any(|outcome| outcome.refusal.is_some());
+                for (task, &bucket) in jobs[*job].tasks.iter().zip(buckets) {
+                    let was_told = std::mem::replace(&mut is_told[usize::from(bucket)], true);
+                    let is_needed = is_refused || !was_told || !task.operation.charges();
+                    let state = states[usize::from(bucket)].as_ref().ok();
+                    snapshots.push(state.filter(|_| is_needed).cloned());
+                }
+            }
+            give(*job, verdict);
         }
     }
+}
+
+fn read(key: &str, value: &[u8], is_abridged: bool) -> Result<Snapshot, Shut> {
+    Ok(Snapshot { ledger: codec::decode(key, value).map_err(Shut::Unreadable)?, is_abridged })
 }
 
 /// Why the script left a bucket alone.
@@ -237,7 +261,7 @@ enum Shut {
 fn replay(
     tasks: &[Task],
     buckets: &[u16],
-    ledgers: &mut [Result<Ledger, Shut>],
+    ledgers: &mut [Result<Snapshot, Shut>],
     now: Micros,
 ) -> Verdict {
     match buckets.iter().find_map(|&bucket| ledgers[usize::from(bucket)].as_ref().err()) {
@@ -247,18 +271,22 @@ fn replay(
         }
         None => {}
     }
-    if let ([task], Ok(ledger)) = (tasks, &mut ledgers[usize::from(buckets[0])]) {
+    let done = |outcomes| Verdict::Done(Reply { outcomes, snapshots: SmallVec::new() });
+    if let ([task], Ok(Snapshot { ledger, .. })) = (tasks, &mut ledgers[usize::from(buckets[0])]) {
         let outcome = engine::apply_one(ledger, &task.policy, task.operation, now);
-        return Verdict::Done(Outcomes::from_buf([outcome]));
+        return done(Outcomes::from_buf([outcome]));
     }
     let take = |&bucket: &u16| ledgers[usize::from(bucket)].as_mut().map(std::mem::take).ok();
     let mut taken: Vec<_> = buckets.iter().filter_map(take).collect();
-    let work = taken.iter_mut().zip(tasks).map(|(l, task)| (l, &task.policy, task.operation));
-    let outcomes = engine::apply(work, now);
+    let work = taken
+        .iter_mut()
+        .zip(tasks)
+        .map(|(l, task)| (&mut l.ledger, &task.policy, task.operation, now));
+    let outcomes = engine::apply(work);
     for (&bucket, ledger) in buckets.iter().zip(taken) {
         ledgers[usize::from(bucket)] = Ok(ledger);
     }
-    Verdict::Done(outcomes)
+    done(outcomes)
 }
 
 #[cfg(test)]

@@ -129,8 +129,9 @@ end
 replies[#KEYS + 1] = now
 if plain_keys == #KEYS and not deferred then return replies end
 
-local ESTIMATE, TAKE, TAKE_UP_TO, BOOK, QUEUE, FORGO_TAKE, FORGO_QUEUE = 1, 2, 3, 4, 5, 6, 7
-local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET = 8, 9, 10, 11, 12, 13
+local ESTIMATE, TAKE, TAKE_UP_TO, TURN, QUEUE, FORGO_TAKE, FORGO_QUEUE = 1, 2, 3, 4, 5, 6, 7
+local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET, REPAY, WITHDRAW = 8, 9, 10, 11, 12, 13, 14, 15
+local GRACE, LEASE = 50000, 1000000
 local MAX_SIZE, MAX_USED, MAX_LOG, MAX_ENTRIES = 1e12, 2 ^ 51, 100000, 255
 local MAGIC_AND_VERSION = '\215g\1'
 local HEADER, ENTRY, NOTES = '<c3BI7', '<BBI6I5I5I6I7I7I7I7', '<i7I7I7'
@@ -139,6 +140,8 @@ local HEADER_SIZE, ENTRY_SIZE, NOTES_SIZE, RING_SIZE, RECORD_SIZE = 11, 52, 21, 
 local STARTS_LOW, HAS_NOTES = 1, 2
 -- A value up to this size is read and written whole, even if it holds a log.
 local SMALL = 512
+-- After a refusal, one up to this size is returned whole, so that the caller can refuse any cost.
+local RECALLED = 32768
 local floor, min, max, sub = math.floor, math.min, math.max, string.sub
 
 -- sliding_log.rs
@@ -256,18 +259,6 @@ local function drained_at(spec, usage, most_used)
   return usage.at + mul_div(missing - 1, spec.period, until_next + spec.tokens - 1, spec.tokens)
 end
 
-local function hold_until(spec, usage, turn)
-  local arrived, before = arrivals(spec, usage.extra, turn - usage.at), usage.used
-  if arrived < before then return 0 end
-  if spec.kind == INTERVAL then
-    usage.used = min(arrived, MAX_USED)
-    return max(usage.used - before, 0)
-  end
-  local whole, part = mul_div(turn - usage.at, spec.tokens, spec.period - 1, spec.period)
-  usage.used, usage.extra = min(whole, MAX_USED), spec.period - 1 - part
-  return max(usage.used - before - 1, 0)
-end
-
 -- fixed_window.rs. A calendar's windows come from the caller, so this one may be unknown.
 
 local function window(spec, instant)
@@ -320,14 +311,15 @@ local function room(spec, usage)
   return spec.capacity - usage.used - carried
 end
 
--- A counter is asked only when it will be full.
 local function ready_at(spec, usage, amount)
   if room(spec, usage) >= amount then return usage.at end
   local most_used = spec.kind == LEAKY and 0 or spec.capacity - amount
   if spec.refills then return drained_at(spec, usage, most_used) end
   if spec.kind == LOG then return log_ready_at(spec, usage, most_used) end
   if spec.kind ~= COUNTER then return usage.extra end
-  return select(2, window(spec, usage.at)) + (usage.used > 0 and spec.period or 0)
+  local _, faded_at = window(spec, usage.at)
+  if usage.used <= most_used then return faded_at - mul_div(most_used - usage.used, spec.period, 0, usage.extra) end
+  return faded_at + spec.period - mul_div(most_used, spec.period, 0, usage.used)
 end
 
 local function charge(spec, usage, amount)
@@ -357,26 +349,6 @@ local function load(spec, usage)
   return spec.kind == COUNTER and spec.capacity - room(spec, usage) or usage.used
 end
 
--- standing.rs. A usage also holds its limit's booking, in `turn` and `padding`.
-
-local function has_place(spec, usage)
-  local is_empty = usage.turn == 0 or usage.padding > 0
-  return usage.used <= spec.queue or (is_empty and spec.queue > 0)
-end
-
-local function book(spec, usage, amount, turn)
-  local is_cause = ready_at(spec, usage, amount) >= turn
-  local padding = hold_until(spec, usage, turn)
-  usage.turn, usage.padding = turn, is_cause and 0 or padding
-  charge(spec, usage, amount)
-end
-
-local function unbook(spec, usage, turn, previous)
-  if usage.turn ~= turn then return end
-  give_back(spec, usage, usage.padding)
-  usage.turn, usage.padding = previous > usage.at and previous or 0, 0
-end
-
 -- changed_limits.rs
 
 local function is_same_version(entry, spec)
@@ -388,7 +360,7 @@ end
 local function carry_over(spec, source, newest, at)
   local is_same, last_write = is_same_version(source, spec), max(newest.at, source.at)
   local is_window = spec.kind == FIXED or spec.kind == CALENDAR
-  local usage = { at = source.at, used = source.used, extra = source.extra, turn = 0, padding = 0 }
+  local usage = { at = source.at, used = source.used, extra = source.extra, claimed_until = 0, rank = 0 }
   if spec.kind == LOG then usage.log = new_log(source.ring) end
   if not is_same then
     local same_footing = source.kind == spec.kind and source.period == spec.period
@@ -408,9 +380,9 @@ local function carry_over(spec, source, newest, at)
   if spec.refills then usage.used = min(usage.used, spec.capacity + debt) end
   advance(spec, usage, at)
 
-  if newest.turn > at then
-    usage.turn, usage.padding = newest.turn, is_same and source == newest and newest.padding or 0
-  end
+  if newest.claimed_until > at then usage.claimed_until, usage.rank = newest.claimed_until, newest.rank end
+  -- What a late waiter is charged from: the stored usage, or false for the present one.
+  usage.stored = is_same and source == newest and source.unseen == 0 and source
   return usage
 end
 
@@ -429,8 +401,9 @@ local function find_usage(bucket, spec, versions, at)
     bucket.adopts = true
   end
   if fullest then return fullest end
-  local fresh = { at = at, used = spec.capacity - spec.initial, extra = 0, turn = 0, padding = 0 }
+  local fresh = { at = at, used = spec.capacity - spec.initial, extra = 0, claimed_until = 0, rank = 0 }
   if spec.kind == LOG then fresh.log = new_log() end
+  fresh.stored = { used = 0 }
   bucket.is_new = bucket.is_new or spec.remembers
   advance(spec, fresh, at)
   return fresh
@@ -497,8 +470,8 @@ end
 local function is_sound(entry)
   return entry.kind >= GREEDY and entry.kind <= LOG and entry.period > 0
     and min(entry.capacity, entry.tokens) > 0 and max(entry.capacity, entry.tokens) <= MAX_SIZE
-    and max(entry.expires, entry.at, entry.turn) <= HORIZON
-    and max(math.abs(entry.unseen), entry.used, entry.padding) <= MAX_USED + MAX_SIZE
+    and max(entry.expires, entry.at, entry.claimed_until) <= HORIZON
+    and max(math.abs(entry.unseen), entry.used, entry.rank) <= MAX_USED + MAX_SIZE
     and entry.extra < (entry.kind <= LEAKY and entry.period or 2 ^ 53)
 end
 
@@ -510,11 +483,11 @@ local function decode_entry(bucket, from)
   local entry = {
     kind = kind, id = id, capacity = capacity, tokens = tokens, period = period,
     starts_low = flags % 2 == STARTS_LOW, had_notes = flags >= HAS_NOTES,
-    expires = expires, at = at, used = used, extra = extra, unseen = 0, turn = 0, padding = 0,
+    expires = expires, at = at, used = used, extra = extra, unseen = 0, claimed_until = 0, rank = 0,
   }
   local rest = (entry.had_notes and NOTES_SIZE or 0) + (kind == LOG and RING_SIZE or 0)
   if flags > STARTS_LOW + HAS_NOTES or after + rest - 1 > #head then return end
-  if entry.had_notes then entry.unseen, entry.turn, entry.padding, after = read(NOTES, head, after) end
+  if entry.had_notes then entry.unseen, entry.claimed_until, entry.rank, after = read(NOTES, head, after) end
   if kind == LOG then
     local ring = { key = bucket.key, head = head, seen = {} }
     ring.first, ring.count, ring.slots, after = read(RING, head, after)
@@ -544,11 +517,11 @@ local function decode(bucket)
 end
 
 local function has_notes(usage)
-  return (usage.unseen or 0) ~= 0 or usage.turn > 0 or usage.padding > 0
+  return (usage.unseen or 0) ~= 0 or usage.claimed_until > 0 or usage.rank > 0
 end
 
 local function encode_entry(shape, usage)
-  local notes = has_notes(usage) and pack(NOTES, usage.unseen or 0, usage.turn, usage.padding)
+  local notes = has_notes(usage) and pack(NOTES, usage.unseen or 0, usage.claimed_until, usage.rank)
   local flags = (shape.starts_low and STARTS_LOW or 0) + (notes and HAS_NOTES or 0)
   return pack(ENTRY, shape.kind, flags, shape.id, shape.capacity, shape.tokens, shape.period,
     usage.expires, usage.at, usage.used, usage.extra) .. (notes or '')
@@ -639,7 +612,7 @@ local function encode_and_save(bucket, shapes, usages, life)
   call('SET', bucket.key, table.concat(parts), 'PX', ttl)
 end
 
--- visit.rs
+-- view.rs and apply.rs
 
 -- The bucket, or nothing and the reply that says why: the start of a foreign value, or an instant
 -- whose calendar window the caller must send.
@@ -668,7 +641,6 @@ local function open(key, policy)
 end
 
 local function waits(spec, operation)
-  if operation.verb == BOOK then return operation.time > 0 and spec.refills end
   return (operation.verb == QUEUE or operation.verb == FORGO_QUEUE) and spec.kind == LEAKY
 end
 
@@ -683,32 +655,32 @@ local function read_waits(bucket, cost)
   end
 end
 
-local REFUSED, HIT_A_LIMIT = {}, {}
+local REFUSED, CLAIMED, HIT_A_LIMIT = {}, {}, {}
 
--- One of those two, or the cost to charge and its turn.
+-- One of those three, or the cost to charge.
 local function judge(bucket, operation)
-  local policy, verb, at = bucket.policy, operation.verb, bucket.at
+  local policy, verb = bucket.policy, operation.verb
   local cost = verb == TAKE_UP_TO and min(operation.cost, 1) or operation.cost
   if policy.has_log then read_waits(bucket, cost) end
-  if cost > policy.largest_cost or bucket.banned_until > at then return REFUSED end
-  local turn, most = at, operation.cost
+  if cost > policy.largest_cost or bucket.banned_until > bucket.at then return REFUSED end
+  for _, usage in ipairs(bucket.usages) do
+    if verb == TURN and usage.claimed_until > 0 and operation.rank > usage.rank then return CLAIMED end
+  end
+  local most = operation.cost
   for i, spec in ipairs(policy) do
     local usage, amount = bucket.usages[i], amount_of(spec, cost)
-    local space = usage.turn > 0 and -1 or room(spec, usage)
-    if space < amount then
-      if not waits(spec, operation) then return HIT_A_LIMIT end
-      if spec.kind == LEAKY and not has_place(spec, usage) then return HIT_A_LIMIT end
-      turn = max(turn, usage.turn, ready_at(spec, usage, amount))
+    local space = usage.claimed_until > 0 and verb ~= TURN and -1 or room(spec, usage)
+    if space < amount and not (waits(spec, operation) and max(usage.used - amount, 0) < spec.queue) then
+      return HIT_A_LIMIT
     end
     if not spec.counts_calls then most = min(most, space) end
   end
-  local latest_turn = min(verb == BOOK and at + operation.time or HORIZON, HORIZON - 1)
-  if turn > at and turn > latest_turn then return HIT_A_LIMIT end
-  return { cost = verb == TAKE_UP_TO and most or cost, turn = turn }
+  return { cost = verb == TAKE_UP_TO and most or cost }
 end
 
 local function write(bucket)
   bucket.written, bucket.is_new, bucket.adopts = true, false, false
+  for _, usage in ipairs(bucket.usages) do usage.stored, usage.earlier = usage, nil end
 end
 
 local function hold_off(bucket, duration)
@@ -716,19 +688,60 @@ local function hold_off(bucket, duration)
   write(bucket)
 end
 
+local function usage_since(spec, stored, since, at)
+  if not spec.refills or spec.remembers or not stored then return end
+  if stored.used == 0 then return at - since > GRACE and { at = since, used = 0, extra = 0 } end
+  local usage = { at = stored.at, used = stored.used, extra = stored.extra }
+  advance(spec, usage, max(since, stored.at))
+  return usage
+end
+
+local function take_turn(bucket, cost, late)
+  local earlier = {}
+  for i, spec in ipairs(bucket.policy) do
+    earlier[i] = usage_since(spec, bucket.usages[i].stored, max(bucket.at - late, 0), bucket.at)
+  end
+  write(bucket)
+  for i, spec in ipairs(bucket.policy) do
+    local usage = bucket.usages[i]
+    usage.claimed_until, usage.rank = 0, 0
+    if earlier[i] and earlier[i].at < bucket.at then
+      -- Other versions are told of the charge, and not of what has drained since.
+      usage.used_before = usage.used_before - usage.used - amount_of(spec, cost)
+      charge(spec, earlier[i], amount_of(spec, cost))
+      usage.at, usage.used, usage.extra = earlier[i].at, earlier[i].used, earlier[i].extra
+      advance(spec, usage, bucket.at)
+      usage.used_before, usage.stored, usage.earlier = usage.used_before + usage.used, earlier[i], earlier[i]
+    else
+      charge(spec, usage, amount_of(spec, cost))
+    end
+  end
+end
+
+local function claim(bucket, operation)
+  local ready = bucket.at
+  for i, spec in ipairs(bucket.policy) do
+    ready = max(ready, ready_at(spec, bucket.usages[i], amount_of(spec, operation.cost)))
+  end
+  for _, usage in ipairs(bucket.usages) do
+    usage.claimed_until = min(min(ready, bucket.at + LEASE) + GRACE, HORIZON)
+    usage.rank = min(operation.rank, floor(bucket.at / 1000))
+  end
+  write(bucket)
+end
+
 local function act(bucket, operation, all_pass)
   local policy, verb, verdict = bucket.policy, operation.verb, operation.verdict
   if verb == ESTIMATE then return end
-  if all_pass and verb <= QUEUE then
-    for i, spec in ipairs(policy) do
-      if verdict.turn > bucket.at and waits(spec, operation) then
-        book(spec, bucket.usages[i], amount_of(spec, verdict.cost), verdict.turn)
-      else
-        charge(spec, bucket.usages[i], amount_of(spec, verdict.cost))
-      end
-    end
+  bucket.has_refused = bucket.has_refused or not verdict.cost
+  if all_pass and verb == TURN then
+    take_turn(bucket, verdict.cost, operation.time)
+  elseif all_pass and verb <= QUEUE then
+    for i, spec in ipairs(policy) do charge(spec, bucket.usages[i], amount_of(spec, verdict.cost)) end
     write(bucket)
-  elseif verdict == HIT_A_LIMIT and policy.ban > 0 and verb ~= BOOK then
+  elseif verdict == HIT_A_LIMIT and verb == TURN and operation.claims == 1 then
+    claim(bucket, operation)
+  elseif verdict == HIT_A_LIMIT and policy.ban > 0 and verb ~= TURN then
     hold_off(bucket, policy.ban)
   elseif bucket.is_new or bucket.adopts then
     write(bucket)
@@ -736,26 +749,29 @@ local function act(bucket, operation, all_pass)
 end
 
 local function adjust(bucket, operation)
-  local verb, cost, turn = operation.verb, operation.cost, operation.turn
+  local verb, cost = operation.verb, operation.cost
   if verb == HOLD_OFF then return hold_off(bucket, operation.time) end
   if verb == RESET then
     bucket.banned_until, bucket.written, bucket.was_reset = 0, false, true
     return arrange(bucket, {}, now)
   end
   if (verb == REFUND or verb == CANCEL) and bucket.is_new then return end
+  local changes = verb ~= WITHDRAW
   for i, spec in ipairs(bucket.policy) do
     local usage = bucket.usages[i]
     if verb == ADD then
       give_back(spec, usage, cost)
     elseif verb == SURCHARGE then
       charge(spec, usage, spec.counts_calls and 0 or min(cost, MAX_SIZE))
-    else
-      if verb == CANCEL then unbook(spec, usage, turn, operation.previous) end
-      local amount = verb == REFUND and spec.counts_calls and 0 or amount_of(spec, cost)
-      if usage.turn <= turn then refund(spec, usage, amount, spec.refills and turn or operation.time) end
+    elseif verb == REPAY then
+      charge(spec, usage, i == operation.time and min(cost, MAX_SIZE) or 0)
+    elseif verb ~= WITHDRAW then
+      refund(spec, usage, verb == REFUND and spec.counts_calls and 0 or amount_of(spec, cost), operation.time)
+    elseif usage.claimed_until > 0 and operation.rank <= usage.rank then
+      usage.claimed_until, usage.rank, changes = 0, 0, true
     end
   end
-  write(bucket)
+  if changes then write(bucket) end
 end
 
 -- One operation on each of several buckets, `times` over. If any refuses, none is charged.
@@ -785,8 +801,11 @@ local function seal(bucket)
   if bucket.banned_until <= bucket.at then bucket.banned_until = 0 end
   local life = max(bucket.at + policy.linger, bucket.banned_until)
   for i, spec in ipairs(policy) do
-    usages[i].expires = min(max(ready_at(spec, usages[i], spec.capacity), usages[i].turn), HORIZON)
-    tell_other_versions(spec, usages[i], bucket.others)
+    local usage, earlier = usages[i], usages[i].earlier
+    local at_least = earlier and bucket.at + GRACE or usage.claimed_until
+    usage.expires = min(max(ready_at(spec, usage, spec.capacity), at_least), HORIZON)
+    tell_other_versions(spec, usage, bucket.others)
+    if earlier then usage.at, usage.used, usage.extra = earlier.at, earlier.used, earlier.extra end
     life = max(life, usages[i].expires)
   end
   life = min(life + policy.grace, HORIZON)
@@ -799,7 +818,12 @@ end
 
 -- Saves the bucket if it has changed, and gives it as it was.
 local function close(bucket)
-  local before = bucket.has_ring and abridge(bucket) or bucket.size > 0 and bucket.head
+  local before = bucket.size > 0 and bucket.head
+  if #bucket.head < bucket.size and bucket.has_refused and bucket.size <= RECALLED then
+    before = call('GET', bucket.key)
+  elseif bucket.has_ring and bucket.size > SMALL and not (bucket.has_refused and bucket.size <= RECALLED) then
+    before = { abridge(bucket) }
+  end
   local life = bucket.written and seal(bucket)
   if life and life > now then
     local shapes, usages = { unpack(bucket.policy) }, bucket.usages
@@ -838,10 +862,10 @@ while cursor <= #plan do
   local operations, all_open, times, count = {}, true
   times, count, cursor = read('<I2I2', plan, cursor)
   for i = 1, count do
-    local key, verb, cost, time, turn, previous
-    key, verb, cost, time, turn, previous, cursor = read('<I2BI7I7I7I7', plan, cursor)
+    local key, verb, cost, time, rank, claims
+    key, verb, cost, time, rank, claims, cursor = read('<I2BI7I7I7I7', plan, cursor)
     operations[i] =
-      { bucket = buckets[key], verb = verb, cost = cost, time = time, turn = turn, previous = previous }
+      { bucket = buckets[key], verb = verb, cost = cost, time = time, rank = rank, claims = claims }
     all_open = all_open and buckets[key]
   end
   if all_open then apply(operations, times) end

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use tokio::sync::{Notify, SetOnce};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::connect::{Connection, as_outage, command, silent, within};
 use super::job::{Obstacle, Verdict};
 use super::lane::Driver;
 use super::plan::SCRIPT;
 use crate::error::{Error, Result};
+use crate::runtime::Deadline;
 
 /// The pause between attempts to reach a node that is down.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -20,6 +21,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Breaker {
     /// While this holds an error, calls get it at once.
     failure: RwLock<Option<Error>>,
+    /// Why the node takes no writes. Calls still go to it, since they may not need any.
+    pub(super) refusal: RwLock<Option<Error>>,
     first_attempt: SetOnce<()>,
     /// Asks for the layout to be looked up again, since another node may have taken over.
     pub(super) trouble: Arc<Notify>,
@@ -27,13 +30,20 @@ pub(super) struct Breaker {
 
 impl Breaker {
     pub(super) fn new(trouble: Arc<Notify>) -> Self {
-        Self { failure: RwLock::default(), first_attempt: SetOnce::new(), trouble }
+        let (failure, refusal) = Default::default();
+        Self { failure, refusal, first_attempt: SetOnce::new(), trouble }
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let Some(failure) = self.failure.read().clone() else { return Ok(()) };
         self.trouble.notify_one();
         Err(failure)
+    }
+
+    /// Also fails if the node answers but takes no writes.
+    pub(super) fn check_writes(&self) -> Result<()> {
+        self.check()?;
+        self.refusal.read().clone().map_or(Ok(()), Err)
     }
 
     /// Waits until the lane has connected, or has failed to.
@@ -103,9 +113,9 @@ impl Driver {
             let _replies = connection.ask(greetings.map(|words| command(words))).await?;
             Ok(connection)
         }));
-        match timeout(settings.deadline, &mut attempt).await {
-            Ok(result) => result,
-            Err(_) => {
+        match Deadline::new(settings.deadline).wait_for(&mut attempt).await {
+            Some(result) => result,
+            None => {
                 self.trip(silent(&address, settings.deadline));
                 attempt.await
             }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::join_all;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
@@ -44,6 +44,8 @@ struct Routes {
 
 pub(super) struct Node {
     address: Address,
+    /// A key that the node serves, and that never exists.
+    probe_key: Arc<Mutex<String>>,
     /// Async calls stay on the application's runtime, which spares them two changes of thread.
     home_lane: OnceLock<Lane>,
     /// For blocking calls, and for all calls if there is no home or it has shut down.
@@ -51,12 +53,13 @@ pub(super) struct Node {
 }
 
 impl Routes {
-    fn place_of(&mut self, address: &Address) -> u16 {
+    fn place_of(&mut self, address: &Address, prefix: &str) -> u16 {
         let place = self.nodes.iter().position(|node| node.address == *address);
         place.unwrap_or_else(|| {
             let (home_lane, background_lane) = Default::default();
             self.nodes.push(Arc::new(Node {
                 address: address.clone(),
+                probe_key: Arc::new(Mutex::new(format!("{prefix}{{probe}}"))),
                 home_lane,
                 background_lane,
             }));
@@ -101,7 +104,7 @@ impl Topology {
         match layout {
             Layout::Single(primary) => {
                 routes.nodes.retain(|node| node.address == *primary);
-                routes.place_of(primary);
+                routes.place_of(primary, &self.settings.prefix);
                 routes.slots = None;
             }
             Layout::Cluster(ranges) => {
@@ -109,8 +112,17 @@ impl Topology {
                 routes.nodes.retain(|node| ranges.iter().any(|(.., owner)| node.address == *owner));
                 let mut slots = vec![u16::MAX; SLOTS];
                 for (first, last, primary) in ranges {
-                    let place = routes.place_of(primary);
+                    let place = routes.place_of(primary, &self.settings.prefix);
                     slots[usize::from(*first)..=usize::from(*last)].fill(place);
+                }
+                for (place, node) in (0..).zip(&routes.nodes) {
+                    let is_served = |key: &String| slots[usize::from(slot_of(key))] == place;
+                    let keys =
+                        (0..).map(|number| format!("{}{{probe{number}}}", self.settings.prefix));
+                    let mut key = node.probe_key.lock();
+                    if !is_served(&key) && slots.contains(&place) {
+                        *key = keys.into_iter().find(is_served).unwrap_or_default();
+                    }
                 }
                 routes.slots = Some(slots.into());
                 routes.failure = Error::unavailable("no node of the Redis Cluster serves the key");
@@ -131,9 +143,10 @@ impl Topology {
         let _ = tokio::time::timeout(self.settings.connect_timeout(), lanes).await;
     }
 
-    /// Fails if any node's breaker is open. Heartbeats keep that true without calls.
+    /// Fails if any node is down or takes no writes. Heartbeats keep that true without calls.
     pub(super) fn check_nodes(&self) -> Result<()> {
-        self.routes.read().nodes.iter().try_for_each(|node| self.usual_lane(node).breaker.check())
+        let routes = self.routes.read();
+        routes.nodes.iter().try_for_each(|node| self.usual_lane(node).breaker.check_writes())
     }
 
     /// Records why there is no layout yet.
@@ -153,7 +166,7 @@ impl Topology {
     /// The node that a redirect names. After MOVED it serves `moved_slot` from now on.
     pub(super) fn redirect(&self, address: &Address, moved_slot: Option<u16>) -> Arc<Node> {
         let mut routes = self.routes.write();
-        let place = routes.place_of(address);
+        let place = routes.place_of(address, &self.settings.prefix);
         if let Some(slot) = moved_slot {
             routes.slots.iter_mut().for_each(|slots| slots[usize::from(slot)] = place);
             self.trouble.notify_one();
@@ -177,6 +190,7 @@ impl Topology {
     }
 
     fn start(&self, runtime: &Handle, node: &Node) -> Lane {
-        Lane::start(runtime, self.settings.clone(), node.address.clone(), self.trouble.clone())
+        let (address, probe_key) = (node.address.clone(), node.probe_key.clone());
+        Lane::start(runtime, self.settings.clone(), address, probe_key, self.trouble.clone())
     }
 }

@@ -23,18 +23,20 @@ pub(super) fn plain_cost(task: &Task) -> Option<u64> {
 
 pub(super) fn put_operation(out: &mut Vec<u8>, operation: Operation) {
     let (verb, cost, times) = match operation {
-        Operation::Estimate { cost } => (1, cost, [0; 3]),
+        Operation::Estimate { cost } | Operation::Wait { cost, .. } => (1, cost, [0; 3]),
         Operation::Take { cost } => (2, cost, [0; 3]),
         Operation::TakeUpTo { most } => (3, most, [0; 3]),
-        Operation::Book { cost, max_wait } => (4, cost, [max_wait, 0, 0]),
+        Operation::Turn { cost, turn } => (4, cost, [turn.late, turn.rank, turn.claims.into()]),
         Operation::Queue { cost } => (5, cost, [0; 3]),
         Operation::Forgo { cost, queues } => (6 + u8::from(queues), cost, [0; 3]),
         Operation::Add { tokens } => (8, tokens, [0; 3]),
         Operation::Surcharge { cost } => (9, cost, [0; 3]),
-        Operation::Refund { cost, at, turn } => (10, cost, [at, turn, 0]),
-        Operation::Cancel { cost, at, turn, previous } => (11, cost, [at, turn, previous]),
+        Operation::Refund { cost, at } => (10, cost, [at, 0, 0]),
+        Operation::Cancel { cost, at } => (11, cost, [at, 0, 0]),
         Operation::HoldOff { duration } => (12, 0, [duration, 0, 0]),
         Operation::Reset => (13, 0, [0; 3]),
+        Operation::Repay { limit, amount } => (14, amount, [u64::from(limit) + 1, 0, 0]),
+        Operation::Withdraw { rank } => (15, 0, [0, rank, 0]),
     };
     out.push(verb);
     put(out, cost.min(MAX_USED), 7);

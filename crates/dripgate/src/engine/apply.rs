@@ -1,0 +1,225 @@
+//! Applies an operation to a bucket: judges the call, and writes only if something changes.
+
+use smallvec::SmallVec;
+
+use super::changed_limits::tell_other_versions;
+use super::claim::{Claim, GRACE};
+use super::ledger::Ledger;
+use super::operation::{Operation, Turn};
+use super::outcome::{Outcome, Outcomes, Verdict};
+use super::view::View;
+use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Spec, Usage};
+use crate::policy::Policy;
+use crate::time::{HORIZON, Micros};
+
+/// Applies one operation to each of several buckets, each at its store's time. If any refuses, none
+/// is charged.
+pub(crate) fn apply<'a>(
+    buckets: impl IntoIterator<Item = (&'a mut Ledger, &'a Policy, Operation, Micros)>,
+) -> Outcomes {
+    let mut judged: SmallVec<[_; 2]> = SmallVec::new();
+    for (stored, policy, operation, now) in buckets {
+        let view = View::of(stored, policy, now);
+        let verdict = view.judge(stored, operation);
+        judged.push((Update { stored, view, wrote: false }, operation, verdict));
+    }
+    let all_pass = judged.iter().all(|(.., verdict)| !matches!(verdict, Some(Verdict::Refuse(_))));
+    let judged = judged.iter_mut();
+    judged.map(|(update, operation, verdict)| update.act(*operation, *verdict, all_pass)).collect()
+}
+
+pub(crate) fn apply_one(
+    stored: &mut Ledger,
+    policy: &Policy,
+    operation: Operation,
+    now: Micros,
+) -> Outcome {
+    let view = View::of(stored, policy, now);
+    let verdict = view.judge(stored, operation);
+    Update { stored, view, wrote: false }.act(operation, verdict, true)
+}
+
+struct Update<'a> {
+    stored: &'a mut Ledger,
+    view: View<'a>,
+    wrote: bool,
+}
+
+/// One limit of a bucket that is being written.
+struct Change<'a> {
+    index: usize,
+    spec: &'a Spec,
+    usage: &'a mut Usage,
+    claim: &'a mut Claim,
+    log: &'a mut Log,
+}
+
+impl Change<'_> {
+    fn charge(self, amount: u64) {
+        self.spec.charge(self.usage, self.log, amount);
+    }
+
+    fn refund(self, amount: u64, paid_at: Micros) {
+        self.spec.refund(self.usage, self.log, amount, paid_at);
+    }
+}
+
+impl Update<'_> {
+    fn act(&mut self, operation: Operation, verdict: Option<Verdict>, all_pass: bool) -> Outcome {
+        let Some(mut verdict) = verdict else { return self.adjust(operation) };
+        match (verdict, operation) {
+            (Verdict::Pass { cost, .. }, Operation::Turn { turn, .. }) if all_pass => {
+                let due = self.take_turn(cost, turn.late);
+                let outcome = self.view.outcome(self.stored, operation, verdict);
+                return Outcome { wrote: true, ready_at: due.min(outcome.now), ..outcome };
+            }
+            (Verdict::Pass { cost, .. }, _) if all_pass && operation.charges() => {
+                self.write(|limit| {
+                    let amount = limit.spec.amount(cost);
+                    limit.charge(amount);
+                });
+            }
+            (Verdict::Pass { .. }, _) => {
+                verdict = Verdict::Pass { cost: 0, turn: self.view.at };
+                self.turn_away(operation, false);
+            }
+            (Verdict::Refuse(refusal), _) => self.turn_away(operation, refusal.is_over_limit()),
+        }
+        Outcome { wrote: self.wrote, ..self.view.outcome(self.stored, operation, verdict) }
+    }
+
+    /// Charges a waiter that is `late`, and gives the instant at which it could have gone.
+    ///
+    /// At 50 a second, a waiter that was due at 20 ms and comes at 21 is charged as of 20. The next
+    /// is then due at 40, and not at 41.
+    fn take_turn(&mut self, cost: u64, late: Micros) -> Micros {
+        let (at, specs) = (self.view.at, self.view.policy.specs());
+        let mut due = at.saturating_sub(late);
+        let since = due;
+        for (spec, (usage, _)) in specs.iter().zip(&mut self.view.states) {
+            if let Some(earlier) = self.stored.usage_since(spec, since, at) {
+                *usage = earlier;
+                due = due.max(spec.ready_at(earlier, Log::EMPTY, spec.amount(cost)));
+            }
+        }
+        self.write(|limit| {
+            *limit.claim = Claim::default();
+            let amount = limit.spec.amount(cost);
+            limit.charge(amount);
+        });
+        for (spec, (usage, _)) in specs.iter().zip(&mut self.view.states) {
+            if usage.at < at {
+                *usage = spec.advance(*usage, Log::EMPTY, at);
+            }
+        }
+        due
+    }
+
+    /// Records what little a call leaves behind when it is not charged.
+    fn turn_away(&mut self, operation: Operation, hit_a_limit: bool) {
+        let view = &self.view;
+        match operation {
+            Operation::Estimate { .. } | Operation::Wait { .. } => {}
+            Operation::Turn { cost, turn: Turn { rank, claims: true, .. } }
+                if hit_a_limit && view.claimed_until(operation) == 0 =>
+            {
+                let limits = view.limits(self.stored, operation);
+                let ready_at = limits.map(|limit| limit.ready_at(limit.spec.amount(cost))).max();
+                let claim = Claim::new(rank, ready_at.unwrap_or(view.at), view.at);
+                self.write(|limit| *limit.claim = claim);
+            }
+            _ if hit_a_limit && view.bans(operation) => self.hold_off(view.policy.prepared().ban),
+            _ if view.is_unstored() => self.write(|_| {}),
+            _ => {}
+        }
+    }
+
+    /// Applies an operation that cannot be refused.
+    fn adjust(&mut self, operation: Operation) -> Outcome {
+        let mut outcome = Outcome::blank(self.view.now);
+        let costed = |spec: &Spec, cost: u64| if spec.counts_calls { 0 } else { cost };
+        match operation {
+            Operation::Add { tokens } => self.write(|limit| {
+                limit.spec.give_back(limit.usage, limit.log, tokens.min(MAX_USED));
+            }),
+            Operation::Surcharge { cost } => self.write(|limit| {
+                let amount = costed(limit.spec, cost.min(MAX_SIZE));
+                limit.charge(amount);
+            }),
+            Operation::Repay { limit: index, amount } => self.write(|limit| {
+                if limit.index == usize::from(index) {
+                    limit.charge(amount.min(MAX_SIZE));
+                }
+            }),
+            // The bucket that paid is gone.
+            Operation::Refund { .. } | Operation::Cancel { .. } if self.view.is_new => {}
+            Operation::Refund { cost, at } => self.write(|limit| {
+                let amount = costed(limit.spec, cost);
+                limit.refund(amount, at);
+            }),
+            Operation::Cancel { cost, at } => self.write(|limit| {
+                let amount = limit.spec.amount(cost);
+                limit.refund(amount, at);
+            }),
+            Operation::Withdraw { rank }
+                if self.view.states.iter().any(|(_, claim)| claim.against(rank) != *claim) =>
+            {
+                self.write(|limit| *limit.claim = limit.claim.against(rank));
+            }
+            Operation::HoldOff { duration } => self.hold_off(duration),
+            Operation::Reset => {
+                outcome.taken = (self.stored.banned_until > self.view.at).into();
+                *self.stored = Ledger::default();
+                self.wrote = true;
+            }
+            _ => {}
+        }
+        Outcome { wrote: self.wrote, ..outcome }
+    }
+
+    fn hold_off(&mut self, duration: Micros) {
+        let until = self.stored.banned_until.max((self.view.at + duration).min(HORIZON));
+        self.stored.banned_until = until;
+        self.write(|_| {});
+    }
+
+    /// Changes each of the policy's limits and stores the result.
+    fn write(&mut self, mut change: impl FnMut(Change<'_>)) {
+        self.wrote = true;
+        let (policy, at) = (self.view.policy.prepared(), self.view.at);
+        if let Some(draft) = self.view.draft.take() {
+            self.stored.entries = draft.ledger.entries;
+        }
+        for index in (policy.specs.len()..self.stored.entries.len()).rev() {
+            if self.stored.entries[index].expires <= at {
+                self.stored.entries.remove(index);
+            }
+        }
+        if self.stored.banned_until <= at {
+            self.stored.banned_until = 0;
+        }
+
+        let mut life = (at + policy.linger).max(self.stored.banned_until);
+        let (own, others) = self.stored.entries.split_at_mut(policy.specs.len());
+        let states = policy.specs.iter().zip(&mut self.view.states).zip(&mut *own);
+        for (index, ((spec, (usage, claim)), entry)) in states.enumerate() {
+            if spec.shape.kind == Kind::Log {
+                entry.log.trim(spec, *usage);
+            }
+            let before = usage.used;
+            change(Change { index, spec, usage, claim, log: &mut entry.log });
+            claim.until = claim.until.min(HORIZON);
+            (entry.shape, entry.usage, entry.claim) = (spec.shape, *usage, *claim);
+            // The next late waiter must find a charge that was made as of the past.
+            let at_least = if usage.at < at { at + GRACE } else { claim.until };
+            entry.expires = spec.full_at(*usage, &entry.log).max(at_least).min(HORIZON);
+            tell_other_versions(entry, others, usage.used as i64 - before as i64);
+            life = life.max(entry.expires);
+        }
+        if policy.linger > 0 {
+            for (_, entry) in policy.specs.iter().zip(own).filter(|(spec, _)| spec.remembers()) {
+                entry.expires = (life + policy.grace).min(HORIZON);
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Refuses a flood from the last-known state, so that it stays off the store.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Bucket, LastKnown};
+use crate::clock::RoundTrip;
+use crate::engine::{self, Operation, Outcome, Outcomes, Step};
+use crate::store::memory::Note as _;
+use crate::time::Micros;
+
+/// Refusals that are further apart than this are no flood.
+const LULL: Micros = 1_000_000;
+
+/// When refusals are a flood, and how long the store's word is then taken.
+#[derive(Clone, Copy)]
+pub(crate) struct FloodRule {
+    refusals: u8,
+    trust: Micros,
+}
+
+impl FloodRule {
+    pub(crate) const USUAL: Self = Self { refusals: 4, trust: 100_000 };
+    pub(crate) const FIRST_PASS: Self = Self { refusals: 1, trust: 1_000_000 };
+}
+
+/// A bucket's recent refusals. Its instants are on this process's clock.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Flood {
+    refusals: u8,
+    refused_at: Micros,
+    /// The call that brought the known state.
+    sent: Micros,
+    /// The store decided that call up to this long before its answer came.
+    latency: Micros,
+    /// A call has gone to renew the state, and the others need not follow it.
+    is_renewing: bool,
+    /// The one cost whose wait is known exactly, if the state has only part of a long log.
+    only_cost: Option<u64>,
+}
+
+impl Flood {
+    pub(super) fn is_over(self) -> bool {
+        self.refusals == 0
+    }
+}
+
+/// The cost, if a refusal from memory is as good as the store's.
+fn cost_of(operation: Operation) -> Option<u64> {
+    match operation {
+        Operation::Take { .. } | Operation::TakeUpTo { .. } | Operation::Queue { .. } => {
+            operation.least_cost()
+        }
+        Operation::Turn { cost, turn } if turn.is_on_arrival() => Some(cost),
+        _ => None,
+    }
+}
+
+impl LastKnown {
+    pub(super) fn follow_flood(
+        &self,
+        flood: Flood,
+        step: &Step<'_>,
+        outcome: &Outcome,
+        is_abridged: bool,
+        RoundTrip { sent, answered }: RoundTrip,
+    ) -> Flood {
+        let Flood { mut refusals, mut refused_at, .. } = flood;
+        if sent.abs_diff(refused_at) > self.flood_rule.trust + LULL {
+            refusals = 0;
+        }
+        if outcome.refusal.is_some() && cost_of(step.operation).is_some() {
+            (refusals, refused_at) = (refusals.saturating_add(1), sent);
+        }
+        let ends = sent + 2 * self.flood_rule.trust;
+        if refusals >= self.flood_rule.refusals && ends > self.floods_end.load(Relaxed) {
+            self.floods_end.fetch_max(ends + LULL, Relaxed);
+        }
+        let only_cost = is_abridged.then(|| step.operation.least_cost().unwrap_or(0));
+        let latency = answered.saturating_sub(sent);
+        Flood { refusals, refused_at, sent, latency, is_renewing: false, only_cost }
+    }
+
+    /// Refuses the call if one of its buckets is flooded, and is known to have no room for it.
+    #[inline]
+    pub(crate) fn refuse(&self, steps: &[Step<'_>], now: Micros) -> Option<Outcomes> {
+        if now >= self.floods_end.load(Relaxed) {
+            return None;
+        }
+        let (mut outcomes, mut is_refused) = (Outcomes::new(), false);
+        for step in steps {
+            let cost = cost_of(step.operation)?;
+            match self.buckets.with(step, now, |bucket| self.recall(bucket, step, cost, now)) {
+                Recall::Unknown => outcomes.push(Outcome::blank(now)),
+                Recall::Ask => return None,
+                Recall::Known { outcome, is_flood } => {
+                    is_refused |= is_flood;
+                    outcomes.push(outcome);
+                }
+            }
+        }
+        is_refused.then_some(outcomes)
+    }
+
+    fn recall(&self, bucket: &mut Bucket<'_>, step: &Step<'_>, cost: u64, now: Micros) -> Recall {
+        let time = bucket.note.time(now);
+        let trouble = bucket.note.trouble.as_mut().filter(|trouble| trouble.fallback.is_none());
+        let Some(flood) = trouble.map(|trouble| &mut trouble.flood) else { return Recall::Unknown };
+        let (age, FloodRule { refusals, trust }) = (now.wrapping_sub(flood.sent), self.flood_rule);
+        let is_exact = flood.only_cost.is_none_or(|only| only == cost);
+        if age >= 2 * trust || !is_exact {
+            return Recall::Unknown;
+        }
+        // The latest that the store's clock can be, so that nothing is refused which it would admit.
+        let time = time + flood.latency;
+        let outcome = engine::estimate(&bucket.ledger, step.policy, step.operation, time);
+        let is_flood = outcome.refusal.is_some() && flood.refusals >= refusals;
+        if outcome.wrote
+            || (is_flood && age >= trust && !std::mem::replace(&mut flood.is_renewing, true))
+        {
+            return Recall::Ask;
+        }
+        Recall::Known { outcome, is_flood }
+    }
+}
+
+enum Recall {
+    Unknown,
+    /// The call must go to the store, whatever its other buckets say.
+    Ask,
+    Known {
+        outcome: Outcome,
+        is_flood: bool,
+    },
+}

@@ -1,0 +1,164 @@
+//! A bounded set of buckets under many locks, each bucket with a note of its owner's.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use foldhash::quality::RandomState;
+use parking_lot::{Mutex, MutexGuard};
+use siphasher::sip128::SipHasher13;
+use smallvec::SmallVec;
+
+use super::shard::{Address, Census, Shard};
+use super::slot::{Fingerprint, Held, Note};
+use super::table::hash_of;
+use crate::clock::{self, Clock};
+use crate::engine::Step;
+use crate::key::Key;
+use crate::policy::Policy;
+use crate::runtime;
+use crate::time::Micros;
+
+pub(crate) const DEFAULT_MAX_BUCKETS: usize = 1_000_000;
+const MAX_SHARDS: usize = 128;
+/// A shard evicts among its own buckets, so it needs enough of them to choose well.
+const BUCKETS_PER_SHARD: usize = 1024;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Clones share the buckets.
+#[derive(Clone)]
+pub(crate) struct Shards<N>(Arc<Shared<N>>);
+
+struct Shared<N> {
+    shards: Box<[Padded<N>]>,
+    seed: RandomState,
+    digester: SipHasher13,
+    census: Census,
+    /// The manual clock that calls use, if any. The sweeper must follow it too.
+    manual_clock: OnceLock<Clock>,
+}
+
+/// Keeps two locks off one cache line.
+#[repr(align(64))]
+struct Padded<N>(Mutex<Shard<N>>);
+
+impl<N: Note> Shards<N> {
+    pub(crate) fn new(max_buckets: usize) -> Self {
+        let shards = 1 << (max_buckets / BUCKETS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2();
+        let (seed, secret) = (RandomState::default(), std::hash::RandomState::new());
+        let shared = Arc::new(Shared {
+            shards: (0..shards).map(|_| Padded(Mutex::new(Shard::new(seed.clone())))).collect(),
+            seed,
+            digester: SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)),
+            census: Census { max_buckets, buckets: 0.into(), evictions: 0.into() },
+            manual_clock: OnceLock::new(),
+        });
+        runtime::background().spawn(sweep(Arc::downgrade(&shared)));
+        Self(shared)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.census.buckets.load(Relaxed)
+    }
+
+    pub(crate) fn evictions(&self) -> u64 {
+        self.0.census.evictions.load(Relaxed)
+    }
+
+    pub(crate) fn follow(&self, clock: &Clock) {
+        if clock.manual().is_some() {
+            self.0.manual_clock.get_or_init(|| clock.clone());
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn census(&self) -> &Census {
+        &self.0.census
+    }
+
+    #[inline(always)]
+    pub(super) fn address(&self, policy: &Policy, key: &Key) -> Address {
+        let key = key.as_number().unwrap_or_else(|| self.digest(key));
+        Address { key, hash: hash_of(&self.0.seed, policy, key) }
+    }
+
+    fn digest(&self, key: &Key) -> Fingerprint {
+        // The last byte is one that no short key has.
+        self.0.digester.hash(key.as_bytes()).as_u128() | 0xFF << 120
+    }
+
+    #[inline(always)]
+    fn shard_of(&self, address: Address) -> usize {
+        (address.hash >> 32) as usize & (self.0.shards.len() - 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self, address: Address) -> MutexGuard<'_, Shard<N>> {
+        self.0.shards[self.shard_of(address)].0.lock()
+    }
+
+    /// Works on a step's bucket, under its lock.
+    #[inline]
+    pub(crate) fn with<'a, T>(
+        &self,
+        step: &Step<'_>,
+        now: Micros,
+        work: impl FnOnce(&mut Held<'a, N>) -> T,
+    ) -> T {
+        let address = self.address(step.policy, step.key);
+        self.lock(address).with(address, step.policy, now, self.census(), work)
+    }
+
+    /// Works on the buckets of several steps, under all their locks.
+    pub(crate) fn with_all<'a, T>(
+        &self,
+        steps: &[Step<'_>],
+        now: Micros,
+        work: impl FnOnce(&mut [Held<'a, N>]) -> T,
+    ) -> T {
+        let addresses: SmallVec<[_; 4]> =
+            steps.iter().map(|step| self.address(step.policy, step.key)).collect();
+        // Locks are taken in one order, so that two calls cannot wait for each other.
+        let mut order: SmallVec<[_; 4]> =
+            addresses.iter().map(|&address| self.shard_of(address)).collect();
+        order.sort_unstable();
+        order.dedup();
+        let mut locked: SmallVec<[_; 4]> =
+            order.iter().map(|&n| self.0.shards[n].0.lock()).collect();
+        let lock_of =
+            |address: Address| order.partition_point(|&shard| shard < self.shard_of(address));
+
+        let buckets = || steps.iter().map(|step| step.policy).zip(addresses.iter().copied());
+        let mut held: SmallVec<[_; 2]> =
+            buckets().map(|(policy, at)| locked[lock_of(at)].check_out(at, policy)).collect();
+        let result = work(&mut held);
+        // New buckets go in last, since making room would drop those that are still checked out.
+        for are_new in [false, true] {
+            let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
+            for ((policy, at), held) in due {
+                locked[lock_of(at)].check_in(at, policy, held, now, self.census());
+            }
+        }
+        result
+    }
+
+    /// What `pick` finds in the notes of each shard in turn.
+    pub(crate) fn notes<T>(&self, pick: impl Fn(&N) -> Option<T>) -> impl Iterator<Item = Vec<T>> {
+        self.0.shards.iter().map(move |shard| shard.0.lock().notes().filter_map(&pick).collect())
+    }
+}
+
+async fn sweep<N: Note>(store: Weak<Shared<N>>) {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let Some(store) = store.upgrade() else { return };
+        clock::correct_drift();
+        for shard in &store.shards {
+            let now = store.manual_clock.get().unwrap_or(&Clock::Monotonic).now();
+            shard.0.lock().sweep(now, &store.census);
+            // This thread may also carry Redis traffic.
+            tokio::task::yield_now().await;
+        }
+    }
+}
