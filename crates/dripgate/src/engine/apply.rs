@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use super::changed_limits::tell_other_versions;
 use super::claim::{Claim, GRACE};
-use super::ledger::Ledger;
 use super::operation::{Operation, Turn};
-use super::outcome::{Outcome, Outcomes, Verdict};
+use super::outcome::{Judgement, Outcome, Outcomes};
+use super::state::BucketState;
 use super::view::View;
 use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Spec, Usage};
 use crate::policy::Policy;
@@ -15,32 +15,35 @@ use crate::time::{HORIZON, Micros};
 /// Applies one operation to each of several buckets, each at its store's time. If any refuses, none
 /// is charged.
 pub(crate) fn apply<'a>(
-    buckets: impl IntoIterator<Item = (&'a mut Ledger, &'a Policy, Operation, Micros)>,
+    buckets: impl IntoIterator<Item = (&'a mut BucketState, &'a Policy, Operation, Micros)>,
 ) -> Outcomes {
     let mut judged: SmallVec<[_; 2]> = SmallVec::new();
     for (stored, policy, operation, now) in buckets {
         let view = View::of(stored, policy, now);
-        let verdict = view.judge(stored, operation);
-        judged.push((Update { stored, view, wrote: false }, operation, verdict));
+        let judgement = view.judge(stored, operation);
+        judged.push((Update { stored, view, wrote: false }, operation, judgement));
     }
-    let all_pass = judged.iter().all(|(.., verdict)| !matches!(verdict, Some(Verdict::Refuse(_))));
+    let all_pass =
+        judged.iter().all(|(.., judgement)| !matches!(judgement, Some(Judgement::Refuse(_))));
     let judged = judged.iter_mut();
-    judged.map(|(update, operation, verdict)| update.act(*operation, *verdict, all_pass)).collect()
+    judged
+        .map(|(update, operation, judgement)| update.act(*operation, *judgement, all_pass))
+        .collect()
 }
 
 pub(crate) fn apply_one(
-    stored: &mut Ledger,
+    stored: &mut BucketState,
     policy: &Policy,
     operation: Operation,
     now: Micros,
 ) -> Outcome {
     let view = View::of(stored, policy, now);
-    let verdict = view.judge(stored, operation);
-    Update { stored, view, wrote: false }.act(operation, verdict, true)
+    let judgement = view.judge(stored, operation);
+    Update { stored, view, wrote: false }.act(operation, judgement, true)
 }
 
 struct Update<'a> {
-    stored: &'a mut Ledger,
+    stored: &'a mut BucketState,
     view: View<'a>,
     wrote: bool,
 }
@@ -65,27 +68,32 @@ impl Change<'_> {
 }
 
 impl Update<'_> {
-    fn act(&mut self, operation: Operation, verdict: Option<Verdict>, all_pass: bool) -> Outcome {
-        let Some(mut verdict) = verdict else { return self.adjust(operation) };
-        match (verdict, operation) {
-            (Verdict::Pass { cost, .. }, Operation::Turn { turn, .. }) if all_pass => {
+    fn act(
+        &mut self,
+        operation: Operation,
+        judgement: Option<Judgement>,
+        all_pass: bool,
+    ) -> Outcome {
+        let Some(mut judgement) = judgement else { return self.adjust(operation) };
+        match (judgement, operation) {
+            (Judgement::Pass { cost, .. }, Operation::Turn { turn, .. }) if all_pass => {
                 let due = self.take_turn(cost, turn.late);
-                let outcome = self.view.outcome(self.stored, operation, verdict);
+                let outcome = self.view.outcome(self.stored, operation, judgement);
                 return Outcome { wrote: true, ready_at: due.min(outcome.now), ..outcome };
             }
-            (Verdict::Pass { cost, .. }, _) if all_pass && operation.charges() => {
+            (Judgement::Pass { cost, .. }, _) if all_pass && operation.charges() => {
                 self.write(|limit| {
                     let amount = limit.spec.amount(cost);
                     limit.charge(amount);
                 });
             }
-            (Verdict::Pass { .. }, _) => {
-                verdict = Verdict::Pass { cost: 0, turn: self.view.at };
+            (Judgement::Pass { .. }, _) => {
+                judgement = Judgement::Pass { cost: 0, turn: self.view.at };
                 self.turn_away(operation, false);
             }
-            (Verdict::Refuse(refusal), _) => self.turn_away(operation, refusal.is_over_limit()),
+            (Judgement::Refuse(refusal), _) => self.turn_away(operation, refusal.is_over_limit()),
         }
-        Outcome { wrote: self.wrote, ..self.view.outcome(self.stored, operation, verdict) }
+        Outcome { wrote: self.wrote, ..self.view.outcome(self.stored, operation, judgement) }
     }
 
     /// Charges a waiter that is `late`, and gives the instant at which it could have gone.
@@ -169,7 +177,7 @@ impl Update<'_> {
             Operation::HoldOff { duration } => self.hold_off(duration),
             Operation::Reset => {
                 outcome.taken = (self.stored.banned_until > self.view.at).into();
-                *self.stored = Ledger::default();
+                *self.stored = BucketState::default();
                 self.wrote = true;
             }
             _ => {}
@@ -188,7 +196,7 @@ impl Update<'_> {
         self.wrote = true;
         let (policy, at) = (self.view.policy.prepared(), self.view.at);
         if let Some(draft) = self.view.draft.take() {
-            self.stored.entries = draft.ledger.entries;
+            self.stored.entries = draft.state.entries;
         }
         for index in (policy.specs.len()..self.stored.entries.len()).rev() {
             if self.stored.entries[index].expires <= at {

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use super::claim::GRACE;
-use super::ledger::{Entry, Ledger};
+use super::state::{BucketState, Entry};
 use crate::algorithm::{Kind, Log, MAX_USED, Shape, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::{HORIZON, Micros};
@@ -24,14 +24,14 @@ impl Shape {
     }
 }
 
-/// A ledger that starts with an entry for each of a policy's limits.
+/// A state that starts with an entry for each of a policy's limits.
 pub(super) struct Draft {
-    pub(super) ledger: Ledger,
+    pub(super) state: BucketState,
     /// One of them is a new version, which has taken its usage from others.
     pub(super) adopts: bool,
 }
 
-impl Ledger {
+impl BucketState {
     /// Whether the entries start with the policy's limits, and those are up to date.
     #[inline]
     pub(super) fn fits(&self, policy: &Policy) -> bool {
@@ -79,7 +79,7 @@ impl Ledger {
             |entry: &Entry| specs.iter().any(|spec| entry.shape.is_same_version(&spec.shape));
         let others = live().filter(|entry| !is_own(entry)).cloned();
         let entries = own.chain(others).take(MAX_ENTRIES).collect();
-        Draft { ledger: Self { banned_until: self.banned_until, entries }, adopts }
+        Draft { state: Self { banned_until: self.banned_until, entries }, adopts }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A ledger as bytes: the value of a Redis key, or of a row in a custom store.
+//! A state as bytes: the value of a Redis key, or of a row in a custom store.
 //!
 //! Integers are little-endian. The format is described in `docs/design.md`, and the Redis script
 //! reads and writes it too.
@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::claim::Claim;
-use super::ledger::{Entry, Ledger};
+use super::state::{BucketState, Entry};
 use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Record, Shape, Usage};
 use crate::error::{Error, Result};
 use crate::time::HORIZON;
@@ -46,10 +46,10 @@ pub(crate) fn put_header(out: &mut Vec<u8>, entries: usize, banned_until: u64) {
     put(out, banned_until, 7);
 }
 
-pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
+pub(crate) fn encode(state: &BucketState) -> Vec<u8> {
     let mut out = Vec::new();
-    put_header(&mut out, ledger.entries.len(), ledger.banned_until);
-    for Entry { shape, unseen, expires, usage, claim, log } in &ledger.entries {
+    put_header(&mut out, state.entries.len(), state.banned_until);
+    for Entry { shape, unseen, expires, usage, claim, log } in &state.entries {
         let notes = [*unseen as u64, claim.until, claim.rank];
         let notes = Some(notes).filter(|notes| *notes != [0; 3]);
         put_shape(&mut out, *shape, notes.is_some());
@@ -60,7 +60,7 @@ pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
             [0, count, count].into_iter().for_each(|field| put(&mut out, field, 4));
         }
     }
-    for record in ledger.entries.iter().flat_map(|entry| &entry.log.0) {
+    for record in state.entries.iter().flat_map(|entry| &entry.log.0) {
         put(&mut out, record.at, 7);
         put(&mut out, record.total, 7);
     }
@@ -68,9 +68,9 @@ pub(crate) fn encode(ledger: &Ledger) -> Vec<u8> {
 }
 
 /// Reads the value that is stored under `key`.
-pub(crate) fn decode(key: &str, value: &[u8]) -> Result<Ledger> {
+pub(crate) fn decode(key: &str, value: &[u8]) -> Result<BucketState> {
     match value.strip_prefix(MAGIC) {
-        Some([VERSION, rest @ ..]) => Reader(rest).ledger().ok_or_else(|| foreign(key)),
+        Some([VERSION, rest @ ..]) => Reader(rest).state().ok_or_else(|| foreign(key)),
         Some([version, ..]) if *version > VERSION => Err(Error::unreadable(format!(
             "the key {key} holds format {version} from a newer release of Dripgate, \
              and this one reads format {VERSION}; upgrade this instance"
@@ -108,23 +108,23 @@ impl<'a> Reader<'a> {
         Some(u64::from_le_bytes(bytes))
     }
 
-    fn ledger(mut self) -> Option<Ledger> {
+    fn state(mut self) -> Option<BucketState> {
         let count = self.number(1)?;
-        let mut ledger = Ledger { banned_until: self.number(7)?, ..Ledger::default() };
-        ledger.entries.reserve(count as usize);
+        let mut state = BucketState { banned_until: self.number(7)?, ..BucketState::default() };
+        state.entries.reserve(count as usize);
         let mut rings = Vec::new();
         for index in 0..count as usize {
             let entry = self.entry()?;
             if entry.shape.kind == Kind::Log {
                 rings.push((index, self.ring()?));
             }
-            ledger.entries.push(entry);
+            state.entries.push(entry);
         }
         for (index, ring) in rings {
-            let entry = &mut ledger.entries[index];
+            let entry = &mut state.entries[index];
             entry.log = self.log(ring, entry.usage)?;
         }
-        (self.0.is_empty() && ledger.banned_until <= HORIZON).then_some(ledger)
+        (self.0.is_empty() && state.banned_until <= HORIZON).then_some(state)
     }
 
     fn entry(&mut self) -> Option<Entry> {

@@ -1,13 +1,13 @@
 use super::claim::Claim;
+use super::limit_view::LimitView;
 use super::operation::Operation;
-use super::outcome::{Outcome, Refusal, Verdict};
-use super::standing::Standing;
+use super::outcome::{Judgement, Outcome, Refusal};
 use crate::algorithm::{Log, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::Micros;
 
 /// The commonest call: a take from a bucket that is nothing but
-/// [one usage](super::Ledger::to_lone_usage). Its outcome can be worked out after the lock is let go.
+/// [one usage](super::BucketState::to_lone_usage). Its outcome can be worked out after the lock is let go.
 pub(crate) struct LoneTake<'a> {
     spec: &'a Spec,
     usage: Usage,
@@ -41,12 +41,13 @@ impl<'a> LoneTake<'a> {
     #[inline(always)]
     pub(crate) fn outcome(self) -> Outcome {
         let Self { spec, usage, cost, passed, now } = self;
-        let verdict = match passed {
-            true => Verdict::Pass { cost, turn: usage.at },
-            false => Verdict::Refuse(Refusal::Exhausted),
+        let judgement = match passed {
+            true => Judgement::Pass { cost, turn: usage.at },
+            false => Judgement::Refuse(Refusal::Exhausted),
         };
         let claim = Claim::default();
-        let limit = std::iter::once(Standing { spec, usage, claim, log: Log::EMPTY, queued: None });
-        Outcome { wrote: passed, ..Outcome::of(limit, Operation::Take { cost }, verdict, 0, now) }
+        let limit =
+            std::iter::once(LimitView { spec, usage, claim, log: Log::EMPTY, queued: None });
+        Outcome { wrote: passed, ..Outcome::of(limit, Operation::Take { cost }, judgement, 0, now) }
     }
 }

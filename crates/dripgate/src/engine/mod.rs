@@ -5,20 +5,20 @@ mod apply;
 mod changed_limits;
 pub(crate) mod claim;
 pub(crate) mod codec;
-mod ledger;
+mod limit_view;
 mod lone_take;
 mod operation;
 mod outcome;
 #[cfg(all(test, feature = "redis", feature = "calendar"))]
 mod parity;
 mod share;
-mod standing;
+mod state;
 mod view;
 
 pub(crate) use apply::{apply, apply_one};
-pub(crate) use ledger::Ledger;
 pub(crate) use lone_take::LoneTake;
 pub(crate) use operation::{Operation, Step, Turn};
 pub use outcome::Refusal;
 pub(crate) use outcome::{Outcome, Outcomes, Source};
+pub(crate) use state::BucketState;
 pub(crate) use view::{Demand, estimate, forecast};

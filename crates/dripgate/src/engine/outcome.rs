@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
+use super::limit_view::LimitView;
 use super::operation::Operation;
-use super::standing::Standing;
 use crate::policy::Policy;
 use crate::time::Micros;
 
@@ -76,7 +76,7 @@ pub(crate) struct Reading {
 
 /// What is to become of a call that asks for a decision.
 #[derive(Clone, Copy)]
-pub(super) enum Verdict {
+pub(super) enum Judgement {
     Pass { cost: u64, turn: Micros },
     Refuse(Refusal),
 }
@@ -126,9 +126,9 @@ impl Outcome {
     /// waiting longest, or else the one with the least room.
     #[inline(always)]
     pub(super) fn of<'a>(
-        limits: impl Iterator<Item = Standing<'a>>,
+        limits: impl Iterator<Item = LimitView<'a>>,
         operation: Operation,
-        verdict: Verdict,
+        judgement: Judgement,
         banned_until: Micros,
         now: Micros,
     ) -> Self {
@@ -146,8 +146,8 @@ impl Outcome {
             let remaining =
                 places.filter(|_| !is_banned).map_or(room, |places| places.min(capacity));
             let amount = limit.spec.amount(operation.least_cost().unwrap_or(0));
-            let blocks_until = match (verdict, places) {
-                (Verdict::Pass { .. }, _) => now,
+            let blocks_until = match (judgement, places) {
+                (Judgement::Pass { .. }, _) => now,
                 _ if amount > capacity => Micros::MAX,
                 (_, Some(0)) => when(limit.place_at()),
                 (_, Some(_)) => when(0),
@@ -168,12 +168,12 @@ impl Outcome {
                     Some(Reading { index: index as u8, remaining, refill_at, full_at });
             }
         }
-        match verdict {
-            Verdict::Pass { cost, turn } => {
+        match judgement {
+            Judgement::Pass { cost, turn } => {
                 outcome.taken = cost;
                 outcome.ready_at = if turn > outcome.at { turn } else { now };
             }
-            Verdict::Refuse(refusal) => outcome.refusal = Some(refusal),
+            Judgement::Refuse(refusal) => outcome.refusal = Some(refusal),
         }
         outcome
     }

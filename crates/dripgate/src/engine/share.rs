@@ -1,12 +1,12 @@
 //! Turns a bucket's last-known state into one instance's share of it, for an outage.
 
-use super::ledger::{Entry, Ledger};
+use super::state::{BucketState, Entry};
 use super::view::View;
 use crate::algorithm::{Kind, Log, Record, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::{HORIZON, Micros};
 
-impl Ledger {
+impl BucketState {
     /// The bucket under the policy's [local share](Policy::local_share). With 18 of 30 used and
     /// 4 instances, 12 are left, so the share of 7 has 3 left.
     pub(crate) fn into_share(self, policy: &Policy, now: Micros) -> Self {

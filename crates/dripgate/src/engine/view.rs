@@ -4,10 +4,10 @@ use smallvec::SmallVec;
 
 use super::changed_limits::Draft;
 use super::claim::{Claim, GRACE, UNRANKED};
-use super::ledger::{Entry, Ledger};
+use super::limit_view::LimitView;
 use super::operation::Operation;
-use super::outcome::{Outcome, Refusal, Verdict};
-use super::standing::Standing;
+use super::outcome::{Judgement, Outcome, Refusal};
+use super::state::{BucketState, Entry};
 use crate::algorithm::{Kind, MAX_USED, Spec, Usage};
 use crate::policy::Policy;
 use crate::time::{HORIZON, Micros};
@@ -43,7 +43,7 @@ pub(super) struct View<'a> {
 /// What would become of a call that goes after the waiters `ahead`. Its turn is the earliest that it
 /// could have: other instances' waiters are not known here.
 pub(crate) fn forecast(
-    stored: &Ledger,
+    stored: &BucketState,
     policy: &Policy,
     operation: Operation,
     ahead: Demand,
@@ -53,35 +53,41 @@ pub(crate) fn forecast(
     let claimed_until = view.claimed_until(operation);
     view.states.iter_mut().for_each(|(_, claim)| *claim = Claim::default());
     view.count_in(ahead);
-    let mut verdict = view.judge(stored, operation).unwrap_or(Verdict::Refuse(Refusal::TooCostly));
-    if let Verdict::Pass { cost, turn } = &mut verdict {
+    let mut judgement =
+        view.judge(stored, operation).unwrap_or(Judgement::Refuse(Refusal::TooCostly));
+    if let Judgement::Pass { cost, turn } = &mut judgement {
         *turn = claimed_until.saturating_sub(GRACE).max(*turn);
         if operation.charges() {
             view.count_in(Demand { calls: 1, cost: (*cost).into() });
         }
     }
-    Outcome { claimed_until, ..view.outcome(stored, operation, verdict) }
+    Outcome { claimed_until, ..view.outcome(stored, operation, judgement) }
 }
 
 /// The answer to a call that is not charged. `wrote` says whether a store would have to write.
-pub(crate) fn estimate(stored: &Ledger, policy: &Policy, of: Operation, now: Micros) -> Outcome {
+pub(crate) fn estimate(
+    stored: &BucketState,
+    policy: &Policy,
+    of: Operation,
+    now: Micros,
+) -> Outcome {
     let view = View::of(stored, policy, now);
-    let verdict = match view.judge(stored, of) {
-        Some(refusal @ Verdict::Refuse(_)) => refusal,
-        _ => Verdict::Pass { cost: 0, turn: view.at },
+    let judgement = match view.judge(stored, of) {
+        Some(refusal @ Judgement::Refuse(_)) => refusal,
+        _ => Judgement::Pass { cost: 0, turn: view.at },
     };
-    let hit_a_limit = matches!(verdict, Verdict::Refuse(why) if why.is_over_limit());
+    let hit_a_limit = matches!(judgement, Judgement::Refuse(why) if why.is_over_limit());
     let wrote = (hit_a_limit && view.bans(of)) || view.is_unstored();
-    Outcome { wrote, ..view.outcome(stored, of, verdict) }
+    Outcome { wrote, ..view.outcome(stored, of, judgement) }
 }
 
 impl<'a> View<'a> {
     #[inline]
-    pub(super) fn of(stored: &Ledger, policy: &'a Policy, now: Micros) -> Self {
+    pub(super) fn of(stored: &BucketState, policy: &'a Policy, now: Micros) -> Self {
         let at = stored.time(now);
         let draft = (!stored.fits(policy)).then(|| stored.arranged_for(policy, at));
         let (mut states, mut is_new) = (SmallVec::new(), false);
-        let entries = &draft.as_ref().map_or(stored, |draft| &draft.ledger).entries;
+        let entries = &draft.as_ref().map_or(stored, |draft| &draft.state).entries;
         for (spec, entry) in policy.specs().iter().zip(entries) {
             states.push(if entry.expires > at {
                 (spec.advance(entry.usage, &entry.log, at), entry.claim.as_of(at))
@@ -95,8 +101,8 @@ impl<'a> View<'a> {
 
     /// The entries of the policy's limits, and then others.
     #[inline]
-    pub(super) fn entries<'b>(&'b self, stored: &'b Ledger) -> &'b [Entry] {
-        &self.draft.as_ref().map_or(stored, |draft| &draft.ledger).entries
+    pub(super) fn entries<'b>(&'b self, stored: &'b BucketState) -> &'b [Entry] {
+        &self.draft.as_ref().map_or(stored, |draft| &draft.state).entries
     }
 
     /// Whether the operation starts a ban if it hits a limit.
@@ -122,9 +128,9 @@ impl<'a> View<'a> {
     #[inline]
     pub(super) fn limits<'b>(
         &'b self,
-        stored: &'b Ledger,
+        stored: &'b BucketState,
         operation: Operation,
-    ) -> impl Iterator<Item = Standing<'b>> {
+    ) -> impl Iterator<Item = LimitView<'b>> {
         let limits = self.policy.specs().iter().zip(&self.states).zip(self.entries(stored));
         limits.map(move |((spec, &(usage, claim)), entry)| {
             let queued = || match self.ahead {
@@ -133,7 +139,7 @@ impl<'a> View<'a> {
                 None => usage.used.saturating_sub(spec.amount(operation.least_cost().unwrap_or(0))),
             };
             let is_turn = matches!(operation, Operation::Turn { .. });
-            Standing {
+            LimitView {
                 spec,
                 usage,
                 claim: if is_turn { Claim::default() } else { claim },
@@ -155,20 +161,20 @@ impl<'a> View<'a> {
 
     /// `None` if the operation asks for no decision.
     #[inline]
-    pub(super) fn judge(&self, stored: &Ledger, operation: Operation) -> Option<Verdict> {
+    pub(super) fn judge(&self, stored: &BucketState, operation: Operation) -> Option<Judgement> {
         let mut cost = operation.least_cost()?;
         if cost > self.policy.prepared().largest_cost {
-            return Some(Verdict::Refuse(Refusal::TooCostly));
+            return Some(Judgement::Refuse(Refusal::TooCostly));
         }
         let latest_turn = match operation {
             Operation::Wait { max_wait, .. } => Some((self.at + max_wait).min(HORIZON - 1)),
             _ => None,
         };
         if stored.banned_until > latest_turn.unwrap_or(self.at) {
-            return Some(Verdict::Refuse(Refusal::Banned));
+            return Some(Judgement::Refuse(Refusal::Banned));
         }
         if matches!(operation, Operation::Turn { .. }) && self.claimed_until(operation) > 0 {
-            return Some(Verdict::Refuse(Refusal::Exhausted));
+            return Some(Judgement::Refuse(Refusal::Exhausted));
         }
         let mut turn = self.at.max(stored.banned_until);
         for limit in self.limits(stored, operation) {
@@ -177,38 +183,38 @@ impl<'a> View<'a> {
                 continue;
             }
             if !waits(limit.spec, operation) {
-                return Some(Verdict::Refuse(Refusal::Exhausted));
+                return Some(Judgement::Refuse(Refusal::Exhausted));
             }
             if limit.places() == Some(0) {
-                return Some(Verdict::Refuse(Refusal::QueueFull));
+                return Some(Judgement::Refuse(Refusal::QueueFull));
             }
             turn = turn.max(limit.ready_at(amount));
         }
         if latest_turn.is_some_and(|latest| turn > latest.max(self.at)) {
-            return Some(Verdict::Refuse(Refusal::Exhausted));
+            return Some(Judgement::Refuse(Refusal::Exhausted));
         }
         if let Operation::TakeUpTo { most } = operation {
             let costed = self.limits(stored, operation).filter(|limit| !limit.spec.counts_calls);
             cost = costed.map(|limit| limit.room() as u64).fold(most, u64::min);
         }
-        Some(Verdict::Pass { cost, turn })
+        Some(Judgement::Pass { cost, turn })
     }
 
     #[inline]
     pub(super) fn outcome(
         &self,
-        stored: &Ledger,
+        stored: &BucketState,
         operation: Operation,
-        verdict: Verdict,
+        judgement: Judgement,
     ) -> Outcome {
-        let shown = match (operation, verdict) {
-            (Operation::Turn { cost, turn }, Verdict::Pass { .. }) if turn.shows_places => {
+        let shown = match (operation, judgement) {
+            (Operation::Turn { cost, turn }, Judgement::Pass { .. }) if turn.shows_places => {
                 Operation::Queue { cost }
             }
             _ => operation,
         };
         let limits = self.limits(stored, shown);
-        let outcome = Outcome::of(limits, shown, verdict, stored.banned_until, self.now);
+        let outcome = Outcome::of(limits, shown, judgement, stored.banned_until, self.now);
         Outcome { claimed_until: self.claimed_until(operation), ..outcome }
     }
 }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Outcome;
-use super::fields::Advert;
+use super::fields::PolicyHeaders;
 use super::gate::Active;
 use crate::rules::Rule;
 use crate::{Buckets, Decision, Key, Policy, Reservation};
@@ -40,8 +40,8 @@ impl Charge {
         &active.rule(self.rule).0.variants.policies[self.variant]
     }
 
-    pub(super) fn advert<'a>(&self, active: &'a Active) -> &'a Advert {
-        &active.states[self.rule].adverts[self.variant]
+    pub(super) fn policy_headers<'a>(&self, active: &'a Active) -> &'a PolicyHeaders {
+        &active.states[self.rule].policy_headers[self.variant]
     }
 
     /// The charges' buckets, each at its rule's cost.

@@ -21,13 +21,13 @@ const LEGACY: [HeaderName; 3] = [
 const MAX_INTEGER: u128 = 999_999_999_999_999;
 
 /// All that the headers say about a policy whatever the request, written once.
-pub(super) struct Advert {
+pub(super) struct PolicyHeaders {
     policy_field: HeaderValue,
     /// Each limit's name, and `"rule.limit"` as a string of both Structured Fields and JSON.
     names: Vec<(String, String)>,
 }
 
-impl Advert {
+impl PolicyHeaders {
     pub(super) fn of(policy: &Policy) -> Self {
         let quoted = |limit: &Limit| {
             let name = format!("{}.{}", policy.name(), limit.name());
@@ -105,7 +105,7 @@ impl Fields {
     pub(super) fn new<'a>(
         style: HeaderStyle,
         overall: &Decision,
-        rules: impl Iterator<Item = (&'a Advert, &'a Decision)>,
+        rules: impl Iterator<Item = (&'a PolicyHeaders, &'a Decision)>,
     ) -> Self {
         let legacy = |limit: &LimitStatus| {
             [limit.capacity(), limit.remaining(), whole_seconds(limit.full_after())]
@@ -147,14 +147,18 @@ impl Fields {
 }
 
 #[inline]
-fn ietf<'a>(rules: impl Iterator<Item = (&'a Advert, &'a Decision)>) -> Option<[HeaderValue; 2]> {
-    let mut items = rules.filter_map(|(advert, decision)| Some((advert.item(decision)?, advert)));
+fn ietf<'a>(
+    rules: impl Iterator<Item = (&'a PolicyHeaders, &'a Decision)>,
+) -> Option<[HeaderValue; 2]> {
+    let mut items = rules.filter_map(|(policy_headers, decision)| {
+        Some((policy_headers.item(decision)?, policy_headers))
+    });
     let (mut status, first) = items.next()?;
     let mut policies = Vec::new();
-    for (item, advert) in items {
+    for (item, policy_headers) in items {
         status.extend([", ", &item]);
         policies.extend_from_slice(b", ");
-        policies.extend_from_slice(advert.policy_field.as_bytes());
+        policies.extend_from_slice(policy_headers.policy_field.as_bytes());
     }
     let policy = match policies.is_empty() {
         true => first.policy_field.clone(),

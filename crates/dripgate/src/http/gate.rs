@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::Response;
 
 use super::charge::{Charge, Charges};
-use super::fields::Advert;
+use super::fields::PolicyHeaders;
 use super::index::Index;
 use super::matching::Matcher;
 use super::path::Path;
@@ -44,7 +44,7 @@ pub(super) struct RuleState {
     /// The rule that this one brings along.
     pub(super) guard: Option<usize>,
     /// One for each of the rule's policies.
-    pub(super) adverts: Vec<Advert>,
+    pub(super) policy_headers: Vec<PolicyHeaders>,
     /// Whether there is more to do after the decision: a wait in a queue, or a refund.
     pub(super) needs_reservation: bool,
     pub(super) instruments: Instruments,
@@ -58,7 +58,7 @@ impl Active {
             RuleState {
                 // A shadow rule must not get a request refused, even by way of its guard.
                 guard: guard.filter(|guard| !rule.is_shadow() || rules.0.rules[*guard].is_shadow()),
-                adverts: policies.iter().map(Advert::of).collect(),
+                policy_headers: policies.iter().map(PolicyHeaders::of).collect(),
                 needs_reservation: rule.needs_response() || policies.iter().any(|p| p.has_queue()),
                 instruments: Instruments::default(),
             }

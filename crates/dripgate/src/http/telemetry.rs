@@ -80,7 +80,7 @@ pub(super) struct Instruments {
     requests: [OnceLock<Counter>; Outcome::Unavailable as usize + 1],
     degraded: OnceLock<Counter>,
     latency: OnceLock<Histogram>,
-    violations: Thinner,
+    violations: LogThrottle,
 }
 
 impl Instruments {
@@ -138,7 +138,7 @@ pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
 /// Reports a request that no rule could decide.
 pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error>) {
     // A caller's bad requests must not crowd out the operator's own faults.
-    static THINNERS: [Thinner; 2] = [const { Thinner::new() }; 2];
+    static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
     let (reason, is_callers_fault) = match rejection.reason() {
         Reason::AmbiguousKey => ("ambiguous_key", true),
         Reason::PathTooLong => ("path_too_long", true),
@@ -146,8 +146,8 @@ pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error
         _ => ("store_error", false),
     };
     counter!("dripgate_rejected_total", "reason" => reason).increment(1);
-    let thinner = &THINNERS[usize::from(is_callers_fault)];
-    let Some(suppressed) = thinner.admit(SystemTime::now()) else { return };
+    let throttle = &THROTTLES[usize::from(is_callers_fault)];
+    let Some(suppressed) = throttle.admit(SystemTime::now()) else { return };
     let (detail, cause) = (rejection.detail(), cause.map(tracing::field::display));
     match is_callers_fault {
         true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
@@ -157,20 +157,20 @@ pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error
 
 /// Reports a failure that cost no request its answer.
 pub(super) fn report_lost(cause: &dyn fmt::Display) {
-    static THINNER: Thinner = Thinner::new();
-    if let Some(suppressed) = THINNER.admit(SystemTime::now()) {
+    static THROTTLE: LogThrottle = LogThrottle::new();
+    if let Some(suppressed) = THROTTLE.admit(SystemTime::now()) {
         tracing::warn!(%cause, suppressed, "a refund, a settlement or a shadow charge was lost");
     }
 }
 
 /// Lets a few events through in each window of time, and counts the rest.
 #[derive(Default)]
-struct Thinner {
+struct LogThrottle {
     window: AtomicU64,
     seen: AtomicU64,
 }
 
-impl Thinner {
+impl LogThrottle {
     const fn new() -> Self {
         Self { window: AtomicU64::new(0), seen: AtomicU64::new(0) }
     }

@@ -290,8 +290,9 @@ impl Verdict {
     #[inline]
     pub(crate) fn fields(&self) -> Fields {
         let Some(overall) = self.decision() else { return Fields::default() };
-        let rules =
-            self.enforced().map(|(charge, decision)| (charge.advert(&self.active), decision));
+        let rules = self
+            .enforced()
+            .map(|(charge, decision)| (charge.policy_headers(&self.active), decision));
         Fields::new(self.active.rules.0.header_style, overall, rules)
     }
 
@@ -304,7 +305,9 @@ impl Verdict {
     pub fn response(&self) -> Option<Response<Bytes>> {
         let rejection = self.rejection()?;
         let violated = self.enforced().filter(|(_, decision)| !decision.allowed()).filter_map(
-            |(charge, decision)| charge.advert(&self.active).quoted_name(decision.tightest()?),
+            |(charge, decision)| {
+                charge.policy_headers(&self.active).quoted_name(decision.tightest()?)
+            },
         );
         let mut response = self.bare_response(rejection, rejection.problem(violated).into());
         *response.status_mut() = rejection.status();

@@ -294,8 +294,8 @@ impl RateLimiter {
     fn forecast(&self, step: &Step<'_>, ahead: Demand) -> Outcome {
         let now = self.0.clock.now();
         match &self.0.backend {
-            Backend::Memory(memory) => memory.read(step, |ledger| {
-                engine::forecast(ledger, step.policy, step.operation, ahead, now)
+            Backend::Memory(memory) => memory.read(step, |state| {
+                engine::forecast(state, step.policy, step.operation, ahead, now)
             }),
             Backend::Remote(remote) => remote.known.forecast(step, ahead, now),
         }

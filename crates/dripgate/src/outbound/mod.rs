@@ -94,7 +94,7 @@ async fn wait_for_turn(bucket: &Bucket<'_>, max_wait: Duration) -> Result<(), No
 }
 
 /// Starts a hold-off if the response asks for one.
-async fn heed(bucket: &Bucket<'_>, asked: Option<Duration>) {
+async fn hold_off_if_asked(bucket: &Bucket<'_>, asked: Option<Duration>) {
     let Some(duration) = asked.filter(|duration| duration.as_millis() > 0) else { return };
     // The response is the caller's whatever happens here, and the limiter logs its outages.
     let _ = bucket.hold_off(duration.min(LONGEST_HOLD_OFF)).await;

@@ -2,7 +2,7 @@ use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Middleware, Next, Result};
 
-use super::{Outgoing, Pacer, asked_wait, heed, wait_for_turn};
+use super::{Outgoing, Pacer, asked_wait, hold_off_if_asked, wait_for_turn};
 
 #[async_trait::async_trait]
 impl Middleware for Pacer {
@@ -20,7 +20,7 @@ impl Middleware for Pacer {
         });
         wait_for_turn(&bucket, self.max_wait).await.map_err(Error::middleware)?;
         let response = next.run(request, extensions).await?;
-        heed(&bucket, asked_wait(response.status(), response.headers())).await;
+        hold_off_if_asked(&bucket, asked_wait(response.status(), response.headers())).await;
         Ok(response)
     }
 }

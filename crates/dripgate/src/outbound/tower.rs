@@ -5,7 +5,7 @@ use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{Outgoing, Pacer, asked_wait, heed, wait_for_turn};
+use super::{Outgoing, Pacer, asked_wait, hold_off_if_asked, wait_for_turn};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -55,7 +55,7 @@ where
             wait_for_turn(&bucket, max_wait).await?;
             std::future::poll_fn(|context| client.poll_ready(context)).await.map_err(Into::into)?;
             let response = client.call(request).await.map_err(Into::into)?;
-            heed(&bucket, asked_wait(response.status(), response.headers())).await;
+            hold_off_if_asked(&bucket, asked_wait(response.status(), response.headers())).await;
             Ok(response)
         })
     }

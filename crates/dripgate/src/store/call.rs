@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 use smallvec::SmallVec;
 
 use crate::clock::Clock;
-use crate::engine::{self, Ledger, Outcomes, Step, codec};
+use crate::engine::{self, BucketState, Outcomes, Step, codec};
 use crate::error::{Error, Result};
 use crate::time::{HOUR, Micros, SECOND, since_epoch};
 
@@ -25,15 +25,15 @@ pub struct Reply {
 /// A bucket's state, as a store has reported it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
-    pub(crate) ledger: Ledger,
+    pub(crate) state: BucketState,
     /// A long log has only the records that its calls needed. The others' tokens then seem to have
     /// been taken later than they were.
     pub(crate) is_abridged: bool,
 }
 
 impl Snapshot {
-    pub(crate) fn whole(ledger: Ledger) -> Self {
-        Self { ledger, is_abridged: false }
+    pub(crate) fn whole(state: BucketState) -> Self {
+        Self { state, is_abridged: false }
     }
 }
 
@@ -75,31 +75,31 @@ impl Call<'_> {
         let now = since_epoch(self.clock.manual().map_or(now, |clock| clock.now()));
         let keys: Vec<_> = self.keys().collect();
         let read = keys.iter().zip(stored).map(|(key, value)| {
-            value.map_or(Ok(Ledger::default()), |value| codec::decode(key, value.as_ref()))
+            value.map_or(Ok(BucketState::default()), |value| codec::decode(key, value.as_ref()))
         });
-        let mut ledgers = read.collect::<Result<Vec<_>>>()?;
-        if ledgers.len() < keys.len() {
-            let (given, needed) = (ledgers.len(), keys.len());
+        let mut states = read.collect::<Result<Vec<_>>>()?;
+        if states.len() < keys.len() {
+            let (given, needed) = (states.len(), keys.len());
             return Err(Error::invalid(format!("the store gave {given} values for {needed} keys")));
         }
 
-        let buckets = ledgers.iter_mut().zip(self.steps);
+        let buckets = states.iter_mut().zip(self.steps);
         let outcomes =
             engine::apply(buckets.map(|(l, step)| (l, step.policy, step.operation, now)));
-        let changed = keys.into_iter().zip(&ledgers).zip(&outcomes).filter(|(_, o)| o.wrote);
-        let writes = changed.map(|((key, ledger), _)| self.write(key, ledger, now)).collect();
-        let snapshots = ledgers.into_iter().map(|ledger| Some(Snapshot::whole(ledger))).collect();
+        let changed = keys.into_iter().zip(&states).zip(&outcomes).filter(|(_, o)| o.wrote);
+        let writes = changed.map(|((key, state), _)| self.write(key, state, now)).collect();
+        let snapshots = states.into_iter().map(|state| Some(Snapshot::whole(state))).collect();
         Ok((Reply { outcomes, snapshots }, writes))
     }
 
-    fn write(&self, key: String, ledger: &Ledger, now: Micros) -> Write {
-        let life = Duration::from_micros(ledger.expires().saturating_sub(now));
+    fn write(&self, key: String, state: &BucketState, now: Micros) -> Write {
+        let life = Duration::from_micros(state.expires().saturating_sub(now));
         if life.is_zero() {
             return Write::Delete { key };
         }
         // A manual clock may stand still while the store's own runs on.
         let margin = if self.clock.manual().is_some() { HOUR } else { SECOND };
-        Write::Put { key, value: codec::encode(ledger), ttl: life + margin }
+        Write::Put { key, value: codec::encode(state), ttl: life + margin }
     }
 }
 

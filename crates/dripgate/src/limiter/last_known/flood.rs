@@ -112,7 +112,7 @@ impl LastKnown {
         }
         // The latest that the store's clock can be, so that nothing is refused which it would admit.
         let time = time + flood.latency;
-        let outcome = engine::estimate(&bucket.ledger, step.policy, step.operation, time);
+        let outcome = engine::estimate(&bucket.state, step.policy, step.operation, time);
         let is_flood = outcome.refusal.is_some() && flood.refusals >= refusals;
         if outcome.wrote
             || (is_flood && age >= trust && !std::mem::replace(&mut flood.is_renewing, true))

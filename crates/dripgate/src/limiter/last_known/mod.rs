@@ -79,7 +79,7 @@ impl LastKnown {
             return;
         }
         self.buckets.with(step, trip.answered, |bucket| {
-            let lead = bucket.ledger.time(outcome.now) - outcome.now;
+            let lead = bucket.state.time(outcome.now) - outcome.now;
             // What was admitted here goes on counting until the store has been charged for it.
             let is_behind = match bucket.note.fallback() {
                 Some(_) => outage::is_in_debt(bucket, trip.answered),
@@ -88,7 +88,7 @@ impl LastKnown {
             if is_behind || (bucket.is_new && !is_wanted) {
                 return;
             }
-            (bucket.ledger, bucket.writer) = (snapshot.ledger, Some(step.policy));
+            (bucket.state, bucket.writer) = (snapshot.state, Some(step.policy));
             bucket.note.skew = outcome.now as i64 - trip.answered as i64;
             if was_refused || bucket.note.trouble.is_some() {
                 let flood = bucket.note.trouble.take().map(|it| it.flood).unwrap_or_default();
@@ -109,7 +109,7 @@ impl LastKnown {
             let now = memory::Note::time(&bucket.note, now);
             Outcome {
                 source,
-                ..engine::forecast(&bucket.ledger, policy, step.operation, ahead, now)
+                ..engine::forecast(&bucket.state, policy, step.operation, ahead, now)
             }
         })
     }

@@ -1,6 +1,6 @@
 //! Continues the last-known state while the store is away, and works out what is then owed to it.
 //!
-//! A bucket keeps two ledgers meanwhile: one that local calls are charged to, and one that goes on
+//! A bucket keeps two states meanwhile: one that local calls are charged to, and one that goes on
 //! as the store's does without them. The debt is their difference. With 100 an hour spent and 10
 //! more admitted over six minutes, they show 100 and 90 used, so 10 are owed. An hour later both
 //! show none, and nothing is owed.
@@ -8,7 +8,7 @@
 use smallvec::SmallVec;
 
 use super::{Bucket, LastKnown};
-use crate::engine::{self, Ledger, Operation, Outcomes, Source, Step};
+use crate::engine::{self, BucketState, Operation, Outcomes, Source, Step};
 use crate::key::Key;
 use crate::policy::Policy;
 use crate::store::memory::Note as _;
@@ -18,14 +18,14 @@ pub(super) struct Fallback {
     policy: Policy,
     key: Key,
     /// The bucket with only the charges that the store has, or may have.
-    settled: Ledger,
+    settled: BucketState,
 }
 
 /// Operations that bring a bucket in the store up to date.
 pub(crate) type Debt = SmallVec<[Operation; 2]>;
 
 impl Fallback {
-    fn debt(&self, current: &Ledger, now: Micros) -> Debt {
+    fn debt(&self, current: &BucketState, now: Micros) -> Debt {
         if !self.policy.falls_back_locally() {
             return Debt::new();
         }
@@ -48,16 +48,16 @@ impl Fallback {
 
 pub(super) fn is_in_debt(bucket: &Bucket<'_>, now: Micros) -> bool {
     let now = bucket.note.time(now);
-    bucket.note.fallback().is_some_and(|fallback| !fallback.debt(&bucket.ledger, now).is_empty())
+    bucket.note.fallback().is_some_and(|fallback| !fallback.debt(&bucket.state, now).is_empty())
 }
 
 /// The bucket's fallback, which starts from the known state if there is none yet.
 fn fall_back<'a, 'b>(bucket: &'b mut Bucket<'a>, step: &Step<'a>, now: Micros) -> &'b mut Fallback {
     let fallback = bucket.note.trouble.get_or_insert_default().fallback.get_or_insert_with(|| {
-        bucket.ledger = std::mem::take(&mut bucket.ledger).into_share(step.policy, now);
+        bucket.state = std::mem::take(&mut bucket.state).into_share(step.policy, now);
         bucket.writer = Some(step.policy.local_share());
         let (policy, key) = (step.policy.clone(), step.key.clone());
-        Box::new(Fallback { policy, key, settled: bucket.ledger.clone() })
+        Box::new(Fallback { policy, key, settled: bucket.state.clone() })
     });
     if !fallback.policy.is(step.policy) {
         fallback.policy = step.policy.clone();
@@ -73,7 +73,7 @@ impl LastKnown {
             let work = buckets.iter_mut().zip(steps).map(|(bucket, step)| {
                 let now = bucket.note.time(now);
                 fall_back(bucket, step, now);
-                (&mut bucket.ledger, step.policy.local_share(), step.operation, now)
+                (&mut bucket.state, step.policy.local_share(), step.operation, now)
             });
             let mut outcomes = engine::apply(work);
             let all_pass = outcomes.iter().all(|outcome| outcome.refusal.is_none());
@@ -101,7 +101,7 @@ impl LastKnown {
         self.buckets.with(step, now, |bucket| {
             let now = bucket.note.time(now);
             let fallback = bucket.note.trouble.as_mut()?.fallback.as_mut()?;
-            let debt = fallback.debt(&bucket.ledger, now);
+            let debt = fallback.debt(&bucket.state, now);
             debt.iter().for_each(|operation| fallback.settle(*operation, now));
             (!debt.is_empty()).then(|| (fallback.policy.clone(), debt))
         })

@@ -9,7 +9,7 @@ pub(crate) use self::shards::{DEFAULT_MAX_BUCKETS, Shards};
 pub(crate) use self::slot::{Held, Note};
 use super::{Call, Reply, Snapshot, Store};
 use crate::clock::Clock;
-use crate::engine::{self, Ledger, LoneTake, Operation, Outcome, Outcomes, Step};
+use crate::engine::{self, BucketState, LoneTake, Operation, Outcome, Outcomes, Step};
 use crate::error::Result;
 
 /// Keeps buckets in this process. Clones share them.
@@ -58,7 +58,7 @@ impl MemoryStore {
             return take.outcome();
         }
         // Copied by fields, or the outcome above would have to go through memory as well.
-        Outcome { now, ..shard.apply(address.key, address.hash, step, now, self.0.census()) }
+        Outcome { now, ..shard.apply(address.key, address.hash, step, now, self.0.counts()) }
     }
 
     pub(crate) fn apply_all(&self, steps: &[Step<'_>], clock: &Clock) -> Outcomes {
@@ -69,7 +69,7 @@ impl MemoryStore {
         self.0.with_all(steps, now, |buckets| {
             let work = buckets.iter_mut().zip(steps);
             let outcomes = engine::apply(
-                work.map(|(it, step)| (&mut it.ledger, step.policy, step.operation, now)),
+                work.map(|(it, step)| (&mut it.state, step.policy, step.operation, now)),
             );
             for ((bucket, step), outcome) in buckets.iter_mut().zip(steps).zip(&outcomes) {
                 bucket.writer = outcome.wrote.then_some(step.policy);
@@ -79,8 +79,8 @@ impl MemoryStore {
     }
 
     /// Reads the state of a step's bucket.
-    pub(crate) fn read<T>(&self, step: &Step<'_>, read: impl FnOnce(&Ledger) -> T) -> T {
-        self.0.with(step, 0, |bucket| read(&bucket.ledger))
+    pub(crate) fn read<T>(&self, step: &Step<'_>, read: impl FnOnce(&BucketState) -> T) -> T {
+        self.0.with(step, 0, |bucket| read(&bucket.state))
     }
 }
 
@@ -88,7 +88,7 @@ impl Store for MemoryStore {
     async fn apply(&self, call: Call<'_>) -> Result<Reply> {
         self.follow(call.clock);
         let outcomes = self.apply_all(call.steps, call.clock);
-        let snapshot = |step| Some(Snapshot::whole(self.read(step, Ledger::clone)));
+        let snapshot = |step| Some(Snapshot::whole(self.read(step, BucketState::clone)));
         Ok(Reply { outcomes, snapshots: call.steps.iter().map(snapshot).collect() })
     }
 }
@@ -103,7 +103,7 @@ impl fmt::Debug for MemoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MemoryStore")
             .field("buckets", &self.buckets())
-            .field("max_buckets", &self.0.census().max_buckets)
+            .field("max_buckets", &self.0.counts().max_buckets)
             .finish()
     }
 }

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::quality::RandomState;
 
-use super::slot::{Fingerprint, Held, Note, Slot, State};
+use super::slot::{Fingerprint, Held, Note, Slot, Stored};
 use super::table::Table;
 use crate::algorithm::Usage;
-use crate::engine::{self, Ledger, Outcome, Step};
+use crate::engine::{self, BucketState, Outcome, Step};
 use crate::policy::Policy;
 use crate::time::Micros;
 
@@ -25,7 +25,7 @@ pub(super) struct Address {
 
 /// Counts across all shards, apart from the fields that every call reads.
 #[repr(align(64))]
-pub(super) struct Census {
+pub(super) struct Counts {
     pub(super) max_buckets: usize,
     pub(super) buckets: AtomicUsize,
     pub(super) evictions: AtomicU64,
@@ -50,8 +50,8 @@ impl<N: Note> Shard<N> {
     /// The bucket's usage, if that is all that it holds and this very policy wrote it.
     #[inline(always)]
     pub(super) fn lone_usage(&mut self, address: Address, policy: &Policy) -> Option<&mut Usage> {
-        match &mut self.table.at(self.find(address, policy)?).state {
-            State::Lone(writer, usage) if writer.is(policy) => Some(usage),
+        match &mut self.table.at(self.find(address, policy)?).stored {
+            Stored::Lone(writer, usage) if writer.is(policy) => Some(usage),
             _ => None,
         }
     }
@@ -64,10 +64,10 @@ impl<N: Note> Shard<N> {
         hash: u64,
         step: Step<'_>,
         now: Micros,
-        census: &Census,
+        counts: &Counts,
     ) -> Outcome {
-        self.with(Address { key, hash }, step.policy, now, census, |bucket| {
-            let outcome = engine::apply_one(&mut bucket.ledger, step.policy, step.operation, now);
+        self.with(Address { key, hash }, step.policy, now, counts, |bucket| {
+            let outcome = engine::apply_one(&mut bucket.state, step.policy, step.operation, now);
             bucket.writer = outcome.wrote.then_some(step.policy);
             outcome
         })
@@ -79,13 +79,13 @@ impl<N: Note> Shard<N> {
         address: Address,
         policy: &Policy,
         now: Micros,
-        census: &Census,
+        counts: &Counts,
         work: impl FnOnce(&mut Held<'a, N>) -> T,
     ) -> T {
         let found = self.find(address, policy);
         let mut bucket = self.take(found);
         let result = work(&mut bucket);
-        self.save(address, found, &mut bucket, now, census);
+        self.save(address, found, &mut bucket, now, counts);
         result
     }
 
@@ -100,18 +100,18 @@ impl<N: Note> Shard<N> {
         policy: &Policy,
         bucket: &mut Held<'_, N>,
         now: Micros,
-        census: &Census,
+        counts: &Counts,
     ) {
         // Checking in another bucket may have moved this one's slot.
-        self.save(address, self.find(address, policy), bucket, now, census);
+        self.save(address, self.find(address, policy), bucket, now, counts);
     }
 
     #[inline]
     fn take<'a>(&mut self, found: Option<usize>) -> Held<'a, N> {
         let slot = found.map(|place| self.table.at(place));
-        let taken = slot.map(|slot| (slot.state.take_ledger(), std::mem::take(&mut slot.note)));
-        let (ledger, note) = taken.unwrap_or_default();
-        Held { ledger, note, is_new: found.is_none(), writer: None }
+        let taken = slot.map(|slot| (slot.stored.take_state(), std::mem::take(&mut slot.note)));
+        let (state, note) = taken.unwrap_or_default();
+        Held { state, note, is_new: found.is_none(), writer: None }
     }
 
     #[inline]
@@ -121,27 +121,27 @@ impl<N: Note> Shard<N> {
         found: Option<usize>,
         bucket: &mut Held<'_, N>,
         now: Micros,
-        census: &Census,
+        counts: &Counts,
     ) {
-        let (ledger, note) = (std::mem::take(&mut bucket.ledger), std::mem::take(&mut bucket.note));
-        let is_live = ledger.expires() > note.time(now);
+        let (state, note) = (std::mem::take(&mut bucket.state), std::mem::take(&mut bucket.note));
+        let is_live = state.expires() > note.time(now);
         match (found, bucket.writer) {
             (Some(place), Some(_)) if !is_live => {
                 self.table.remove(place);
-                census.buckets.fetch_sub(1, Relaxed);
+                counts.buckets.fetch_sub(1, Relaxed);
             }
             (Some(place), writer) => {
                 let slot = self.table.at(place);
                 match writer {
-                    Some(writer) => slot.state.update(writer, ledger),
-                    None => slot.state.put_back(ledger),
+                    Some(writer) => slot.stored.update(writer, state),
+                    None => slot.stored.put_back(state),
                 }
                 slot.note = note;
             }
             (None, Some(writer)) if is_live => {
-                self.make_room(now, census);
-                let state = State::new(writer, ledger);
-                self.table.insert(Slot { key: address.key, state, note });
+                self.make_room(now, counts);
+                let stored = Stored::new(writer, state);
+                self.table.insert(Slot { key: address.key, stored, note });
             }
             (None, _) => {}
         }
@@ -151,35 +151,35 @@ impl<N: Note> Shard<N> {
         self.table.iter().map(|(_, slot, _)| &slot.note)
     }
 
-    fn make_room(&mut self, now: Micros, census: &Census) {
+    fn make_room(&mut self, now: Micros, counts: &Counts) {
         if self.table.len() >= self.sweep_at {
-            self.sweep(now, census);
+            self.sweep(now, counts);
         }
-        if census.buckets.fetch_add(1, Relaxed) >= census.max_buckets {
-            self.evict(now, census);
+        if counts.buckets.fetch_add(1, Relaxed) >= counts.max_buckets {
+            self.evict(now, counts);
         }
     }
 
-    fn remove_all(&mut self, places: Vec<usize>, census: &Census) {
+    fn remove_all(&mut self, places: Vec<usize>, counts: &Counts) {
         self.table.remove_all(&places);
-        census.buckets.fetch_sub(places.len(), Relaxed);
+        counts.buckets.fetch_sub(places.len(), Relaxed);
     }
 
     /// Drops the expired buckets.
-    pub(super) fn sweep(&mut self, now: Micros, census: &Census) {
-        let has_expired = |slot: &Slot<N>| slot.state.ledger().expires() <= slot.note.time(now);
+    pub(super) fn sweep(&mut self, now: Micros, counts: &Counts) {
+        let has_expired = |slot: &Slot<N>| slot.stored.state().expires() <= slot.note.time(now);
         let expired = self.table.iter().filter(|(_, slot, _)| has_expired(slot));
-        self.remove_all(expired.map(|(place, ..)| place).collect(), census);
+        self.remove_all(expired.map(|(place, ..)| place).collect(), counts);
         self.sweep_at = SMALLEST_SWEEP.max(2 * self.table.len());
     }
 
     /// Drops the buckets whose loss pardons the least.
-    fn evict(&mut self, now: Micros, census: &Census) {
+    fn evict(&mut self, now: Micros, counts: &Counts) {
         // Ties go by the hash's high half. By place, they would empty one end of the table.
         let ranks = self
             .table
             .iter()
-            .map(|(place, slot, hash)| (slot.state.worth(slot.note.time(now)), hash, place));
+            .map(|(place, slot, hash)| (slot.stored.worth(slot.note.time(now)), hash, place));
         let mut ranked: Vec<_> = ranks.collect();
         let count = ranked.len().div_ceil(EVICT_ONE_IN);
         if count < ranked.len() {
@@ -187,11 +187,11 @@ impl<N: Note> Shard<N> {
         }
         ranked.truncate(count);
         // A ban goes only when nothing else can.
-        if ranked.iter().any(|&(worth, ..)| worth < Some(Ledger::BANNED)) {
-            ranked.retain(|&(worth, ..)| worth < Some(Ledger::BANNED));
+        if ranked.iter().any(|&(worth, ..)| worth < Some(BucketState::BANNED)) {
+            ranked.retain(|&(worth, ..)| worth < Some(BucketState::BANNED));
         }
         let unexpired = ranked.iter().filter(|(worth, ..)| worth.is_some()).count();
-        census.evictions.fetch_add(unexpired as u64, Relaxed);
-        self.remove_all(ranked.into_iter().map(|(.., place)| place).collect(), census);
+        counts.evictions.fetch_add(unexpired as u64, Relaxed);
+        self.remove_all(ranked.into_iter().map(|(.., place)| place).collect(), counts);
     }
 }

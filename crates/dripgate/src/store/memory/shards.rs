@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
-use super::shard::{Address, Census, Shard};
+use super::shard::{Address, Counts, Shard};
 use super::slot::{Fingerprint, Held, Note};
 use super::table::hash_of;
 use crate::clock::{self, Clock};
@@ -34,7 +34,7 @@ struct Shared<N> {
     shards: Box<[Padded<N>]>,
     seed: RandomState,
     digester: SipHasher13,
-    census: Census,
+    counts: Counts,
     /// The manual clock that calls use, if any. The sweeper must follow it too.
     manual_clock: OnceLock<Clock>,
 }
@@ -51,7 +51,7 @@ impl<N: Note> Shards<N> {
             shards: (0..shards).map(|_| Padded(Mutex::new(Shard::new(seed.clone())))).collect(),
             seed,
             digester: SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)),
-            census: Census { max_buckets, buckets: 0.into(), evictions: 0.into() },
+            counts: Counts { max_buckets, buckets: 0.into(), evictions: 0.into() },
             manual_clock: OnceLock::new(),
         });
         runtime::background().spawn(sweep(Arc::downgrade(&shared)));
@@ -59,11 +59,11 @@ impl<N: Note> Shards<N> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.census.buckets.load(Relaxed)
+        self.0.counts.buckets.load(Relaxed)
     }
 
     pub(crate) fn evictions(&self) -> u64 {
-        self.0.census.evictions.load(Relaxed)
+        self.0.counts.evictions.load(Relaxed)
     }
 
     pub(crate) fn follow(&self, clock: &Clock) {
@@ -73,8 +73,8 @@ impl<N: Note> Shards<N> {
     }
 
     #[inline(always)]
-    pub(super) fn census(&self) -> &Census {
-        &self.0.census
+    pub(super) fn counts(&self) -> &Counts {
+        &self.0.counts
     }
 
     #[inline(always)]
@@ -107,7 +107,7 @@ impl<N: Note> Shards<N> {
         work: impl FnOnce(&mut Held<'a, N>) -> T,
     ) -> T {
         let address = self.address(step.policy, step.key);
-        self.lock(address).with(address, step.policy, now, self.census(), work)
+        self.lock(address).with(address, step.policy, now, self.counts(), work)
     }
 
     /// Works on the buckets of several steps, under all their locks.
@@ -137,7 +137,7 @@ impl<N: Note> Shards<N> {
         for are_new in [false, true] {
             let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
             for ((policy, at), held) in due {
-                locked[lock_of(at)].check_in(at, policy, held, now, self.census());
+                locked[lock_of(at)].check_in(at, policy, held, now, self.counts());
             }
         }
         result
@@ -156,7 +156,7 @@ async fn sweep<N: Note>(store: Weak<Shared<N>>) {
         clock::correct_drift();
         for shard in &store.shards {
             let now = store.manual_clock.get().unwrap_or(&Clock::Monotonic).now();
-            shard.0.lock().sweep(now, &store.census);
+            shard.0.lock().sweep(now, &store.counts);
             // This thread may also carry Redis traffic.
             tokio::task::yield_now().await;
         }

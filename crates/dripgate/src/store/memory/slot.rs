@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::algorithm::Usage;
-use crate::engine::Ledger;
+use crate::engine::BucketState;
 use crate::policy::Policy;
 use crate::time::Micros;
 
@@ -23,39 +23,39 @@ impl Note for () {}
 
 /// A bucket that is out of its slot, to be read or changed.
 pub(crate) struct Held<'a, N> {
-    pub(crate) ledger: Ledger,
+    pub(crate) state: BucketState,
     pub(crate) note: N,
     /// There is no such bucket yet.
     pub(crate) is_new: bool,
-    /// To be set by whoever changes the ledger.
+    /// To be set by whoever changes the state.
     pub(crate) writer: Option<&'a Policy>,
 }
 
 #[derive(Default)]
 pub(super) struct Slot<N> {
     pub(super) key: Fingerprint,
-    pub(super) state: State,
+    pub(super) stored: Stored,
     pub(super) note: N,
 }
 
 /// A bucket's state, with the policy that wrote it last.
-pub(super) enum State {
+pub(super) enum Stored {
     Lone(Policy, Usage),
     /// `None` in a vacant slot. A third variant would make every slot larger.
-    Full(Option<Box<(Policy, Ledger)>>),
+    Full(Option<Box<(Policy, BucketState)>>),
 }
 
-impl Default for State {
+impl Default for Stored {
     fn default() -> Self {
         Self::Full(None)
     }
 }
 
-impl State {
-    pub(super) fn new(writer: &Policy, ledger: Ledger) -> Self {
-        match ledger.to_lone_usage(writer) {
+impl Stored {
+    pub(super) fn new(writer: &Policy, state: BucketState) -> Self {
+        match state.to_lone_usage(writer) {
             Some(usage) => Self::Lone(writer.clone(), usage),
-            None => Self::Full(Some(Box::new((writer.clone(), ledger)))),
+            None => Self::Full(Some(Box::new((writer.clone(), state)))),
         }
     }
 
@@ -67,34 +67,34 @@ impl State {
         }
     }
 
-    /// Moves the ledger out. It must come back through `put_back` or `update`.
-    pub(super) fn take_ledger(&mut self) -> Ledger {
+    /// Moves the state out. It must come back through `put_back` or `update`.
+    pub(super) fn take_state(&mut self) -> BucketState {
         match self {
             Self::Full(Some(full)) => std::mem::take(&mut full.1),
-            _ => self.ledger().into_owned(),
+            _ => self.state().into_owned(),
         }
     }
 
-    /// Puts back a ledger that has not changed.
-    pub(super) fn put_back(&mut self, ledger: Ledger) {
+    /// Puts back a state that has not changed.
+    pub(super) fn put_back(&mut self, state: BucketState) {
         if let Self::Full(Some(full)) = self {
-            full.1 = ledger;
+            full.1 = state;
         }
     }
 
-    /// Stores a ledger that `writer` has changed, in place where it can.
-    pub(super) fn update(&mut self, writer: &Policy, ledger: Ledger) {
-        match (self, ledger.to_lone_usage(writer)) {
+    /// Stores a state that `writer` has changed, in place where it can.
+    pub(super) fn update(&mut self, writer: &Policy, state: BucketState) {
+        match (self, state.to_lone_usage(writer)) {
             (Self::Lone(policy, usage), Some(new)) if policy.is(writer) => *usage = new,
-            (Self::Full(Some(full)), None) if full.0.is(writer) => full.1 = ledger,
-            (Self::Full(Some(full)), None) => **full = (writer.clone(), ledger),
-            (state, _) => *state = Self::new(writer, ledger),
+            (Self::Full(Some(full)), None) if full.0.is(writer) => full.1 = state,
+            (Self::Full(Some(full)), None) => **full = (writer.clone(), state),
+            (stored, _) => *stored = Self::new(writer, state),
         }
     }
 
-    pub(super) fn ledger(&self) -> Cow<'_, Ledger> {
+    pub(super) fn state(&self) -> Cow<'_, BucketState> {
         match self {
-            Self::Lone(policy, usage) => Cow::Owned(Ledger::from_lone_usage(policy, *usage)),
+            Self::Lone(policy, usage) => Cow::Owned(BucketState::from_lone_usage(policy, *usage)),
             Self::Full(full) => {
                 full.as_ref().map(|full| Cow::Borrowed(&full.1)).unwrap_or_default()
             }
@@ -102,7 +102,7 @@ impl State {
     }
 
     pub(super) fn worth(&self, now: Micros) -> Option<u64> {
-        self.ledger().worth(self.policy()?, now)
+        self.state().worth(self.policy()?, now)
     }
 }
 

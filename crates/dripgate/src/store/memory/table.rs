@@ -56,7 +56,7 @@ impl<N: Note> Table<N> {
         let mut place = self.home(hash);
         loop {
             let slot = &self.slots[place];
-            if slot.key == key && slot.state.policy()?.shares_buckets_with(policy) {
+            if slot.key == key && slot.stored.policy()?.shares_buckets_with(policy) {
                 return Some(place);
             }
             if slot.key == 0 {
@@ -81,7 +81,7 @@ impl<N: Note> Table<N> {
 
     /// `None` for a vacant slot.
     fn hash(&self, slot: &Slot<N>) -> Option<u64> {
-        Some(hash_of(&self.seed, slot.state.policy()?, slot.key))
+        Some(hash_of(&self.seed, slot.stored.policy()?, slot.key))
     }
 
     /// Adds a bucket that is not there yet.

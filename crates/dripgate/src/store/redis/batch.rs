@@ -3,7 +3,7 @@
 use redis::{ServerError, Value};
 
 use super::connect::{Connection, describe, refusal_code};
-use super::job::{Job, Obstacle, Verdict};
+use super::job::{Job, JobResult, Obstacle};
 use super::plan::{self, ScriptCall};
 use super::settings::Address;
 use crate::error::{Error, Result};
@@ -35,34 +35,34 @@ pub(super) async fn send(
     {
         Ok(replies) => replies,
         Err(error) => {
-            jobs.into_iter().for_each(|job| job.finish(Verdict::Failed(error.clone())));
+            jobs.into_iter().for_each(|job| job.finish(JobResult::Failed(error.clone())));
             return Err(error);
         }
     };
 
     let mut report = Report::default();
-    let mut verdicts: Vec<_> = jobs.iter().map(|_| None).collect();
+    let mut results: Vec<_> = jobs.iter().map(|_| None).collect();
     let mut replies = replies.into_iter();
     for call in &calls {
         match replies.nth(call.is_asking(&jobs).into()) {
             Some(Value::ServerError(error)) => {
                 let refusal = classify(error, call, &address, &mut report);
                 for job in call.job_numbers() {
-                    verdicts[job] =
-                        Some(refusal.clone().map_or_else(Verdict::Failed, Verdict::NotRun));
+                    results[job] =
+                        Some(refusal.clone().map_or_else(JobResult::Failed, JobResult::NotRun));
                 }
             }
             reply => {
                 let values = reply.as_ref().and_then(Value::as_sequence).unwrap_or_default();
-                call.answer(&jobs, values, |job, verdict| verdicts[job] = Some(verdict));
+                call.answer(&jobs, values, |job, result| results[job] = Some(result));
             }
         }
     }
-    report.has_written = verdicts.iter().flatten().any(|verdict| {
-        matches!(verdict, Verdict::Done(reply) if reply.outcomes.iter().any(|it| it.wrote))
+    report.has_written = results.iter().flatten().any(|result| {
+        matches!(result, JobResult::Done(reply) if reply.outcomes.iter().any(|it| it.wrote))
     });
-    let answered = jobs.into_iter().zip(verdicts);
-    answered.filter_map(|(job, verdict)| Some((job, verdict?))).for_each(|(job, v)| job.finish(v));
+    let answered = jobs.into_iter().zip(results);
+    answered.filter_map(|(job, result)| Some((job, result?))).for_each(|(job, v)| job.finish(v));
     Ok(report)
 }
 

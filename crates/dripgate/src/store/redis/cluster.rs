@@ -23,7 +23,7 @@ const LONGEST_REFRESH_PAUSE: Duration = Duration::from_millis(500);
 /// How long one node has before the next is asked as well.
 const HEAD_START: Duration = Duration::from_millis(50);
 
-pub(super) struct Explorer {
+pub(super) struct Discovery {
     seeds: Vec<Address>,
     /// Every node that the Cluster last named, replicas included.
     members: Vec<Address>,
@@ -31,7 +31,7 @@ pub(super) struct Explorer {
     round: usize,
 }
 
-impl Explorer {
+impl Discovery {
     pub(super) fn new(seeds: Vec<Address>) -> Self {
         Self { seeds, members: Vec::new(), round: 0 }
     }

@@ -16,8 +16,8 @@ pub(super) struct Job {
     pub(super) clock: Option<Micros>,
     /// The Cluster slot, if keys of different slots may not share a script call.
     pub(super) slot: Option<u16>,
-    pub(super) care: Care,
-    pub(super) done: oneshot::Sender<Verdict>,
+    pub(super) hints: RetryHints,
+    pub(super) done: oneshot::Sender<JobResult>,
 }
 
 pub(super) struct Task {
@@ -28,7 +28,7 @@ pub(super) struct Task {
 
 /// What earlier attempts have taught about how to send a call.
 #[derive(Clone, Default)]
-pub(super) struct Care {
+pub(super) struct RetryHints {
     /// Its slot is migrating, so it shares a script call with no other key.
     pub(super) alone: bool,
     /// It goes to the node that imports its slot, after `ASKING`.
@@ -40,7 +40,7 @@ pub(super) struct Care {
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
-pub(super) enum Verdict {
+pub(super) enum JobResult {
     Done(Reply),
     /// It provably did not run, and may be sent again.
     NotRun(Obstacle),
@@ -62,8 +62,8 @@ pub(super) enum Obstacle {
 }
 
 impl Job {
-    pub(super) fn finish(self, verdict: Verdict) {
+    pub(super) fn finish(self, result: JobResult) {
         // The caller may have gone.
-        let _ = self.done.send(verdict);
+        let _ = self.done.send(result);
     }
 }

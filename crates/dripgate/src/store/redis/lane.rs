@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::batch;
 use super::connect::{Connection, command, describe, refusal_code, unavailable, within};
-use super::job::{Job, Obstacle, Verdict};
+use super::job::{Job, JobResult, Obstacle};
 use super::settings::{Address, Settings};
 use super::supervisor::{Breaker, Ending};
 use crate::error::Result;
@@ -100,7 +100,7 @@ impl Traffic {
     fn hand_back(self, ending: &Ending) {
         let (Ending::Lost(error) | Ending::Down(error)) = ending else { return };
         for job in self.gathered {
-            job.finish(Verdict::NotRun(Obstacle::Down(error.clone())));
+            job.finish(JobResult::NotRun(Obstacle::Down(error.clone())));
         }
     }
 }
@@ -130,7 +130,7 @@ impl Driver {
                     traffic.in_flight -= calls;
                     traffic.is_crowded = calls > 1;
                     has_written |= result.as_ref().is_ok_and(|report| report.has_written);
-                    ending = self.heed(result, sent).or(ending);
+                    ending = self.note_batch(result, sent).or(ending);
                 }
                 count = self.queue.recv_many(&mut traffic.gathered, room), if is_open && room > 0 => {
                     if count == 0 {
@@ -165,7 +165,7 @@ impl Driver {
     }
 
     /// Why the connection is to be given up after this batch, if it is.
-    fn heed(&mut self, result: Result<batch::Report>, sent: Instant) -> Option<Ending> {
+    fn note_batch(&mut self, result: Result<batch::Report>, sent: Instant) -> Option<Ending> {
         match result {
             Ok(batch::Report { troubled, demoted, refusal, .. }) => {
                 if refusal.is_some() {

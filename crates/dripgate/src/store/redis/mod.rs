@@ -24,7 +24,7 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 pub use self::builder::RedisStoreBuilder;
-use self::job::{Care, Job, Obstacle, Task, Verdict};
+use self::job::{Job, JobResult, Obstacle, RetryHints, Task};
 use self::settings::Entry;
 use self::topology::{Node, Topology, slot_of};
 use super::call::bucket_name;
@@ -64,7 +64,7 @@ impl RedisStore {
     async fn attempt(
         &self,
         call: Call<'_>,
-        care: &Care,
+        hints: &RetryHints,
         node: Option<Arc<Node>>,
     ) -> Result<Attempt> {
         let tasks = call.steps.iter().map(|step| Task {
@@ -77,13 +77,13 @@ impl RedisStore {
         if slot.is_some_and(|slot| tasks[1..].iter().any(|task| slot_of(&task.key) != slot)) {
             return Err(Error::scattered());
         }
-        let (done, verdict) = oneshot::channel();
+        let (done, result) = oneshot::channel();
         let clock = call.clock.manual().map(|clock| clock.micros());
         let node = node.map_or_else(|| self.topology.route(slot), Ok).map_err(Error::unapplied)?;
-        let job = Job { tasks, clock, slot, care: care.clone(), done };
+        let job = Job { tasks, clock, slot, hints: hints.clone(), done };
         self.topology.lane(&node).submit(job).map_err(Error::unapplied)?;
-        let verdict = verdict.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
-        Ok(Attempt { verdict, node, slot })
+        let result = result.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
+        Ok(Attempt { result, node, slot })
     }
 }
 
@@ -101,20 +101,20 @@ async fn yield_once() {
 }
 
 struct Attempt {
-    verdict: Verdict,
+    result: JobResult,
     node: Arc<Node>,
     slot: Option<u16>,
 }
 
 impl Store for RedisStore {
     async fn apply(&self, call: Call<'_>) -> Result<Reply> {
-        let (mut care, mut target, mut was_down) = (Care::default(), None, false);
+        let (mut hints, mut target, mut was_down) = (RetryHints::default(), None, false);
         for attempt in 0..MAX_ATTEMPTS {
             if attempt >= QUICK_ATTEMPTS {
                 runtime::sleep(ATTEMPT_PAUSE).await;
             }
-            let Attempt { verdict, node, slot } =
-                match self.attempt(call, &care, target.take()).await {
+            let Attempt { result, node, slot } =
+                match self.attempt(call, &hints, target.take()).await {
                     Ok(attempt) => attempt,
                     Err(error) => {
                         // An open breaker answers at once, so callers in a loop would otherwise keep
@@ -123,29 +123,29 @@ impl Store for RedisStore {
                         return Err(error);
                     }
                 };
-            let obstacle = match verdict {
-                Verdict::Done(reply) => return Ok(reply),
-                Verdict::Failed(error) => return Err(error),
-                Verdict::NotRun(obstacle) => obstacle,
+            let obstacle = match result {
+                JobResult::Done(reply) => return Ok(reply),
+                JobResult::Failed(error) => return Err(error),
+                JobResult::NotRun(obstacle) => obstacle,
             };
-            let was_asking = std::mem::take(&mut care.asking);
+            let was_asking = std::mem::take(&mut hints.asking);
             match obstacle {
                 Obstacle::Moved(owner) => {
                     self.topology.split_by_slot();
                     target = Some(self.topology.redirect(&owner, slot));
                 }
                 Obstacle::Ask(importer) => {
-                    (care.asking, care.alone) = (true, true);
+                    (hints.asking, hints.alone) = (true, true);
                     target = Some(self.topology.redirect(&importer, None));
                 }
                 Obstacle::Migrating if call.steps.len() > 1 => return Err(Error::scattered()),
-                Obstacle::Migrating => care.alone = true,
+                Obstacle::Migrating => hints.alone = true,
                 Obstacle::CrossSlot => self.topology.split_by_slot(),
                 Obstacle::NoScript => {
-                    care.with_script = true;
-                    (care.asking, target) = (was_asking, Some(node));
+                    hints.with_script = true;
+                    (hints.asking, target) = (was_asking, Some(node));
                 }
-                Obstacle::NeedsWindow(instant) => care.instants.push(instant),
+                Obstacle::NeedsWindow(instant) => hints.instants.push(instant),
                 Obstacle::Down(error) if was_down => return Err(error.unapplied()),
                 Obstacle::Down(_) => was_down = true,
             }

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashMapExt};
 use redis::{Pipeline, Value};
 use smallvec::SmallVec;
 
-use super::job::{Job, Obstacle, Task, Verdict};
+use super::job::{Job, JobResult, Obstacle, Task};
 use super::wire;
 use crate::engine::codec::{self, put};
 use crate::engine::{self, Outcomes};
@@ -51,15 +51,15 @@ struct Run {
     times: u64,
 }
 
-/// Groups the jobs. Those on one bucket keep their order, unless they need different care.
+/// Groups the jobs. Those on one bucket keep their order, unless they need different hints.
 pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall> {
     let mut calls: Vec<ScriptCall> = Vec::new();
     let mut open_calls = HashMap::new();
     // The number of each key's bucket in each call.
     let mut known: HashMap<(usize, &str), u16> = HashMap::with_capacity(jobs.len());
     for (number, job) in jobs.iter().enumerate() {
-        let alone_with = job.care.alone.then(|| job.tasks[0].key.as_str());
-        let open = open_calls.entry((job.slot, job.care.asking, alone_with)).or_insert(usize::MAX);
+        let alone_with = job.hints.alone.then(|| job.tasks[0].key.as_str());
+        let open = open_calls.entry((job.slot, job.hints.asking, alone_with)).or_insert(usize::MAX);
         let can_join = calls.get(*open).is_some_and(|call| {
             // Two versions of a policy cannot share one reading of a bucket.
             let agrees = |task: &Task| {
@@ -124,7 +124,7 @@ impl ScriptCall {
     }
 
     pub(super) fn is_asking(&self, jobs: &[Job]) -> bool {
-        jobs[self.jobs[0].job].care.asking
+        jobs[self.jobs[0].job].hints.asking
     }
 
     /// The cost of the one run of takes that is all a bucket gets, if the script's plain path fits.
@@ -178,7 +178,7 @@ impl ScriptCall {
         }
 
         let mut command = redis::Cmd::with_capacity(order.len() + 5, 192 + 64 * order.len());
-        if self.job_numbers().any(|job| jobs[job].care.with_script) {
+        if self.job_numbers().any(|job| jobs[job].hints.with_script) {
             command.arg("EVAL").arg(SCRIPT);
         } else {
             command.arg("EVALSHA").arg(&*SCRIPT_HASH);
@@ -189,7 +189,7 @@ impl ScriptCall {
         }
         command.arg(&plan[..]);
         let instants = || {
-            let asked = self.job_numbers().flat_map(|job| jobs[job].care.instants.iter().copied());
+            let asked = self.job_numbers().flat_map(|job| jobs[job].hints.instants.iter().copied());
             asked.chain([clock.unwrap_or_else(|| since_epoch(SystemTime::now()))])
         };
         for policy in policies {
@@ -201,16 +201,16 @@ impl ScriptCall {
         pipeline.add_command(command);
     }
 
-    /// Replays the jobs on the buckets as the script found them, and gives each its verdict.
+    /// Replays the jobs on the buckets as the script found them, and gives each its result.
     pub(super) fn answer(
         &self,
         jobs: &[Job],
         reply: &[Value],
-        mut give: impl FnMut(usize, Verdict),
+        mut give: impl FnMut(usize, JobResult),
     ) {
         let Some(&Value::Int(now)) = reply.get(self.buckets.len()) else {
             let garbled = || Error::unavailable("Redis gave a reply that is not the script's");
-            return self.job_numbers().for_each(|job| give(job, Verdict::Failed(garbled())));
+            return self.job_numbers().for_each(|job| give(job, JobResult::Failed(garbled())));
         };
         let now = (now as Micros).min(crate::time::HORIZON);
         let found = (0..).zip(&self.buckets).map(|(number, bucket)| {
@@ -221,18 +221,18 @@ impl ScriptCall {
                 Value::Array(wrapped) if let [Value::BulkString(value)] = &wrapped[..] => {
                     read(key, value, true)
                 }
-                Value::Int(instant) => Err(Shut::NeedsWindow(*instant as Micros)),
-                _ => Err(Shut::Unreadable(codec::foreign(key))),
+                Value::Int(instant) => Err(Skipped::NeedsWindow(*instant as Micros)),
+                _ => Err(Skipped::Unreadable(codec::foreign(key))),
             }
         });
         let mut states: SmallVec<[_; 1]> = found.collect();
         let replay =
             |entry: &Entry| replay(&jobs[entry.job].tasks, &entry.buckets, &mut states, now);
-        let verdicts: SmallVec<[_; 1]> = self.jobs.iter().map(replay).collect();
+        let results: SmallVec<[_; 1]> = self.jobs.iter().map(replay).collect();
         // Of the calls that passed, only the last one on a bucket needs its state.
         let mut is_told: SmallVec<[_; 8]> = smallvec::smallvec![false; states.len()];
-        for (Entry { job, buckets }, mut verdict) in self.jobs.iter().zip(verdicts).rev() {
-            if let Verdict::Done(Reply { outcomes, snapshots }) = &mut verdict
+        for (Entry { job, buckets }, mut result) in self.jobs.iter().zip(results).rev() {
+            if let JobResult::Done(Reply { outcomes, snapshots }) = &mut result
                 && !jobs[*job].done.is_closed()
             {
                 let is_refused = outcomes.iter().any(|outcome| outcome.refusal.is_some());
@@ -243,17 +243,17 @@ impl ScriptCall {
                     snapshots.push(state.filter(|_| is_needed).cloned());
                 }
             }
-            give(*job, verdict);
+            give(*job, result);
         }
     }
 }
 
-fn read(key: &str, value: &[u8], is_abridged: bool) -> Result<Snapshot, Shut> {
-    Ok(Snapshot { ledger: codec::decode(key, value).map_err(Shut::Unreadable)?, is_abridged })
+fn read(key: &str, value: &[u8], is_abridged: bool) -> Result<Snapshot, Skipped> {
+    Ok(Snapshot { state: codec::decode(key, value).map_err(Skipped::Unreadable)?, is_abridged })
 }
 
 /// Why the script left a bucket alone.
-enum Shut {
+enum Skipped {
     Unreadable(Error),
     NeedsWindow(Micros),
 }
@@ -261,37 +261,37 @@ enum Shut {
 fn replay(
     tasks: &[Task],
     buckets: &[u16],
-    ledgers: &mut [Result<Snapshot, Shut>],
+    states: &mut [Result<Snapshot, Skipped>],
     now: Micros,
-) -> Verdict {
-    match buckets.iter().find_map(|&bucket| ledgers[usize::from(bucket)].as_ref().err()) {
-        Some(Shut::Unreadable(error)) => return Verdict::Failed(error.clone()),
-        Some(Shut::NeedsWindow(instant)) => {
-            return Verdict::NotRun(Obstacle::NeedsWindow(*instant));
+) -> JobResult {
+    match buckets.iter().find_map(|&bucket| states[usize::from(bucket)].as_ref().err()) {
+        Some(Skipped::Unreadable(error)) => return JobResult::Failed(error.clone()),
+        Some(Skipped::NeedsWindow(instant)) => {
+            return JobResult::NotRun(Obstacle::NeedsWindow(*instant));
         }
         None => {}
     }
-    let done = |outcomes| Verdict::Done(Reply { outcomes, snapshots: SmallVec::new() });
-    if let ([task], Ok(Snapshot { ledger, .. })) = (tasks, &mut ledgers[usize::from(buckets[0])]) {
-        let outcome = engine::apply_one(ledger, &task.policy, task.operation, now);
+    let done = |outcomes| JobResult::Done(Reply { outcomes, snapshots: SmallVec::new() });
+    if let ([task], Ok(Snapshot { state, .. })) = (tasks, &mut states[usize::from(buckets[0])]) {
+        let outcome = engine::apply_one(state, &task.policy, task.operation, now);
         return done(Outcomes::from_buf([outcome]));
     }
-    let take = |&bucket: &u16| ledgers[usize::from(bucket)].as_mut().map(std::mem::take).ok();
+    let take = |&bucket: &u16| states[usize::from(bucket)].as_mut().map(std::mem::take).ok();
     let mut taken: Vec<_> = buckets.iter().filter_map(take).collect();
     let work = taken
         .iter_mut()
         .zip(tasks)
-        .map(|(l, task)| (&mut l.ledger, &task.policy, task.operation, now));
+        .map(|(l, task)| (&mut l.state, &task.policy, task.operation, now));
     let outcomes = engine::apply(work);
-    for (&bucket, ledger) in buckets.iter().zip(taken) {
-        ledgers[usize::from(bucket)] = Ok(ledger);
+    for (&bucket, state) in buckets.iter().zip(taken) {
+        states[usize::from(bucket)] = Ok(state);
     }
     done(outcomes)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::job::Care;
+    use super::super::job::RetryHints;
     use super::*;
     use crate::Policy;
     use crate::engine::Operation;
@@ -305,7 +305,7 @@ mod tests {
                 tasks: [Task { key: "key".into(), policy: policy.clone(), operation }].into(),
                 clock: None,
                 slot,
-                care: Care { asking, alone: asking, ..Care::default() },
+                hints: RetryHints { asking, alone: asking, ..RetryHints::default() },
                 done: tokio::sync::oneshot::channel().0,
             }
         };

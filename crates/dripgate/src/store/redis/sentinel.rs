@@ -32,13 +32,13 @@ struct View {
 }
 
 /// The sentinels of one service, and what each last said.
-pub(super) struct Council<'a> {
+pub(super) struct Sentinels<'a> {
     sentinels: &'a [ConnectionInfo],
     service: &'a str,
     views: Mutex<Vec<Option<View>>>,
 }
 
-impl<'a> Council<'a> {
+impl<'a> Sentinels<'a> {
     pub(super) fn new(sentinels: &'a [ConnectionInfo], service: &'a str) -> Self {
         Self { sentinels, service, views: Mutex::new(vec![None; sentinels.len()]) }
     }

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep};
 
 use super::connect::{Connection, as_outage, command, silent, within};
-use super::job::{Obstacle, Verdict};
+use super::job::{JobResult, Obstacle};
 use super::lane::Driver;
 use super::plan::SCRIPT;
 use crate::error::{Error, Result};
@@ -99,7 +99,7 @@ impl Driver {
         *self.breaker.failure.write() = Some(error.clone());
         self.breaker.trouble.notify_one();
         while let Ok(job) = self.queue.try_recv() {
-            job.finish(Verdict::NotRun(Obstacle::Down(error.clone())));
+            job.finish(JobResult::NotRun(Obstacle::Down(error.clone())));
         }
     }
 

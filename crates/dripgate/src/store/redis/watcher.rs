@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::cluster::Explorer;
+use super::cluster::Discovery;
 use super::connect::{as_outage, first_answer};
 use super::inspect::inspect;
-use super::sentinel::Council;
+use super::sentinel::Sentinels;
 use super::settings::Entry;
 use super::topology::{Layout, Topology};
 use crate::error::Result;
@@ -21,14 +21,14 @@ pub(super) async fn run(topology: Arc<Topology>, first_attempt: oneshot::Sender<
     let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
     match &settings.entry {
         Entry::Seeds(seeds) => {
-            let mut explorer = Explorer::new(seeds.clone());
-            while !joining.attempt(explorer.find(settings).await).await {}
-            explorer.watch(&topology).await;
+            let mut discovery = Discovery::new(seeds.clone());
+            while !joining.attempt(discovery.find(settings).await).await {}
+            discovery.watch(&topology).await;
         }
         Entry::Sentinels { sentinels, service } => {
-            let mut council = Council::new(sentinels, service);
-            while !joining.attempt(council.find(settings).await).await {}
-            council.watch(&topology).await;
+            let mut sentinels = Sentinels::new(sentinels, service);
+            while !joining.attempt(sentinels.find(settings).await).await {}
+            sentinels.watch(&topology).await;
         }
     }
 }

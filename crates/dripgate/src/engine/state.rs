@@ -7,7 +7,7 @@ use crate::time::{HORIZON, Micros};
 
 /// All that a store keeps for one bucket. A bucket that does not exist has no entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ledger {
+pub(crate) struct BucketState {
     pub(crate) banned_until: Micros,
     /// First the limits of the policy that wrote last, in its order, then those of earlier ones.
     pub(crate) entries: SmallVec<[Entry; 1]>,
@@ -34,7 +34,7 @@ impl Entry {
     }
 }
 
-impl Ledger {
+impl BucketState {
     /// The least [worth](Self::worth) of a bucket under a ban.
     pub(crate) const BANNED: u64 = 1 << 63;
 
@@ -48,7 +48,7 @@ impl Ledger {
         self.entries.iter().map(|entry| entry.usage.at).fold(now, Micros::max)
     }
 
-    /// The usage alone, if that and the policy say all that the ledger does.
+    /// The usage alone, if that and the policy say all that the state does.
     pub(crate) fn to_lone_usage(&self, policy: &Policy) -> Option<Usage> {
         let ([entry], [spec]) = (&self.entries[..], policy.specs()) else { return None };
         let is_plain = self.banned_until == 0

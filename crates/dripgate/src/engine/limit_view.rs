@@ -5,7 +5,7 @@ use crate::algorithm::{Log, Spec, Usage};
 use crate::time::Micros;
 
 #[derive(Clone, Copy)]
-pub(super) struct Standing<'a> {
+pub(super) struct LimitView<'a> {
     pub(super) spec: &'a Spec,
     pub(super) usage: Usage,
     pub(super) claim: Claim,
@@ -14,7 +14,7 @@ pub(super) struct Standing<'a> {
     pub(super) queued: Option<u64>,
 }
 
-impl Standing<'_> {
+impl LimitView<'_> {
     /// Whole tokens that a call may take now. Below zero, not even a free call passes.
     #[inline(always)]
     pub(super) fn room(&self) -> i64 {
