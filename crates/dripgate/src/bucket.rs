@@ -4,7 +4,7 @@ use std::time::Duration;
 use crate::blocking::Blocking;
 use crate::buckets::Buckets;
 use crate::decision::{Decision, LimitStatus};
-use crate::engine::{Operation, Step};
+use crate::engine::{self, Operation, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::limit::check_period;
@@ -130,14 +130,15 @@ impl<'a> Bucket<'a> {
         self.limiter.run_one(self.step(Operation::HoldOff { duration })).await.map(drop)
     }
 
-    /// How each limit stands in the store, read one limit at a time. It changes nothing, and no
+    /// How each limit stands in the store, at one instant. It changes nothing, and no
     /// fallback answers for it.
     pub async fn inspect(&self) -> Result<Vec<LimitStatus>> {
+        let (state, now) = self.limiter.read(&self.policy, &self.key).await?;
         let mut statuses = Vec::new();
         for limit in self.policy.limits() {
             let alone = Policy::new(self.policy.name(), [limit.clone()])?;
-            let decision = self.limiter.bucket(&alone, &self.key).estimate(1).await?;
-            statuses.extend(decision.tightest().cloned());
+            let outcome = engine::estimate(&state, &alone, Operation::Estimate { cost: 1 }, now);
+            statuses.extend(Decision::new(&alone, &outcome).tightest().cloned());
         }
         Ok(statuses)
     }

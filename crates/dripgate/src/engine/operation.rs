@@ -35,6 +35,8 @@ pub(crate) enum Operation {
     Withdraw { rank: Rank },
     /// Refuses every call for a while.
     HoldOff { duration: Micros },
+    /// Changes nothing, and has the store report the whole bucket.
+    Inspect,
     /// Forgets the bucket.
     Reset,
 }

@@ -21,7 +21,7 @@ use crate::bucket::Bucket;
 use crate::buckets::Buckets;
 use crate::clock::{Clock, ManualClock};
 use crate::decision::Decision;
-use crate::engine::{self, Demand, Outcome, Outcomes, Source, Step};
+use crate::engine::{self, BucketState, Demand, Operation, Outcome, Outcomes, Source, Step};
 #[cfg(feature = "redis")]
 use crate::error::Error;
 use crate::error::Result;
@@ -32,7 +32,7 @@ use crate::runtime;
 #[cfg(feature = "redis")]
 use crate::store::RedisStore;
 use crate::store::{MemoryStore, Store};
-use crate::time::SECOND;
+use crate::time::{Micros, SECOND};
 
 /// For the buckets that the library keeps for itself, in which only a hold-off has meaning.
 pub(crate) static HOUSEKEEPING: LazyLock<Policy> = LazyLock::new(|| {
@@ -268,6 +268,17 @@ impl RateLimiter {
         match &self.0.backend {
             Backend::Memory(memory) => memory.apply_all(&[step], &self.0.clock)[0],
             Backend::Remote(remote) => remote.run_locally(&[step], false)[0],
+        }
+    }
+
+    /// A bucket's whole state at one instant, and that instant.
+    pub(crate) async fn read(&self, policy: &Policy, key: &Key) -> Result<(BucketState, Micros)> {
+        match &self.0.backend {
+            Backend::Memory(memory) => {
+                let step = Step { policy, key, operation: Operation::Inspect };
+                Ok((memory.read(&step, BucketState::clone), self.0.clock.now()))
+            }
+            Backend::Remote(remote) => remote.read(policy, key).await,
         }
     }
 

@@ -11,12 +11,14 @@ use super::health::{Health, Outages};
 use super::last_known::{FloodRule, LastKnown};
 use super::repay::Debts;
 use crate::clock::{Clock, RoundTrip};
-use crate::engine::{Outcome, Outcomes, Source, Step};
+use crate::engine::{BucketState, Operation, Outcome, Outcomes, Source, Step};
 use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::policy::Policy;
 use crate::runtime::{self, Deadline};
 use crate::store::memory::DEFAULT_MAX_BUCKETS;
 use crate::store::{Call, Reply, Store};
-use crate::time::DAY;
+use crate::time::{DAY, Micros};
 
 /// [`Store`] as a trait object, so that the limiter has no type parameter.
 trait AnyStore: Send + Sync {
@@ -113,7 +115,7 @@ impl Remote {
         if self.debts.may_exist() {
             Box::pin(self.repay(steps, deadline)).await;
         }
-        let late = || Error::unavailable(format!("the store took over {:?}", self.patience));
+        let late = || self.too_slow();
         let answer = match deadline.has_passed() {
             true => Err(late().unapplied()),
             false => deadline.wait_for(self.ask_store(steps)).await.unwrap_or_else(|| Err(late())),
@@ -125,6 +127,27 @@ impl Remote {
             }
             answer => answer,
         }
+    }
+
+    /// A bucket's whole state and the store's time, from one call. No fallback answers for it.
+    pub(super) async fn read(&self, policy: &Policy, key: &Key) -> Result<(BucketState, Micros)> {
+        let (steps, mut deadline) =
+            (&[Step { policy, key, operation: Operation::Inspect }], self.deadline());
+        if self.debts.may_exist() {
+            self.repay(steps, &mut deadline).await;
+        }
+        let reply = deadline.wait_for(self.store.apply(Call { steps, clock: &self.clock })).await;
+        let reply = reply.unwrap_or_else(|| Err(self.too_slow()));
+        let Reply { outcomes, mut snapshots } = reply.inspect_err(|error| {
+            if error.is_unavailable() {
+                self.outages.note_failure(error);
+            }
+        })?;
+        Ok((snapshots.pop().flatten().unwrap_or_default().state, outcomes[0].now))
+    }
+
+    fn too_slow(&self) -> Error {
+        Error::unavailable(format!("the store took over {:?}", self.patience))
     }
 
     /// Calls the store, and remembers what it says of the buckets.

@@ -131,6 +131,7 @@ if plain_keys == #KEYS and not deferred then return replies end
 
 local ESTIMATE, TAKE, TAKE_UP_TO, TURN, QUEUE, FORGO_TAKE, FORGO_QUEUE = 1, 2, 3, 4, 5, 6, 7
 local ADD, SURCHARGE, REFUND, CANCEL, HOLD_OFF, RESET, REPAY, WITHDRAW = 8, 9, 10, 11, 12, 13, 14, 15
+local INSPECT = 16
 local GRACE, LEASE = 50000, 1000000
 local MAX_SIZE, MAX_USED, MAX_LOG, MAX_ENTRIES = 1e12, 2 ^ 51, 100000, 255
 local MAGIC_AND_VERSION = '\215g\1'
@@ -751,6 +752,10 @@ end
 local function adjust(bucket, operation)
   local verb, cost = operation.verb, operation.cost
   if verb == HOLD_OFF then return hold_off(bucket, operation.time) end
+  if verb == INSPECT then
+    bucket.is_inspected = true
+    return
+  end
   if verb == RESET then
     bucket.banned_until, bucket.written, bucket.was_reset = 0, false, true
     return arrange(bucket, {}, now)
@@ -819,9 +824,10 @@ end
 -- Saves the bucket if it has changed, and gives it as it was.
 local function close(bucket)
   local before = bucket.size > 0 and bucket.head
-  if #bucket.head < bucket.size and bucket.has_refused and bucket.size <= RECALLED then
+  local is_wanted = bucket.is_inspected or (bucket.has_refused and bucket.size <= RECALLED)
+  if #bucket.head < bucket.size and is_wanted then
     before = call('GET', bucket.key)
-  elseif bucket.has_ring and bucket.size > SMALL and not (bucket.has_refused and bucket.size <= RECALLED) then
+  elseif bucket.has_ring and bucket.size > SMALL and not is_wanted then
     before = { abridge(bucket) }
   end
   local life = bucket.written and seal(bucket)

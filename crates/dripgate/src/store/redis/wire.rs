@@ -36,6 +36,7 @@ pub(super) fn put_operation(out: &mut Vec<u8>, operation: Operation) {
         Operation::HoldOff { duration } => (12, 0, [duration, 0, 0]),
         Operation::Reset => (13, 0, [0; 3]),
         Operation::Repay { limit, amount } => (14, amount, [u64::from(limit) + 1, 0, 0]),
+        Operation::Inspect => (16, 0, [0; 3]),
         Operation::Withdraw { rank } => (15, 0, [0, rank, 0]),
     };
     out.push(verb);
