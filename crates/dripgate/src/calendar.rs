@@ -1,10 +1,12 @@
 //! Days, weeks and months in a time zone.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
+use parking_lot::RwLock;
 
 use crate::error::{Error, Result, quoted};
 use crate::time::{HORIZON, Micros};
@@ -35,6 +37,8 @@ impl Calendar {
 pub(crate) struct Windows {
     unit: Calendar,
     zone: TimeZone,
+    /// The window that was found last, since finding one takes longer than a decision.
+    last: Arc<RwLock<Range<Micros>>>,
 }
 
 impl Windows {
@@ -44,11 +48,18 @@ impl Windows {
             let zone = quoted(zone);
             Error::invalid(format!("unknown time zone {zone}; write one as \"Europe/Paris\""))
         })?;
-        Ok(Self { unit, zone })
+        Ok(Self { unit, zone, last: Arc::default() })
     }
 
     pub(crate) fn around(&self, instant: Micros) -> Range<Micros> {
-        self.find(instant.min(HORIZON)).expect("jiff covers every instant up to the horizon")
+        let last = self.last.read().clone();
+        if last.contains(&instant) {
+            return last;
+        }
+        let window = self.find(instant.min(HORIZON));
+        let window = window.expect("jiff covers every instant up to the horizon");
+        self.last.write().clone_from(&window);
+        window
     }
 
     fn find(&self, instant: Micros) -> Result<Range<Micros>, jiff::Error> {

@@ -19,7 +19,6 @@ enum Kind {
     Unavailable,
     Denied,
     Unreadable,
-    Scattered,
 }
 
 impl Error {
@@ -57,12 +56,6 @@ impl Error {
         Self::new(Kind::Unreadable, message)
     }
 
-    /// A store's way to ask for the buckets of a call one at a time. Users never see it.
-    #[cfg(feature = "redis")]
-    pub(crate) fn scattered() -> Self {
-        Self::new(Kind::Scattered, "the buckets are on different shards")
-    }
-
     /// A limit, a policy, a URL or an argument is wrong. Trying again cannot help.
     pub fn is_invalid(&self) -> bool {
         self.kind == Kind::Invalid
@@ -82,10 +75,6 @@ impl Error {
     /// The bucket's key holds a value from another program or a newer release. It is left as it is.
     pub fn is_unreadable(&self) -> bool {
         self.kind == Kind::Unreadable
-    }
-
-    pub(crate) fn is_scattered(&self) -> bool {
-        self.kind == Kind::Scattered
     }
 }
 

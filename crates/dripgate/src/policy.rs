@@ -59,8 +59,22 @@ pub(crate) struct Prepared {
     pub(crate) linger: Micros,
     /// How much longer than that a bucket that does not start full is remembered.
     pub(crate) grace: Micros,
+    /// Filled in by the Redis store, at its first call.
     #[cfg(feature = "redis")]
-    pub(crate) packed: std::sync::OnceLock<Box<[u8]>>,
+    pub(crate) short_form: std::sync::OnceLock<ShortForm>,
+}
+
+/// A policy as the short Redis scripts read it.
+#[cfg(feature = "redis")]
+pub(crate) struct ShortForm {
+    /// The parts of a script that its algorithms need.
+    pub(crate) parts: u8,
+    /// Each limit's tag, its numbers and any options. Empty if the policy needs the general script.
+    pub(crate) limits: Box<[u8]>,
+    /// Where each calendar limit's window goes, and which limit that is.
+    pub(crate) windows: Box<[(usize, usize)]>,
+    /// The size of its value, without a log's records.
+    pub(crate) size: usize,
 }
 
 impl Policy {
@@ -262,7 +276,7 @@ impl PolicyBuilder {
             grace: if starts_low { micros(HOUR) } else { 0 },
             specs: specs.into(),
             #[cfg(feature = "redis")]
-            packed: std::sync::OnceLock::new(),
+            short_form: std::sync::OnceLock::new(),
         }))
     }
 }

@@ -1,16 +1,11 @@
 //! Lets every verb be written once, as async code, and still be called without a runtime.
 
-use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep};
-
-thread_local! {
-    static BLOCKING: Cell<bool> = const { Cell::new(false) };
-}
 
 static BACKGROUND: LazyLock<Handle> = LazyLock::new(|| {
     let runtime = Builder::new_current_thread().enable_all().build();
@@ -33,19 +28,7 @@ pub(crate) fn background() -> &'static Handle {
 pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
     let _context = background().enter();
     // A task that has used up its turn would wait for the scheduler that it is blocking.
-    let mut future = std::pin::pin!(tokio::task::unconstrained(future));
-    pollster::block_on(std::future::poll_fn(|context| {
-        let was_blocking = BLOCKING.replace(true);
-        let poll = future.as_mut().poll(context);
-        BLOCKING.set(was_blocking);
-        poll
-    }))
-}
-
-/// Whether the caller is in [`block_on`].
-#[cfg(feature = "redis")]
-pub(crate) fn is_blocking() -> bool {
-    BLOCKING.get()
+    pollster::block_on(tokio::task::unconstrained(future))
 }
 
 /// Runs a task on the caller's runtime, or on the library's thread if there is none.
@@ -76,6 +59,11 @@ impl Deadline {
 
     pub(crate) fn new(limit: Duration) -> Self {
         Self { left: limit, slice: limit / Self::SLICES }
+    }
+
+    /// The one with less time left.
+    pub(crate) fn min(self, other: Self) -> Self {
+        if other.left < self.left { other } else { self }
     }
 
     pub(crate) fn has_passed(&self) -> bool {

@@ -161,7 +161,7 @@ fn an_api_key_stands_for_its_owner_and_is_never_shown() {
     let key = notice.split_whitespace().last().unwrap();
     let (rules, redis) = (format!("{RULES}[api_keys]\nfile = 'keys'"), Redis::start());
     let server = Launch::rules(&rules).file("keys", &made.stdout).redis(&redis.url()).start();
-    assert_says(&server.output(), "each instance allows the whole limit");
+    assert_says(&server.output(), "each instance allows all that it last knew to be left");
     let folder = Folder::new(&rules).file("keys", &made.stdout);
     for flags in [
         format!("--control {}", server.control),

@@ -192,6 +192,12 @@ impl Spec {
         }
     }
 
+    /// The fixed or calendar window around an instant.
+    #[cfg(feature = "redis")]
+    pub(crate) fn window(&self, instant: Micros) -> std::ops::Range<Micros> {
+        fixed_window::window(self, instant)
+    }
+
     /// The tokens that weigh on the limit.
     pub(crate) fn load(&self, usage: Usage) -> u64 {
         match self.shape.kind {

@@ -136,7 +136,9 @@ impl Update<'_> {
                 let claim = Claim::new(rank, ready_at.unwrap_or(view.at), view.at);
                 self.write(|limit| *limit.claim = claim);
             }
-            _ if hit_a_limit && view.bans(operation) => self.hold_off(view.policy.prepared().ban),
+            _ if hit_a_limit && view.bans(self.stored, operation) => {
+                self.hold_off(view.policy.prepared().ban)
+            }
             _ if view.is_unstored() => self.write(|_| {}),
             _ => {}
         }
@@ -169,10 +171,15 @@ impl Update<'_> {
                 let amount = limit.spec.amount(cost);
                 limit.refund(amount, at);
             }),
-            Operation::Withdraw { rank }
-                if self.view.states.iter().any(|(_, claim)| claim.against(rank) != *claim) =>
-            {
-                self.write(|limit| *limit.claim = limit.claim.against(rank));
+            Operation::Claim { rank, duration } => {
+                let claim = (duration > 0).then(|| Claim { until: self.view.at + duration, rank });
+                let replace = |old: Claim| match old.against(rank) {
+                    Claim { until: 0, .. } => claim.unwrap_or_default(),
+                    older => older,
+                };
+                if self.view.states.iter().any(|(_, claim)| replace(*claim) != *claim) {
+                    self.write(|limit| *limit.claim = replace(*limit.claim));
+                }
             }
             Operation::HoldOff { duration } => self.hold_off(duration),
             Operation::Reset => {

@@ -19,13 +19,23 @@ const RECORD_SIZE: usize = 14;
 const STARTS_LOW: u64 = 1;
 const HAS_NOTES: u64 = 2;
 
-/// The size of a value with this many entries, if none is a log or has notes.
+/// The size of a value up to its records, with this many entries and logs among them, and no notes.
 #[cfg(feature = "redis")]
-pub(crate) fn plain_size(entries: usize) -> usize {
-    11 + 52 * entries
+pub(crate) fn plain_size(entries: usize, logs: usize) -> usize {
+    11 + 52 * entries + 12 * logs
+}
+
+/// The size of the records in a value that has just these limits, with one log at most, and no notes.
+#[cfg(feature = "redis")]
+pub(crate) fn records_size(value: &[u8], specs: &[crate::algorithm::Spec]) -> Option<usize> {
+    let Some(log) = specs.iter().position(|spec| spec.shape.kind == Kind::Log) else {
+        return Some(0);
+    };
+    Some(Reader(value.get(plain_size(log + 1, 0)..)?).ring()?.slots * RECORD_SIZE)
 }
 
 /// Appends the low `width` bytes of `value`.
+#[inline]
 pub(crate) fn put(out: &mut Vec<u8>, value: u64, width: usize) {
     out.extend_from_slice(&value.to_le_bytes()[..width]);
 }

@@ -9,8 +9,6 @@ mod limit_view;
 mod lone_take;
 mod operation;
 mod outcome;
-#[cfg(all(test, feature = "redis", feature = "calendar"))]
-mod parity;
 mod share;
 mod state;
 mod view;

@@ -31,8 +31,8 @@ pub(crate) enum Operation {
     Refund { cost: u64, at: Micros },
     /// Gives back a whole call made at `at`.
     Cancel { cost: u64, at: Micros },
-    /// Lifts the claims that a waiter of this rank may pass.
-    Withdraw { rank: Rank },
+    /// Replaces the claims that a waiter of this rank may pass with one of its own, or with none.
+    Claim { rank: Rank, duration: Micros },
     /// Refuses every call for a while.
     HoldOff { duration: Micros },
     /// Changes nothing, and has the store report the whole bucket.

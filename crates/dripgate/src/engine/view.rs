@@ -77,7 +77,7 @@ pub(crate) fn estimate(
         _ => Judgement::Pass { cost: 0, turn: view.at },
     };
     let hit_a_limit = matches!(judgement, Judgement::Refuse(why) if why.is_over_limit());
-    let wrote = (hit_a_limit && view.bans(of)) || view.is_unstored();
+    let wrote = (hit_a_limit && view.bans(stored, of)) || view.is_unstored();
     Outcome { wrote, ..view.outcome(stored, of, judgement) }
 }
 
@@ -105,9 +105,13 @@ impl<'a> View<'a> {
         &self.draft.as_ref().map_or(stored, |draft| &draft.state).entries
     }
 
-    /// Whether the operation starts a ban if it hits a limit.
-    pub(super) fn bans(&self, operation: Operation) -> bool {
-        self.policy.prepared().ban > 0 && operation.bans()
+    /// Whether a refused operation starts a ban. Another's claim alone is no offence.
+    pub(super) fn bans(&self, stored: &BucketState, operation: Operation) -> bool {
+        let cost = operation.least_cost().unwrap_or(0);
+        let lacks_room = |it: LimitView<'_>| it.spec.room(it.usage) < it.spec.amount(cost) as i64;
+        self.policy.prepared().ban > 0
+            && operation.bans()
+            && self.limits(stored, operation).any(lacks_room)
     }
 
     /// Whether a limit has just started, from nothing or from another version. The wait that a

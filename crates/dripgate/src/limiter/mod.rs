@@ -1,3 +1,4 @@
+mod apart;
 mod health;
 mod last_known;
 mod outage;
@@ -223,7 +224,11 @@ impl RateLimiter {
             _ if steps.is_empty() => Outcomes::new(),
             Backend::Memory(memory) => memory.apply_all(steps, &self.0.clock),
             Backend::Remote(remote) => match remote.known.refuse(steps, self.0.clock.now()) {
-                Some(refusal) => refusal,
+                Some(refusal) => {
+                    // A retry loop must leave its runtime's other tasks a turn.
+                    tokio::task::coop::consume_budget().await;
+                    refusal
+                }
                 // Boxed, so that calls in memory do not carry so large a future.
                 None => Box::pin(remote.run(steps)).await?,
             },
@@ -291,6 +296,8 @@ impl RateLimiter {
         for (step, source) in corrections {
             match source {
                 Source::Store => steps.push(step),
+                // The outage is over, and the store has been charged for the call.
+                Source::Local if !self.has_fallback(&step) => steps.push(step),
                 Source::Local => {
                     self.run_locally(step);
                     self.wake_waiters(&step);
@@ -299,6 +306,10 @@ impl RateLimiter {
             }
         }
         self.run(&steps).await.map(drop)
+    }
+
+    fn has_fallback(&self, step: &Step<'_>) -> bool {
+        matches!(&self.0.backend, Backend::Remote(it) if it.known.has_fallback(step, self.0.clock.now()))
     }
 
     /// What would become of a call that goes after the waiters `ahead`, by what this process knows.

@@ -26,10 +26,9 @@ impl Remote {
 
     /// The fallback's answer, or `None` if the caller is to get the error.
     pub(super) fn fall_back(&self, steps: &[Step<'_>], error: &Error) -> Option<Outcomes> {
-        use Operation::{Add, HoldOff, Reset, Withdraw};
-        if let [
-            step @ Step { operation: Add { .. } | HoldOff { .. } | Reset | Withdraw { .. }, .. },
-        ] = steps
+        use Operation::{Add, Claim, HoldOff, Reset};
+        if let [step @ Step { operation: Add { .. } | HoldOff { .. } | Reset | Claim { .. }, .. }] =
+            steps
             && is_local(step)
         {
             // The caller gets the error, but the change holds here while the outage lasts.

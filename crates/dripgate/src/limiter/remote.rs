@@ -4,20 +4,19 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, join_all};
-use smallvec::smallvec;
+use futures_util::future::BoxFuture;
 
 use super::health::{Health, Outages};
 use super::last_known::{FloodRule, LastKnown};
 use super::repay::Debts;
 use crate::clock::{Clock, RoundTrip};
-use crate::engine::{BucketState, Operation, Outcome, Outcomes, Source, Step};
+use crate::engine::{BucketState, Operation, Outcomes, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
-use crate::runtime::{self, Deadline};
+use crate::runtime::Deadline;
 use crate::store::memory::DEFAULT_MAX_BUCKETS;
-use crate::store::{Call, Reply, Store};
+use crate::store::{Answer, Call, Reply, Response, Store};
 use crate::time::{DAY, Micros};
 
 /// [`Store`] as a trait object, so that the limiter has no type parameter.
@@ -102,129 +101,82 @@ impl Remote {
 
     pub(super) async fn run(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
         let mut deadline = self.deadline();
-        match self.together(steps, &mut deadline).await {
-            Err(error) if error.is_scattered() => {
-                Box::pin(self.one_by_one(steps, &mut deadline)).await
-            }
-            result => result,
+        match self.together(steps, &mut deadline).await? {
+            Some(outcomes) => Ok(outcomes),
+            None => Box::pin(self.apart(steps, deadline)).await,
         }
     }
 
-    /// One atomic call, decided by the policies' fallbacks if the store cannot.
-    async fn together(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> Result<Outcomes> {
-        if self.debts.may_exist() {
-            Box::pin(self.repay(steps, deadline)).await;
-        }
-        let late = || self.too_slow();
-        let answer = match deadline.has_passed() {
-            true => Err(late().unapplied()),
-            false => deadline.wait_for(self.ask_store(steps)).await.unwrap_or_else(|| Err(late())),
-        };
-        match answer {
+    /// One atomic call, decided by the policies' fallbacks if the store cannot. `None` if the buckets
+    /// must be asked apart.
+    pub(super) async fn together(
+        &self,
+        steps: &[Step<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<Option<Outcomes>> {
+        match self.ask_in_time(steps, deadline).await {
+            Ok(Some((answer, trip))) => Ok(Some(self.remember(steps, answer, trip))),
+            Ok(None) => Ok(None),
             Err(error) if error.is_unavailable() => {
-                self.outages.note_failure(&error);
-                self.fall_back(steps, &error).ok_or(error)
+                self.fall_back(steps, &error).map(Some).ok_or(error)
             }
-            answer => answer,
+            Err(error) => Err(error),
         }
     }
 
     /// A bucket's whole state and the store's time, from one call. No fallback answers for it.
     pub(super) async fn read(&self, policy: &Policy, key: &Key) -> Result<(BucketState, Micros)> {
-        let (steps, mut deadline) =
-            (&[Step { policy, key, operation: Operation::Inspect }], self.deadline());
-        if self.debts.may_exist() {
-            self.repay(steps, &mut deadline).await;
-        }
-        let reply = deadline.wait_for(self.store.apply(Call { steps, clock: &self.clock })).await;
-        let reply = reply.unwrap_or_else(|| Err(self.too_slow()));
-        let Reply { outcomes, mut snapshots } = reply.inspect_err(|error| {
-            if error.is_unavailable() {
-                self.outages.note_failure(error);
-            }
-        })?;
+        let steps = &[Step { policy, key, operation: Operation::Inspect }];
+        let answer = self.ask_in_time(steps, &mut self.deadline()).await?;
+        let (Answer { outcomes, mut snapshots }, _) = answer.expect("one bucket is on one shard");
         Ok((snapshots.pop().flatten().unwrap_or_default().state, outcomes[0].now))
+    }
+
+    /// Pays the buckets' debts and then asks the store, and keeps the record of outages.
+    async fn ask_in_time(
+        &self,
+        steps: &[Step<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<Option<(Answer, RoundTrip)>> {
+        if self.debts.may_exist() {
+            Box::pin(deadline.wait_for(self.repay(steps))).await;
+        }
+        let answer = match deadline.has_passed() {
+            true => Err(self.too_slow().unapplied()),
+            false => {
+                deadline.wait_for(self.ask(steps)).await.unwrap_or_else(|| Err(self.too_slow()))
+            }
+        };
+        match &answer {
+            Ok(Some(_)) => self.outages.note_success(|| self.store.check_shards().is_ok()),
+            Err(error) if error.is_unavailable() => self.outages.note_failure(error),
+            _ => {}
+        }
+        answer
     }
 
     fn too_slow(&self) -> Error {
         Error::unavailable(format!("the store took over {:?}", self.patience))
     }
 
-    /// Calls the store, and remembers what it says of the buckets.
-    pub(super) async fn ask_store(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
+    pub(super) async fn ask(&self, steps: &[Step<'_>]) -> Result<Option<(Answer, RoundTrip)>> {
         let (clock, sent) = (&self.clock, self.clock.now());
-        let Reply { outcomes, snapshots } = self.store.apply(Call { steps, clock }).await?;
-        self.outages.note_success(|| self.store.check_shards().is_ok());
-        let (trip, was_refused) = (RoundTrip::since(sent, clock), is_refused(&outcomes));
-        for ((step, outcome), snapshot) in steps.iter().zip(&outcomes).zip(snapshots) {
+        Ok(match self.store.apply(Call { steps, clock }).await? {
+            Reply(Response::Applied(answer)) => Some((answer, RoundTrip::since(sent, clock))),
+            Reply(Response::Split) => None,
+        })
+    }
+
+    /// Keeps what the store has said of the buckets.
+    pub(super) fn remember(&self, steps: &[Step<'_>], answer: Answer, trip: RoundTrip) -> Outcomes {
+        let was_refused = answer.outcomes.iter().any(|outcome| outcome.refusal.is_some());
+        for ((step, outcome), snapshot) in steps.iter().zip(&answer.outcomes).zip(answer.snapshots)
+        {
             if let Some(snapshot) = snapshot {
+                let was_refused = was_refused || matches!(step.operation, Operation::Forgo { .. });
                 self.known.remember(step, outcome, snapshot, was_refused, trip);
             }
         }
-        Ok(outcomes)
+        answer.outcomes
     }
-
-    /// All or nothing over buckets that the store cannot change in one step.
-    ///
-    /// The most widely shared bucket pays last, so a caller who is over its own limit never touches
-    /// it. After a refusal, those that paid are refunded and the rest are charged nothing.
-    async fn one_by_one(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> Result<Outcomes> {
-        let mut order: Vec<_> = (0..steps.len()).collect();
-        order.sort_by_key(|&index| breadth(&steps[index]));
-        let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
-        let (mut failure, mut paid) = (None, vec![false; steps.len()]);
-        for index in order {
-            let mut step = steps[index];
-            if is_refused(&outcomes) {
-                step.operation = step.operation.forgone();
-            }
-            match self.together(&[step], deadline).await {
-                Ok(answer) => {
-                    outcomes[index] = answer[0];
-                    paid[index] = step.operation.charges() && answer[0].refusal.is_none();
-                }
-                Err(_) if is_refused(&outcomes) => {}
-                Err(error) => failure = Some(error),
-            }
-            // Corrections go on, since each stands alone.
-            if failure.is_some() && step.operation.least_cost().is_some() {
-                break;
-            }
-        }
-        if failure.is_some() || is_refused(&outcomes) {
-            let charges = steps.iter().zip(&mut outcomes).zip(paid).filter(|(_, paid)| *paid);
-            let undo = |((step, outcome), _)| self.undo(step, outcome, *deadline);
-            join_all(charges.map(undo)).await;
-        }
-        failure.map_or(Ok(outcomes), Err)
-    }
-
-    async fn undo(&self, step: &Step<'_>, outcome: &mut Outcome, mut deadline: Deadline) {
-        let operation = outcome.cancellation();
-        outcome.uncharge(step.policy);
-        match outcome.source {
-            Source::Store => {}
-            Source::Local => return drop(self.run_locally(&[Step { operation, ..*step }], false)),
-            Source::Blanket => return,
-        }
-        // On a task of its own, the refund outlives a caller who is out of time.
-        let (remote, policy, key) = (self.clone(), step.policy.clone(), step.key.clone());
-        let refund = runtime::spawn(async move {
-            let step = Step { policy: &policy, key: &key, operation };
-            let _ = remote.together(&[step], &mut remote.deadline()).await;
-        });
-        deadline.wait_for(refund).await;
-    }
-}
-
-fn is_refused(outcomes: &[Outcome]) -> bool {
-    outcomes.iter().any(|outcome| outcome.refusal.is_some())
-}
-
-/// Ranks a bucket by how many callers are likely to share it: a global key by all of them, and
-/// otherwise more, the more calls it holds.
-fn breadth(step: &Step<'_>) -> impl Ord + use<> {
-    let cost = step.operation.least_cost().unwrap_or(1).max(1);
-    let calls = step.policy.specs().iter().map(|spec| spec.shape.capacity / spec.amount(cost));
-    (step.key.is_global(), calls.min())
 }

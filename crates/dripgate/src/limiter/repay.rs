@@ -2,19 +2,23 @@
 //!
 //! A bucket's debt goes ahead of its next call, and a task pays those of callers who stay quiet.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::last_known::{Debt, Paid};
 use super::remote::{Remote, Shared};
 use crate::engine::{Operation, Step};
-use crate::runtime::{self, Deadline};
+use crate::error::Error;
+use crate::key::Key;
+use crate::policy::Policy;
+use crate::runtime;
 
 /// How many buckets the task pays for at once.
 const BATCH: usize = 128;
-/// Its pause before it starts, and after a batch of which nothing reached the store.
+/// Its pause before it starts, and after a batch of which most did not reach the store.
 const PAUSE: Duration = Duration::from_millis(100);
 
 const CLEAR: u8 = 0;
@@ -23,43 +27,62 @@ const OWING: u8 = 1;
 const PAYING: u8 = 2;
 
 #[derive(Default)]
-pub(super) struct Debts(AtomicU8);
+pub(super) struct Debts {
+    state: AtomicU8,
+    /// How many payments have not reached the store.
+    failures: AtomicUsize,
+}
 
 impl Debts {
     #[inline]
     pub(super) fn may_exist(&self) -> bool {
-        self.0.load(Relaxed) != CLEAR
+        self.state.load(Relaxed) != CLEAR
     }
 }
 
 impl Remote {
     pub(super) fn note_debt(&self) {
-        if self.debts.0.load(SeqCst) != OWING && self.debts.0.swap(OWING, SeqCst) == CLEAR {
+        if self.debts.state.load(SeqCst) != OWING && self.debts.state.swap(OWING, SeqCst) == CLEAR {
             runtime::background().spawn(pay_all(Arc::downgrade(&self.0)));
         }
     }
 
-    /// Pays the debts of the steps' buckets. False if there were some, and none reached the store.
-    pub(super) async fn repay(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> bool {
-        let debt = |step| Some((step, self.known.take_debt(step, self.clock.now())?));
-        let debts: Vec<_> = steps.iter().filter_map(debt).collect();
-        let payments = debts.iter().flat_map(|(step, (policy, debt))| {
-            debt.iter().map(|&operation| Step { policy, key: step.key, operation })
-        });
-        let pay = async |step: Step<'_>| {
-            let result = self.ask_store(&[step]).await;
-            // Any other failure may have been charged, so it is not tried again.
-            if result.as_ref().is_err_and(|error| error.is_unapplied()) {
-                self.known.restore_debt(&step, self.clock.now());
-                self.note_debt();
+    /// Waits until the debts of the steps' buckets are paid, or have failed to be.
+    pub(super) async fn repay(&self, steps: &[Step<'_>]) {
+        let begin = |step: &Step<'_>| {
+            let (paid, debt) = self.known.begin_payment(step, self.clock.now())?;
+            if let Some((policy, debt)) = debt {
+                // On a task of its own, since a caller who hangs up must not take the debt along.
+                let payment = self.clone().pay(policy, step.key.clone(), debt, paid.clone());
+                runtime::background().spawn(payment);
             }
-            result.is_ok()
+            Some(paid)
         };
-        debts.is_empty()
-            || deadline
-                .wait_for(join_all(payments.map(pay)))
-                .await
-                .is_some_and(|paid| paid.contains(&true))
+        for paid in Vec::from_iter(steps.iter().filter_map(begin)) {
+            paid.wait().await;
+        }
+    }
+
+    async fn pay(self, policy: Policy, key: Key, debt: Debt, paid: Paid) {
+        let steps: Vec<_> =
+            debt.iter().map(|&operation| Step { policy: &policy, key: &key, operation }).collect();
+        let asks = join_all(steps.chunks(1).map(|step| self.ask(step)));
+        let answers = self.deadline().wait_for(asks).await.unwrap_or_default();
+        // Any other failure may have been charged, so it is not tried again.
+        let failed =
+            debt.iter().zip(&answers).filter(|(_, it)| it.as_ref().is_err_and(Error::is_unapplied));
+        let unpaid: Debt = failed.map(|(operation, _)| *operation).collect();
+        self.known.end_payment(&steps[0], &unpaid, self.clock.now());
+        if !unpaid.is_empty() {
+            self.debts.failures.fetch_add(1, Relaxed);
+            self.note_debt();
+        }
+        for (step, answer) in steps.chunks(1).zip(answers) {
+            if let Ok(Some((answer, trip))) = answer {
+                self.remember(step, answer, trip);
+            }
+        }
+        let _ = paid.set(());
     }
 }
 
@@ -69,7 +92,7 @@ async fn pay_all(remote: Weak<Shared>) {
     loop {
         tokio::time::sleep(PAUSE).await;
         let Some(known) = upgrade().map(|remote| {
-            remote.debts.0.store(PAYING, SeqCst);
+            remote.debts.state.store(PAYING, SeqCst);
             remote.known.clone()
         }) else {
             return;
@@ -80,16 +103,19 @@ async fn pay_all(remote: Weak<Shared>) {
                 let operation = Operation::Estimate { cost: 0 };
                 let steps: Vec<_> =
                     batch.iter().map(|(policy, key)| Step { policy, key, operation }).collect();
-                let has_paid = remote.repay(&steps, &mut remote.deadline()).await;
+                let failures = remote.debts.failures.load(Relaxed);
+                remote.repay(&steps).await;
+                let failures = remote.debts.failures.load(Relaxed) - failures;
                 drop(remote);
-                if !has_paid {
+                if 2 * failures > batch.len() {
                     tokio::time::sleep(PAUSE).await;
                 }
             }
             tokio::task::yield_now().await;
         }
-        let is_done =
-            |remote: Remote| remote.debts.0.compare_exchange(PAYING, CLEAR, SeqCst, SeqCst).is_ok();
+        let is_done = |remote: Remote| {
+            remote.debts.state.compare_exchange(PAYING, CLEAR, SeqCst, SeqCst).is_ok()
+        };
         if upgrade().is_none_or(is_done) {
             return;
         }

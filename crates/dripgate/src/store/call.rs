@@ -16,7 +16,19 @@ pub struct Call<'a> {
 
 /// The answer to a [`Call`].
 #[derive(Debug)]
-pub struct Reply {
+pub struct Reply(pub(crate) Response);
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
+pub(crate) enum Response {
+    Applied(Answer),
+    /// Nothing was applied, since the buckets are on different shards. They must be asked apart.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
+    Split,
+}
+
+#[derive(Debug)]
+pub(crate) struct Answer {
     pub(crate) outcomes: Outcomes,
     /// Each bucket after the call. `None` if the call passed, and a later one of its batch has it.
     pub(crate) snapshots: SmallVec<[Option<Snapshot>; 1]>,
@@ -89,7 +101,7 @@ impl Call<'_> {
         let changed = keys.into_iter().zip(&states).zip(&outcomes).filter(|(_, o)| o.wrote);
         let writes = changed.map(|((key, state), _)| self.write(key, state, now)).collect();
         let snapshots = states.into_iter().map(|state| Some(Snapshot::whole(state))).collect();
-        Ok((Reply { outcomes, snapshots }, writes))
+        Ok((Reply(Response::Applied(Answer { outcomes, snapshots })), writes))
     }
 
     fn write(&self, key: String, state: &BucketState, now: Micros) -> Write {

@@ -12,7 +12,7 @@ mod redis;
 
 use std::time::Duration;
 
-pub(crate) use call::Snapshot;
+pub(crate) use call::{Answer, Response, Snapshot};
 pub use call::{Call, Reply, Write};
 pub use memory::MemoryStore;
 

@@ -159,3 +159,13 @@ fn a_remembered_wait_is_the_one_that_redis_would_give() {
     bucket.take(3).leaves(0);
     bucket.take(5).waits(5 * MINUTE);
 }
+
+#[test]
+fn on_a_cluster_a_flooded_group_still_tells_how_its_other_bucket_stands() {
+    let f = Fixture::new(RateLimiter::new(connect(&CLUSTER.url())));
+    let (user, site) = (policy("user", rate("1/h")), policy("site", rate("1000/h")));
+    for _ in 0..10 {
+        let hold = f.limiter.bucket(&user, "alice").and(&site, ()).blocking().reserve(1).unwrap();
+        assert_eq!(Vec::from_iter(hold.decisions().map(|it| it.remaining())), [0, 999]);
+    }
+}

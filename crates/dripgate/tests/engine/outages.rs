@@ -203,6 +203,18 @@ fn a_refund_goes_only_to_the_store_that_paid() {
 }
 
 #[test]
+fn a_reservation_from_an_outage_is_settled_with_the_store_once_that_has_been_charged() {
+    let (f, store) = down();
+    let policy = local([rate("10,000/day")], 1);
+    let bucket = f.limiter.bucket(&policy, ());
+    let hold = bucket.blocking().reserve(4000).unwrap();
+    store.set(Mode::Up);
+    assert_eq!(bucket.left(), 6000);
+    hold.blocking().settle(100).unwrap();
+    assert_eq!(f.beside(store).bucket(&policy, ()).left(), 9900);
+}
+
+#[test]
 fn in_a_group_one_denial_refuses_and_charges_no_one() {
     let (f, _) = down();
     let (local, allow) = (on_outage("local", LOCAL), on_outage("allow", OnOutage::Allow));

@@ -344,3 +344,30 @@ fn a_queued_call_pays_once_at_its_turn_and_can_then_be_settled() {
         assert_eq!(left(), 86);
     });
 }
+
+#[test]
+fn a_waiters_claim_starts_no_ban_for_a_caller_who_has_room() {
+    on_every_store(|f| {
+        let policy = Policy::builder("api", [Limit::sliding_log("hour", 100, HOUR)]).ban(DAY);
+        let policy = policy.build().unwrap();
+        let bucket = f.limiter.bucket(&policy, ());
+        bucket.take(50).leaves(50);
+        let large = Waiter::start(&bucket, 60);
+        bucket.take(1).waits(HOUR);
+        drop(large);
+        wait_until("the claim is withdrawn", || bucket.take(1).allowed());
+    });
+}
+
+#[test]
+fn a_log_that_is_too_long_to_remember_refuses_no_waiter_who_would_be_in_time() {
+    let f = Fixture::new(RateLimiter::new(connect(&STANDALONE.url())));
+    let bucket = f.bucket([Limit::sliding_log("long", 3000, HOUR)]);
+    for _ in 0..3000 {
+        assert!(bucket.take(1).allowed());
+        f.clock.advance(SECOND);
+    }
+    let waiters = [(); 20].map(|()| Waiter::with_patience(&bucket, 1, 11 * MINUTE));
+    f.clock.advance(10 * MINUTE + 20 * SECOND);
+    assert!(waiters.map(Waiter::answer).iter().all(Decision::allowed));
+}

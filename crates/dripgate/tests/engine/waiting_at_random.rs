@@ -160,3 +160,27 @@ fn one_callers_long_queue_holds_up_nobody_else() {
     assert_eq!((greedy.len(), others.len()), (10, 30));
     assert!(others.iter().all(|it| it.at - it.arrived <= 200), "{others:?}");
 }
+
+#[test]
+fn a_call_on_two_busy_queues_is_not_starved_by_calls_on_either() {
+    let paces =
+        ["a", "b"].map(|name| policy(name, Limit::leaky_bucket("pace", 10, SECOND).queue(50)));
+    for (seed, count) in (0..6).zip([1, 2].into_iter().cycle()) {
+        let (f, limiters) = instances(count);
+        let releases = run(&f, &mut Rng::with_seed(seed), 10_000, |now, rng| {
+            let (buckets, one) = (limiters[rng.usize(..count)].buckets(), rng.usize(..2));
+            let buckets = buckets.and(&paces[one], ());
+            match now % 2000 {
+                500 => Some((2, 60_000, queued(buckets.and(&paces[1 - one], ())))),
+                _ => (rng.u8(..20) == 0).then(|| (one, 400, queued(buckets))),
+            }
+        });
+        let both: Vec<_> = releases.iter().filter(|it| it.group == 2).collect();
+        assert_eq!(both.len(), 5, "seed {seed}: {both:?}");
+        for (one, pace) in paces.iter().enumerate() {
+            let own = || releases.iter().copied().filter(|it| it.group != 1 - one);
+            assert_none_is_early(pace, own(), 4);
+            assert!(own().count() >= 90, "seed {seed}: {}", own().count());
+        }
+    }
+}

@@ -168,3 +168,32 @@ fn a_consume_an_add_or_a_refund_whose_reply_is_cut_is_applied_once() {
         });
     }
 }
+
+#[test]
+fn each_runtime_that_calls_often_gets_a_connection_which_ends_with_it() {
+    let redis = Redis::start();
+    let Client { limiter, policy } = Client::connect(&redis.url(), PATIENT, PLENTY);
+    let new_runtime =
+        || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let take = async || limiter.bucket(&policy, "key").try_consume(1).await.unwrap().remaining();
+    let connections = |kind: &str| redis.query::<String>("CLIENT LIST").matches(kind).count();
+    let before = redis.info("total_connections_received").unwrap().parse::<u64>().unwrap();
+    (0..50).for_each(|_| _ = new_runtime().block_on(take()));
+    assert!(
+        redis.info("total_connections_received").unwrap().parse::<u64>().unwrap() <= before + 3
+    );
+
+    let runtimes = [(); 3].map(|()| new_runtime());
+    wait_until("each has a connection", || {
+        runtimes.iter().for_each(|runtime| (0..20).for_each(|_| _ = runtime.block_on(take())));
+        connections(" addr=127.0.0.1") == 4
+    });
+    // They sleep through this, and find out only when they are next driven.
+    redis.run("CLIENT KILL TYPE normal");
+    std::thread::sleep(std::time::Duration::from_millis(1200));
+    wait_until("the library's own has reconnected", || connections("cmd=set") == 1);
+    let left = runtimes.each_ref().map(|runtime| runtime.block_on(take()));
+    assert_eq!(left, [left[0], left[0] - 1, left[0] - 2]);
+    drop(runtimes);
+    wait_until("only the library's own is left", || connections(" addr=127.0.0.1") == 1);
+}

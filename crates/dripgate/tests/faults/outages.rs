@@ -66,6 +66,14 @@ fn a_blocking_call_on_a_runtimes_only_worker_gets_its_answer_with_or_without_red
     let calls = runtime.spawn(async move {
         let bucket = limiter.bucket(&policy, "key");
         assert_eq!(bucket.blocking().try_consume(1).unwrap().remaining(), 9);
+        // These give the runtime a lane of its own, which a blocking waiter must not need.
+        let paced = Policy::new("paced", ["1/20ms".parse().unwrap()]).unwrap();
+        for _ in 0..50 {
+            let _ = bucket.estimate(1).await.unwrap();
+        }
+        for _ in 0..3 {
+            assert!(limiter.bucket(&paced, ()).blocking().consume(1, HOUR).unwrap().allowed());
+        }
         redis.kill();
         for _ in 0..5 {
             assert!(bucket.blocking().try_consume(1).unwrap_err().is_unavailable());
@@ -141,6 +149,10 @@ fn a_runtime_that_is_held_up_past_the_deadline_reads_the_answer_that_has_come() 
     let Client { limiter, policy } = Client::on(runtime.block_on(connecting).unwrap(), 10);
     let calls = runtime.spawn(async move {
         let bucket = limiter.bucket(&policy, "key");
+        // These give the runtime a lane of its own, which the pause then holds up too.
+        for _ in 0..200 {
+            let _ = bucket.estimate(1).await.unwrap();
+        }
         // The pause begins before the call is sent, and then after.
         for turns in [0, 5] {
             let pause = async {
@@ -185,6 +197,33 @@ fn what_a_full_server_refused_is_charged_once_it_has_room() {
         (0..20).filter(|_| client.used("key") == 4 && client.take("key", 1).unwrap().allowed());
     assert_eq!(passes.count(), 6);
     redis.run("CONFIG SET maxmemory 0");
+    wait_until("the debt is paid", || client.used("key") == 10);
+}
+
+#[test]
+fn reads_and_callers_who_hang_up_do_not_erase_what_a_full_server_is_owed() {
+    let redis = Redis::start();
+    let client = with_fallback(&Client::connect(&redis.url(), PATIENT, 10), 10, LOCAL);
+    redis.run("CONFIG SET maxmemory 1");
+    let caller = |number| {
+        let bucket = client.limiter.bucket(&client.policy, "key").into_owned();
+        RUNTIME.spawn(async move {
+            let mut passes = 0;
+            for _ in 0..200 {
+                match number {
+                    0 => drop(bucket.estimate(1).await),
+                    1 => drop(bucket.estimate(1).now_or_never()),
+                    _ => passes += u64::from(bucket.try_consume(1).await.unwrap().allowed()),
+                }
+                tokio::task::yield_now().await;
+            }
+            passes
+        })
+    };
+    let passes = [0, 1, 2, 3].map(caller).map(|caller| RUNTIME.block_on(caller).unwrap());
+    assert_eq!(passes.iter().sum::<u64>(), 10);
+    redis.run("CONFIG SET maxmemory 0");
+    assert!(!client.take("key", 1).unwrap().allowed());
     wait_until("the debt is paid", || client.used("key") == 10);
 }
 

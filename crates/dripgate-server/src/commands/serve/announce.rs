@@ -35,7 +35,7 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     let is_undivided =
         |rule: &Rule| rule.base_policy().on_outage() == OnOutage::Local { instances: 1 };
     if server.store.is_shared && config.rules.iter().any(is_undivided) {
-        let outage = "each instance allows the whole limit, unless the rule sets `instances`";
+        let outage = "each instance allows all that it last knew to be left, unless the rule sets `instances`";
         lines.insert(1, format!("Outage:  {outage}"));
     }
     let local = reachable(control);

@@ -39,6 +39,10 @@ pub(super) struct Flood {
 }
 
 impl Flood {
+    pub(super) fn is_abridged(self) -> bool {
+        self.only_cost.is_some()
+    }
+
     pub(super) fn is_over(self) -> bool {
         self.refusals == 0
     }
@@ -89,7 +93,10 @@ impl LastKnown {
         let (mut outcomes, mut is_refused) = (Outcomes::new(), false);
         for step in steps {
             let cost = cost_of(step.operation)?;
-            match self.buckets.with(step, now, |bucket| self.recall(bucket, step, cost, now)) {
+            match self
+                .buckets
+                .with(step, now, |bucket| self.recall(bucket, step, cost, steps.len() == 1, now))
+            {
                 Recall::Unknown => outcomes.push(Outcome::blank(now)),
                 Recall::Ask => return None,
                 Recall::Known { outcome, is_flood } => {
@@ -101,15 +108,34 @@ impl LastKnown {
         is_refused.then_some(outcomes)
     }
 
-    fn recall(&self, bucket: &mut Bucket<'_>, step: &Step<'_>, cost: u64, now: Micros) -> Recall {
+    fn recall(
+        &self,
+        bucket: &mut Bucket<'_>,
+        step: &Step<'_>,
+        cost: u64,
+        is_alone: bool,
+        now: Micros,
+    ) -> Recall {
         let time = bucket.note.time(now);
-        let trouble = bucket.note.trouble.as_mut().filter(|trouble| trouble.fallback.is_none());
-        let Some(flood) = trouble.map(|trouble| &mut trouble.flood) else { return Recall::Unknown };
-        let (age, FloodRule { refusals, trust }) = (now.wrapping_sub(flood.sent), self.flood_rule);
-        let is_exact = flood.only_cost.is_none_or(|only| only == cost);
-        if age >= 2 * trust || !is_exact {
+        let FloodRule { refusals, trust } = self.flood_rule;
+        if bucket.is_new
+            || bucket.note.fallback().is_some()
+            || (is_alone && bucket.note.trouble.is_none())
+        {
             return Recall::Unknown;
         }
+        let flood = bucket.note.trouble.as_mut().map(|trouble| &mut trouble.flood);
+        let is_current = |flood: &&mut Flood| {
+            now.wrapping_sub(flood.sent) < 2 * trust
+                && flood.only_cost.is_none_or(|only| only == cost)
+        };
+        let Some(flood) = flood.filter(is_current) else {
+            // An older state is good for the figures of a bucket that another refuses for.
+            let outcome = engine::estimate(&bucket.state, step.policy, step.operation, time);
+            let known = Recall::Known { outcome, is_flood: false };
+            return if outcome.refusal.is_none() { known } else { Recall::Unknown };
+        };
+        let age = now - flood.sent;
         // The latest that the store's clock can be, so that nothing is refused which it would admit.
         let time = time + flood.latency;
         let outcome = engine::estimate(&bucket.state, step.policy, step.operation, time);

@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicU64;
 use self::flood::Flood;
 pub(super) use self::flood::FloodRule;
 use self::outage::Fallback;
+pub(super) use self::outage::{Debt, Paid};
 use crate::clock::{Clock, RoundTrip};
-use crate::engine::{self, Demand, Outcome, Source, Step};
+use crate::engine::{self, Demand, Operation, Outcome, Source, Step};
 use crate::store::Snapshot;
 use crate::store::memory::{self, Held, Shards};
-use crate::time::Micros;
+use crate::time::{HORIZON, Micros};
 
 /// An answer that is older than the known state by more than this comes from a store whose clock has
 /// stepped back, and was not merely overtaken.
@@ -107,10 +108,15 @@ impl LastKnown {
                 None => (step.policy, Source::Store),
             };
             let now = memory::Note::time(&bucket.note, now);
-            Outcome {
-                source,
-                ..engine::forecast(&bucket.state, policy, step.operation, ahead, now)
-            }
+            let is_abridged = bucket.note.trouble.as_ref().is_some_and(|it| it.flood.is_abridged());
+            let operation = match step.operation {
+                // Part of a log overstates the wait behind others, so only the deadline refuses.
+                Operation::Wait { cost, max_wait: 1.. } if is_abridged && ahead.calls > 0 => {
+                    Operation::Wait { cost, max_wait: HORIZON }
+                }
+                operation => operation,
+            };
+            Outcome { source, ..engine::forecast(&bucket.state, policy, operation, ahead, now) }
         })
     }
 }

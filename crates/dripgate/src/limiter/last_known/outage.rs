@@ -5,7 +5,10 @@
 //! more admitted over six minutes, they show 100 and 90 used, so 10 are owed. An hour later both
 //! show none, and nothing is owed.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
+use tokio::sync::SetOnce;
 
 use super::{Bucket, LastKnown};
 use crate::engine::{self, BucketState, Operation, Outcomes, Source, Step};
@@ -19,7 +22,12 @@ pub(super) struct Fallback {
     key: Key,
     /// The bucket with only the charges that the store has, or may have.
     settled: BucketState,
+    /// A payment is on its way. `settled` has it already, though it may yet fail.
+    payment: Option<Paid>,
 }
+
+/// Is set when a payment has ended, one way or another.
+pub(crate) type Paid = Arc<SetOnce<()>>;
 
 /// Operations that bring a bucket in the store up to date.
 pub(crate) type Debt = SmallVec<[Operation; 2]>;
@@ -48,7 +56,10 @@ impl Fallback {
 
 pub(super) fn is_in_debt(bucket: &Bucket<'_>, now: Micros) -> bool {
     let now = bucket.note.time(now);
-    bucket.note.fallback().is_some_and(|fallback| !fallback.debt(&bucket.state, now).is_empty())
+    bucket
+        .note
+        .fallback()
+        .is_some_and(|it| it.payment.is_some() || !it.debt(&bucket.state, now).is_empty())
 }
 
 /// The bucket's fallback, which starts from the known state if there is none yet.
@@ -57,7 +68,7 @@ fn fall_back<'a, 'b>(bucket: &'b mut Bucket<'a>, step: &Step<'a>, now: Micros) -
         bucket.state = std::mem::take(&mut bucket.state).into_share(step.policy, now);
         bucket.writer = Some(step.policy.local_share());
         let (policy, key) = (step.policy.clone(), step.key.clone());
-        Box::new(Fallback { policy, key, settled: bucket.state.clone() })
+        Box::new(Fallback { policy, key, settled: bucket.state.clone(), payment: None })
     });
     if !fallback.policy.is(step.policy) {
         fallback.policy = step.policy.clone();
@@ -96,31 +107,45 @@ impl LastKnown {
         })
     }
 
-    /// Hands over a bucket's debt, which counts as paid from now on.
-    pub(crate) fn take_debt(&self, step: &Step<'_>, now: Micros) -> Option<(Policy, Debt)> {
+    /// The payment that a call on the bucket should wait for, and its debt if the caller is to make it.
+    pub(crate) fn begin_payment(
+        &self,
+        step: &Step<'_>,
+        now: Micros,
+    ) -> Option<(Paid, Option<(Policy, Debt)>)> {
         self.buckets.with(step, now, |bucket| {
             let now = bucket.note.time(now);
             let fallback = bucket.note.trouble.as_mut()?.fallback.as_mut()?;
-            let debt = fallback.debt(&bucket.state, now);
+            if let Some(paid) = &fallback.payment {
+                return Some((paid.clone(), None));
+            }
+            let debt = Some(fallback.debt(&bucket.state, now)).filter(|debt| !debt.is_empty())?;
             debt.iter().for_each(|operation| fallback.settle(*operation, now));
-            (!debt.is_empty()).then(|| (fallback.policy.clone(), debt))
+            let paid = fallback.payment.insert(Paid::default()).clone();
+            Some((paid, Some((fallback.policy.clone(), debt))))
         })
     }
 
-    /// Takes back a part of a debt that did not reach the store.
-    pub(crate) fn restore_debt(&self, step: &Step<'_>, now: Micros) {
+    /// Ends a payment. What is `unpaid` did not reach the store, and is owed again.
+    pub(crate) fn end_payment(&self, step: &Step<'_>, unpaid: &[Operation], now: Micros) {
         self.buckets.with(step, now, |bucket| {
-            let Some(fallback) = bucket.note.trouble.as_mut().and_then(|it| it.fallback.as_mut())
-            else {
-                return;
-            };
-            match step.operation {
-                Operation::Repay { limit, amount } => {
-                    fallback.settled.give_back(step.policy.local_share(), limit, amount);
+            let fallback = bucket.note.trouble.as_mut().and_then(|it| it.fallback.as_mut());
+            let Some(fallback) = fallback.filter(|it| it.payment.is_some()) else { return };
+            fallback.payment = None;
+            for operation in unpaid {
+                match *operation {
+                    Operation::Repay { limit, amount } => {
+                        fallback.settled.give_back(step.policy.local_share(), limit, amount);
+                    }
+                    _ => fallback.settled.banned_until = 0,
                 }
-                _ => fallback.settled.banned_until = 0,
             }
         });
+    }
+
+    /// Whether the bucket holds calls that were decided here.
+    pub(crate) fn has_fallback(&self, step: &Step<'_>, now: Micros) -> bool {
+        self.buckets.with(step, now, |bucket| bucket.note.fallback().is_some())
     }
 
     /// The buckets that were decided here, some at a time.

@@ -193,8 +193,8 @@ impl RateLimiter {
                 for (part, paid) in refunds {
                     let _ = limiter.correct([(part.step(paid.cancellation()), paid.source)]).await;
                 }
-                for (part, rank) in claims {
-                    let _ = limiter.run(&[part.step(Operation::Withdraw { rank })]).await;
+                for (part, claim) in claims {
+                    let _ = limiter.run(&[part.step(claim)]).await;
                 }
             });
         }

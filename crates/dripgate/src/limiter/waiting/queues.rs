@@ -11,6 +11,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tokio::sync::Notify;
 
+use crate::algorithm::Spec;
 use crate::engine::claim::Rank;
 use crate::engine::{Demand, Operation, Outcome, Outcomes, Step};
 use crate::error::Result;
@@ -35,6 +36,17 @@ pub(super) struct Part {
 impl Part {
     pub(super) fn step(&self, operation: Operation) -> Step<'_> {
         Step { policy: &self.policy, key: &self.key, operation }
+    }
+
+    /// How far apart such calls go, under the slowest of the bucket's limits.
+    pub(super) fn spacing(&self) -> Micros {
+        let spacing = |spec: &Spec| {
+            spec.shape
+                .fill_time()
+                .div_ceil(spec.shape.capacity)
+                .saturating_mul(spec.amount(self.cost))
+        };
+        self.policy.specs().iter().map(spacing).max().unwrap_or(0)
     }
 }
 
@@ -111,8 +123,8 @@ pub(super) struct Queues {
     pub(super) queues: HashMap<Id, Queue>,
     /// What is counted on each bucket: by one line, or with no line by all.
     demands: HashMap<(Id, Option<Id>), Demand>,
-    /// Claims to withdraw and charges to cancel, once the lock is let go.
-    pub(super) claims: Vec<(Part, Rank)>,
+    /// Claims to make or withdraw, and charges to cancel, once the lock is let go.
+    pub(super) claims: Vec<(Part, Operation)>,
     pub(super) refunds: Vec<(Part, Outcome)>,
 }
 
@@ -224,7 +236,7 @@ impl Queues {
         if let Some((first, _)) = queue.heads.first() {
             self.waiters[first].woken.notify_one();
         } else if let Some(queue) = self.queues.remove(&bucket).filter(|it| it.may_have_claim) {
-            self.claims.push((queue.bucket, queue.rank));
+            self.claims.push((queue.bucket, Operation::Claim { rank: queue.rank, duration: 0 }));
         }
     }
 }

@@ -168,7 +168,8 @@ impl Queues {
                 continue;
             }
 
-            self.queue_of(round).may_have_claim = true;
+            self.queue_of(round).may_have_claim |=
+                outcomes.get(own).is_none_or(|it| it.refusal.is_some());
             let is_first = std::mem::take(&mut have_all_passed);
             let Some(waiter) = self.waiters.get_mut(&call.number) else { continue };
             waiter.stage = Stage::Waiting;
@@ -178,10 +179,8 @@ impl Queues {
                     have_left += 1;
                 }
                 Some((index, outcome)) if index != own => {
-                    self.change_line(line_of(&call.parts), now, |line| {
-                        line.blocker = call.parts[index].clone();
-                        (line.rank, line.due) = (rank_at(outcome.at), now);
-                    });
+                    let keeps_turn = is_first && outcomes[own].refusal.is_none();
+                    self.move_line(round, call, index, &outcome, keeps_turn, now);
                     have_left += 1;
                 }
                 _ if !is_first => {}
@@ -213,6 +212,35 @@ impl Queues {
             waiter.woken.notify_one();
         }
         self.tend(round.bucket);
+    }
+
+    /// Sends a call's line to the queue of the bucket that has refused it.
+    ///
+    /// Between two busy queues it would miss each one's turn while it waited for the other's. So it
+    /// keeps the turn that it has, and its rank, if that costs the others one turn at most.
+    fn move_line(
+        &mut self,
+        round: &Round,
+        call: &Call,
+        to: usize,
+        refusal: &Outcome,
+        has_turn: bool,
+        now: Micros,
+    ) {
+        let (mut rank, target) = (rank_at(refusal.at), &call.parts[to]);
+        let own = call.parts.iter().find(|part| part.id == round.bucket);
+        if let Some(own) = own.filter(|own| has_turn && pause(refusal) <= own.spacing().min(LEASE))
+        {
+            let queue = self.queue_of(round);
+            let younger = rank.max(queue.rank + 1);
+            (rank, queue.may_have_claim) = (std::mem::replace(&mut queue.rank, younger), false);
+            self.claims
+                .push((own.clone(), Operation::Claim { rank, duration: pause(refusal) + GRACE }));
+            self.queues.entry(target.id).and_modify(|queue| queue.rank = queue.rank.min(rank));
+        }
+        self.change_line(line_of(&call.parts), now, |line| {
+            (line.blocker, line.rank, line.due) = (target.clone(), rank, now);
+        });
     }
 
     /// Gives the turn of a waiter that left while it was being paid for to the next in its line. Under

@@ -7,7 +7,7 @@ use std::fmt;
 
 pub(crate) use self::shards::{DEFAULT_MAX_BUCKETS, Shards};
 pub(crate) use self::slot::{Held, Note};
-use super::{Call, Reply, Snapshot, Store};
+use super::{Answer, Call, Reply, Response, Snapshot, Store};
 use crate::clock::Clock;
 use crate::engine::{self, BucketState, LoneTake, Operation, Outcome, Outcomes, Step};
 use crate::error::Result;
@@ -89,7 +89,8 @@ impl Store for MemoryStore {
         self.follow(call.clock);
         let outcomes = self.apply_all(call.steps, call.clock);
         let snapshot = |step| Some(Snapshot::whole(self.read(step, BucketState::clone)));
-        Ok(Reply { outcomes, snapshots: call.steps.iter().map(snapshot).collect() })
+        let snapshots = call.steps.iter().map(snapshot).collect();
+        Ok(Reply(Response::Applied(Answer { outcomes, snapshots })))
     }
 }
 

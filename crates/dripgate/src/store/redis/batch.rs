@@ -1,11 +1,16 @@
 //! Sends a batch of jobs in one round trip, and tells each what became of it.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
 use redis::{ServerError, Value};
 
-use super::connect::{Connection, describe, refusal_code};
+use super::connect::{Connection, describe, refusal_code, within};
 use super::job::{Job, JobResult, Obstacle};
 use super::plan::{self, ScriptCall};
+use super::script::Script;
 use super::settings::Address;
+use super::{general, short};
 use crate::error::{Error, Result};
 
 /// What a batch's replies say about the node.
@@ -21,55 +26,84 @@ pub(super) struct Report {
 }
 
 /// Fails, and fails every job, if the connection does or if Redis takes longer than `deadline`.
+///
+/// `loaded` is the set of scripts that this connection has asked Redis to keep.
 pub(super) async fn send(
     mut connection: Connection,
     jobs: Vec<Job>,
-    deadline: std::time::Duration,
+    loaded: &AtomicU64,
+    deadline: Duration,
 ) -> Result<Report> {
-    let mut calls = plan::group(&jobs);
+    let mut results: Vec<_> = jobs.iter().map(|_| None).collect();
+    let report = exchange(&mut connection, &jobs, &mut results, loaded, deadline).await;
+    let garbled = || Error::unavailable("Redis gave a reply that is not the script's");
+    for (job, result) in jobs.into_iter().zip(results) {
+        let failure = || JobResult::Failed(report.as_ref().err().cloned().unwrap_or_else(garbled));
+        job.finish(result.unwrap_or_else(failure));
+    }
+    report
+}
+
+async fn exchange(
+    connection: &mut Connection,
+    jobs: &[Job],
+    results: &mut [Option<JobResult>],
+    loaded: &AtomicU64,
+    deadline: Duration,
+) -> Result<Report> {
+    let calls = plan::group(jobs);
     let mut pipeline = redis::Pipeline::with_capacity(calls.len());
-    calls.iter_mut().for_each(|call| call.write(&jobs, &mut pipeline));
+    for script in calls.iter().map(|call| call.script) {
+        if loaded.load(Relaxed) & script.bit() == 0 {
+            loaded.fetch_or(script.bit(), Relaxed);
+            // It may be forbidden, and the calls then bring the script themselves.
+            pipeline.cmd("SCRIPT").arg("LOAD").arg(&script.source().text);
+        }
+    }
+    let loads = pipeline.len();
+    for call in &calls {
+        if call.is_asking() {
+            pipeline.cmd("ASKING");
+        }
+        let is_general = call.script == Script::GENERAL;
+        pipeline.add_command(if is_general {
+            general::command(call)
+        } else {
+            short::command(call)
+        });
+    }
 
     let address = connection.address.clone();
-    let replies = match super::connect::within(deadline, &address, connection.send(&pipeline)).await
-    {
-        Ok(replies) => replies,
-        Err(error) => {
-            jobs.into_iter().for_each(|job| job.finish(JobResult::Failed(error.clone())));
-            return Err(error);
-        }
-    };
-
-    let mut report = Report::default();
-    let mut results: Vec<_> = jobs.iter().map(|_| None).collect();
-    let mut replies = replies.into_iter();
+    let replies = within(deadline, &address, connection.send(&pipeline)).await?;
+    let (mut report, mut replies) = (Report::default(), replies.into_iter().skip(loads));
     for call in &calls {
-        match replies.nth(call.is_asking(&jobs).into()) {
+        let reading = match replies.nth(call.is_asking().into()) {
+            Some(Value::BulkString(reply)) => short::read(call, &reply),
+            Some(Value::Array(reply)) => general::read(call, &reply),
             Some(Value::ServerError(error)) => {
                 let refusal = classify(error, call, &address, &mut report);
-                for job in call.job_numbers() {
-                    results[job] =
-                        Some(refusal.clone().map_or_else(JobResult::Failed, JobResult::NotRun));
+                for member in &call.members {
+                    let result = refusal.clone().map_or_else(JobResult::Failed, JobResult::NotRun);
+                    results[member.number] = Some(result);
                 }
+                None
             }
-            reply => {
-                let values = reply.as_ref().and_then(Value::as_sequence).unwrap_or_default();
-                call.answer(&jobs, values, |job, result| results[job] = Some(result));
-            }
+            _ => None,
+        };
+        if let Some(reading) = reading {
+            reading.answer(call, results);
         }
     }
     report.has_written = results.iter().flatten().any(|result| {
-        matches!(result, JobResult::Done(reply) if reply.outcomes.iter().any(|it| it.wrote))
+        matches!(result, JobResult::Done(answer) if answer.outcomes.iter().any(|it| it.wrote))
     });
-    let answered = jobs.into_iter().zip(results);
-    answered.filter_map(|(job, result)| Some((job, result?))).for_each(|(job, v)| job.finish(v));
     Ok(report)
 }
 
 /// The obstacle, if the error proves that the script changed nothing and sending it again can help.
 fn classify(
     error: ServerError,
-    call: &ScriptCall,
+    call: &ScriptCall<'_>,
     node: &Address,
     report: &mut Report,
 ) -> Result<Obstacle> {
@@ -82,7 +116,7 @@ fn classify(
         "NOSCRIPT" => Some(Obstacle::NoScript),
         "MOVED" => target().map(Obstacle::Moved),
         // Of several keys, some may still be here. The new node would start second copies of them.
-        "ASK" if call.key_count() == 1 => target().map(Obstacle::Ask),
+        "ASK" if call.buckets.len() == 1 => target().map(Obstacle::Ask),
         "ASK" | "TRYAGAIN" => Some(Obstacle::Migrating),
         "CROSSSLOT" => Some(Obstacle::CrossSlot),
         _ => None,

@@ -3,7 +3,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use redis::ConnectionInfo;
-use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::oneshot;
 
 use super::connect::is_lasting;
@@ -79,8 +78,8 @@ impl RedisStoreBuilder {
 
     /// Connects, and checks the user's permissions.
     ///
-    /// Called on a multi-threaded Tokio runtime, it keeps the I/O of async calls on that runtime.
-    /// Otherwise the library's own thread does it.
+    /// Each Tokio runtime that calls the store often gets connections of its own. The library's thread
+    /// does the I/O of other calls.
     ///
     /// # Errors
     ///
@@ -121,10 +120,7 @@ impl RedisStoreBuilder {
                 quoted(&self.0.prefix)
             )));
         }
-        // A current-thread runtime runs only while someone drives it.
-        let home = Handle::try_current().ok();
-        let home = home.filter(|home| home.runtime_flavor() == RuntimeFlavor::MultiThread);
-        let topology = Arc::new(Topology::new(self.0, home));
+        let topology = Arc::new(Topology::new(self.0));
         let (report, first_attempt) = oneshot::channel();
         let watching = runtime::background().spawn(watcher::run(topology.clone(), report));
         let store = RedisStore { topology, _watcher: Arc::new(Watcher(watching.abort_handle())) };

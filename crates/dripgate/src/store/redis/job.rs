@@ -3,15 +3,18 @@
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
+use super::script::Script;
 use super::settings::Address;
 use crate::engine::Operation;
 use crate::error::Error;
 use crate::policy::Policy;
-use crate::store::Reply;
+use crate::store::Answer;
 use crate::time::Micros;
 
 pub(super) struct Job {
     pub(super) tasks: SmallVec<[Task; 1]>,
+    /// The least script that serves it.
+    pub(super) script: Script,
     /// The manual clock's time, if there is one.
     pub(super) clock: Option<Micros>,
     /// The Cluster slot, if keys of different slots may not share a script call.
@@ -35,13 +38,15 @@ pub(super) struct RetryHints {
     pub(super) asking: bool,
     /// The node lacks the script, so its text goes along.
     pub(super) with_script: bool,
+    /// A short script has left it.
+    pub(super) is_general: bool,
     /// Instants, on Redis's clock, whose calendar windows the script has asked for.
     pub(super) instants: Vec<Micros>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
 pub(super) enum JobResult {
-    Done(Reply),
+    Done(Answer),
     /// It provably did not run, and may be sent again.
     NotRun(Obstacle),
     /// It failed, and may have run.
@@ -56,6 +61,7 @@ pub(super) enum Obstacle {
     Migrating,
     CrossSlot,
     NoScript,
+    NeedsGeneralScript,
     NeedsWindow(Micros),
     /// The node cannot serve it, though another connection or node might.
     Down(Error),

@@ -1,25 +1,25 @@
-//! The queue and the connection for one node.
+//! A queue and a connection to one node, on one runtime.
 //!
 //! While batches are in flight the next one gathers, until it is half as large as they are. There is
 //! no timer, so a lone call leaves at once.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{Notify, mpsc};
 use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::batch;
 use super::connect::{Connection, command, describe, refusal_code, unavailable, within};
 use super::job::{Job, JobResult, Obstacle};
-use super::settings::{Address, Settings};
-use super::supervisor::{Breaker, Ending};
+use super::settings::Address;
+use super::supervisor::{Ending, Peer};
 use crate::error::Result;
 
 const MAX_QUEUE: usize = 65_536;
@@ -32,24 +32,16 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The lane ends when this is dropped.
 pub(super) struct Lane {
     queue: mpsc::Sender<Job>,
-    pub(super) breaker: Arc<Breaker>,
-    address: Address,
+    is_connected: Arc<AtomicBool>,
 }
 
 impl Lane {
-    /// `trouble` is notified whenever the node fails.
-    pub(super) fn start(
-        runtime: &Handle,
-        settings: Arc<Settings>,
-        address: Address,
-        probe_key: Arc<Mutex<String>>,
-        trouble: Arc<Notify>,
-    ) -> Self {
-        let (sender, queue) = mpsc::channel(MAX_QUEUE);
-        let breaker = Arc::new(Breaker::new(trouble));
-        let lane = Self { queue: sender, breaker: breaker.clone(), address: address.clone() };
-        runtime.spawn(Driver { settings, address, probe_key, queue, breaker }.run());
-        lane
+    /// `is_main` says that the node is down if this lane cannot connect.
+    pub(super) fn start(runtime: &Handle, peer: Arc<Peer>, is_main: bool) -> Self {
+        let ((sender, queue), is_connected) =
+            (mpsc::channel(MAX_QUEUE), Arc::<AtomicBool>::default());
+        runtime.spawn(Driver { peer, queue, is_main, is_connected: is_connected.clone() }.run());
+        Self { queue: sender, is_connected }
     }
 
     /// Whether the lane's runtime has shut down.
@@ -57,22 +49,24 @@ impl Lane {
         self.queue.is_closed()
     }
 
-    pub(super) fn submit(&self, job: Job) -> Result<()> {
-        self.breaker.check()?;
+    pub(super) fn is_connected(&self) -> bool {
+        self.is_connected.load(Relaxed)
+    }
+
+    pub(super) fn submit(&self, job: Job, address: &Address) -> Result<()> {
         self.queue.try_send(job).map_err(|error| match error {
-            TrySendError::Full(_) => unavailable(&self.address, format!("{MAX_QUEUE} calls wait")),
-            TrySendError::Closed(_) => unavailable(&self.address, "the runtime is shutting down"),
+            TrySendError::Full(_) => unavailable(address, format!("{MAX_QUEUE} calls wait")),
+            TrySendError::Closed(_) => unavailable(address, "the runtime is shutting down"),
         })
     }
 }
 
 /// The lane's task. Its supervisor hands it one connection after another.
 pub(super) struct Driver {
-    pub(super) settings: Arc<Settings>,
-    pub(super) address: Address,
-    probe_key: Arc<Mutex<String>>,
+    pub(super) peer: Arc<Peer>,
     pub(super) queue: mpsc::Receiver<Job>,
-    pub(super) breaker: Arc<Breaker>,
+    pub(super) is_main: bool,
+    pub(super) is_connected: Arc<AtomicBool>,
 }
 
 /// The calls that have left the queue, and when the next batch of them is due.
@@ -107,7 +101,8 @@ impl Traffic {
 
 impl Driver {
     pub(super) async fn serve(&mut self, mut connection: Connection) -> Ending {
-        let deadline = self.settings.deadline;
+        let (deadline, loaded) = (self.peer.settings.deadline, AtomicU64::new(0));
+        let mut last_active = Instant::now();
         let (mut traffic, mut batches) = (Traffic::default(), FuturesUnordered::new());
         let (mut ending, mut has_written) = (None, false);
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
@@ -117,10 +112,19 @@ impl Driver {
                 traffic.hand_back(&ending);
                 return ending;
             }
+            let now = Instant::now();
+            // A runtime that runs only now and then has sent no heartbeats, and may hold a dead connection.
+            if now - std::mem::replace(&mut last_active, now) > 2 * HEARTBEAT
+                && ending.is_none()
+                && batches.is_empty()
+            {
+                ending = self.probe(&mut connection).await;
+                continue;
+            }
             let is_open = ending.is_none();
             if is_open && let Some(batch) = traffic.next_batch() {
                 let (sent, calls) = (Instant::now(), batch.len());
-                let sending = batch::send(connection.clone(), batch, deadline);
+                let sending = batch::send(connection.clone(), batch, &loaded, deadline);
                 batches.push(async move { (sent, calls, sending.await) });
             }
             let room = MAX_BATCH - traffic.gathered.len();
@@ -142,7 +146,7 @@ impl Driver {
                     }
                 }
                 _ = heartbeat.tick(), if is_open && batches.is_empty() => {
-                    if !std::mem::take(&mut has_written) || self.breaker.check_writes().is_err() {
+                    if !std::mem::take(&mut has_written) || self.peer.breaker.check_writes().is_err() {
                         ending = self.probe(&mut connection).await;
                     }
                 }
@@ -152,12 +156,15 @@ impl Driver {
 
     /// Sends a write that changes nothing, which a full or read-only node refuses like any other.
     async fn probe(&mut self, connection: &mut Connection) -> Option<Ending> {
-        let (sent, write) = (Instant::now(), command(&["SET", &self.probe_key.lock(), "", "XX"]));
-        match within(self.settings.deadline, &self.address, connection.ask([write])).await {
+        let (sent, write) =
+            (Instant::now(), command(&["SET", &self.peer.probe_key.lock(), "", "XX"]));
+        match within(self.peer.settings.deadline, &self.peer.address, connection.ask([write])).await
+        {
             Ok([reply]) => {
+                self.peer.breaker.close();
                 let refusal = reply.err().filter(|error| refusal_code(error).is_some());
-                *self.breaker.refusal.write() =
-                    refusal.map(|error| describe(&self.address, &error));
+                *self.peer.breaker.refusal.write() =
+                    refusal.map(|error| describe(&self.peer.address, &error));
                 None
             }
             Err(error) => Some(self.ending_for(error, sent)),
@@ -169,10 +176,10 @@ impl Driver {
         match result {
             Ok(batch::Report { troubled, demoted, refusal, .. }) => {
                 if refusal.is_some() {
-                    *self.breaker.refusal.write() = refusal;
+                    *self.peer.breaker.refusal.write() = refusal;
                 }
                 if troubled {
-                    self.breaker.trouble.notify_one();
+                    self.peer.breaker.trouble.notify_one();
                 }
                 demoted.map(Ending::Lost)
             }

@@ -2,17 +2,23 @@ mod batch;
 mod builder;
 mod cluster;
 mod connect;
+mod general;
 mod inspect;
 mod job;
 mod lane;
+mod node;
+#[cfg(all(test, feature = "calendar"))]
+mod parity;
 mod plan;
+mod replay;
+mod script;
 mod sentinel;
 mod settings;
+mod short;
 mod supervisor;
 mod topology;
 mod url;
 mod watcher;
-mod wire;
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,10 +31,12 @@ use tokio::task::AbortHandle;
 
 pub use self::builder::RedisStoreBuilder;
 use self::job::{Job, JobResult, Obstacle, RetryHints, Task};
+use self::node::Node;
+use self::script::Script;
 use self::settings::Entry;
-use self::topology::{Node, Topology, slot_of};
+use self::topology::{Topology, slot_of};
 use super::call::bucket_name;
-use super::{Call, Reply, Store};
+use super::{Call, Reply, Response, Store};
 use crate::error::{Error, Result};
 use crate::runtime;
 
@@ -60,13 +68,14 @@ impl Drop for Watcher {
 }
 
 impl RedisStore {
-    /// Sends the call once: to `node`, or else to the node that serves its keys.
-    async fn attempt(
+    /// Sends the call once: to `node`, or else to the node that serves its keys. `None` if they are in
+    /// different slots.
+    fn send(
         &self,
         call: Call<'_>,
         hints: &RetryHints,
         node: Option<Arc<Node>>,
-    ) -> Result<Attempt> {
+    ) -> Result<Option<Sent>> {
         let tasks = call.steps.iter().map(|step| Task {
             key: bucket_name(&self.topology.settings.prefix, step),
             policy: step.policy.clone(),
@@ -75,15 +84,14 @@ impl RedisStore {
         let tasks: SmallVec<[_; 1]> = tasks.collect();
         let slot = self.topology.splits_by_slot().then(|| slot_of(&tasks[0].key));
         if slot.is_some_and(|slot| tasks[1..].iter().any(|task| slot_of(&task.key) != slot)) {
-            return Err(Error::scattered());
+            return Ok(None);
         }
+        let script = if hints.is_general { Script::GENERAL } else { short::script_for(&tasks) };
         let (done, result) = oneshot::channel();
         let clock = call.clock.manual().map(|clock| clock.micros());
-        let node = node.map_or_else(|| self.topology.route(slot), Ok).map_err(Error::unapplied)?;
-        let job = Job { tasks, clock, slot, hints: hints.clone(), done };
-        self.topology.lane(&node).submit(job).map_err(Error::unapplied)?;
-        let result = result.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
-        Ok(Attempt { result, node, slot })
+        let job = Job { tasks, script, clock, slot, hints: hints.clone(), done };
+        self.topology.submit(job, node.as_deref())?;
+        Ok(Some(Sent { result, node, slot }))
     }
 }
 
@@ -100,9 +108,9 @@ async fn yield_once() {
     .await;
 }
 
-struct Attempt {
-    result: JobResult,
-    node: Arc<Node>,
+struct Sent {
+    result: oneshot::Receiver<JobResult>,
+    node: Option<Arc<Node>>,
     slot: Option<u16>,
 }
 
@@ -113,18 +121,20 @@ impl Store for RedisStore {
             if attempt >= QUICK_ATTEMPTS {
                 runtime::sleep(ATTEMPT_PAUSE).await;
             }
-            let Attempt { result, node, slot } =
-                match self.attempt(call, &hints, target.take()).await {
-                    Ok(attempt) => attempt,
-                    Err(error) => {
-                        // An open breaker answers at once, so callers in a loop would otherwise keep
-                        // their runtime from ever running the task that reconnects.
-                        yield_once().await;
-                        return Err(error);
-                    }
-                };
+            let Sent { result, node, slot } = match self.send(call, &hints, target.take()) {
+                Ok(Some(sent)) => sent,
+                Ok(None) => return Ok(Reply(Response::Split)),
+                Err(error) => {
+                    // An open breaker answers at once, so callers in a loop would otherwise keep their
+                    // runtime from ever running the task that reconnects.
+                    yield_once().await;
+                    return Err(error.unapplied());
+                }
+            };
+            let result =
+                result.await.map_err(|_| Error::unavailable("the runtime has shut down"))?;
             let obstacle = match result {
-                JobResult::Done(reply) => return Ok(reply),
+                JobResult::Done(answer) => return Ok(Reply(Response::Applied(answer))),
                 JobResult::Failed(error) => return Err(error),
                 JobResult::NotRun(obstacle) => obstacle,
             };
@@ -138,12 +148,16 @@ impl Store for RedisStore {
                     (hints.asking, hints.alone) = (true, true);
                     target = Some(self.topology.redirect(&importer, None));
                 }
-                Obstacle::Migrating if call.steps.len() > 1 => return Err(Error::scattered()),
+                Obstacle::Migrating if call.steps.len() > 1 => return Ok(Reply(Response::Split)),
                 Obstacle::Migrating => hints.alone = true,
                 Obstacle::CrossSlot => self.topology.split_by_slot(),
                 Obstacle::NoScript => {
                     hints.with_script = true;
-                    (hints.asking, target) = (was_asking, Some(node));
+                    (hints.asking, target) = (was_asking, node);
+                }
+                Obstacle::NeedsGeneralScript => {
+                    hints.is_general = true;
+                    (hints.asking, target) = (was_asking, node);
                 }
                 Obstacle::NeedsWindow(instant) => hints.instants.push(instant),
                 Obstacle::Down(error) if was_down => return Err(error.unapplied()),

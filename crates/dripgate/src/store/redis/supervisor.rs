@@ -1,26 +1,38 @@
-//! Keeps a lane connected, and its breaker open for as long as it is not.
+//! Keeps a lane connected, and a node's breaker open for as long as it does not answer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep};
 
 use super::connect::{Connection, as_outage, command, silent, within};
 use super::job::{JobResult, Obstacle};
 use super::lane::Driver;
-use super::plan::SCRIPT;
+use super::settings::{Address, Settings};
 use crate::error::{Error, Result};
 use crate::runtime::Deadline;
 
 /// The pause between attempts to reach a node that is down.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
+/// What all the lanes to one node share.
+pub(super) struct Peer {
+    pub(super) settings: Arc<Settings>,
+    pub(super) address: Address,
+    /// A key that the node serves, and that never exists.
+    pub(super) probe_key: Mutex<String>,
+    pub(super) breaker: Breaker,
+}
+
 /// Spares calls the wait for a node that is known to be down.
 pub(super) struct Breaker {
     /// While this holds an error, calls get it at once.
     failure: RwLock<Option<Error>>,
+    /// Whether it does, for calls to read without the lock.
+    is_open: AtomicBool,
     /// Why the node takes no writes. Calls still go to it, since they may not need any.
     pub(super) refusal: RwLock<Option<Error>>,
     first_attempt: SetOnce<()>,
@@ -30,14 +42,30 @@ pub(super) struct Breaker {
 
 impl Breaker {
     pub(super) fn new(trouble: Arc<Notify>) -> Self {
-        let (failure, refusal) = Default::default();
-        Self { failure, refusal, first_attempt: SetOnce::new(), trouble }
+        let (failure, is_open, refusal) = Default::default();
+        Self { failure, is_open, refusal, first_attempt: SetOnce::new(), trouble }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Some(failure) = self.failure.read().clone() else { return Ok(()) };
+        let failure = self.is_open.load(Relaxed).then(|| self.failure.read().clone());
+        let Some(failure) = failure.flatten() else { return Ok(()) };
         self.trouble.notify_one();
         Err(failure)
+    }
+
+    fn set(&self, failure: Option<Error>) {
+        let mut held = self.failure.write();
+        self.is_open.store(failure.is_some(), Relaxed);
+        *held = failure;
+    }
+
+    fn open(&self, failure: Error) {
+        self.set(Some(failure));
+        self.trouble.notify_one();
+    }
+
+    pub(super) fn close(&self) {
+        self.set(None);
     }
 
     /// Also fails if the node answers but takes no writes.
@@ -46,7 +74,7 @@ impl Breaker {
         self.refusal.read().clone().map_or(Ok(()), Err)
     }
 
-    /// Waits until the lane has connected, or has failed to.
+    /// Waits until the main lane has connected, or has failed to.
     pub(super) async fn first_attempt(&self) {
         self.first_attempt.wait().await;
     }
@@ -65,20 +93,24 @@ impl Driver {
     pub(super) async fn run(mut self) {
         while !self.queue.is_closed() || !self.queue.is_empty() {
             let began = Instant::now();
-            let connection = self.connect().await.map_err(as_outage);
-            *self.breaker.failure.write() = connection.as_ref().err().cloned();
-            let _was_first = self.breaker.first_attempt.set(());
-            let ending = match connection {
-                Ok(connection) => self.serve(connection).await,
+            let ending = match self.connect().await.map_err(as_outage) {
+                Ok(connection) => {
+                    self.peer.breaker.close();
+                    self.is_connected.store(true, Relaxed);
+                    let _was_first = self.peer.breaker.first_attempt.set(());
+                    self.serve(connection).await
+                }
                 Err(error) => Ending::Down(error),
             };
+            self.is_connected.store(false, Relaxed);
             match ending {
                 Ending::Retired => return,
                 Ending::Lost(_) if began.elapsed() > RETRY_PAUSE => {
-                    self.breaker.trouble.notify_one();
+                    self.peer.breaker.trouble.notify_one();
                 }
                 Ending::Lost(error) | Ending::Down(error) => {
-                    self.trip(error);
+                    self.give_up(error, self.is_main);
+                    let _was_first = self.peer.breaker.first_attempt.set(());
                     sleep(RETRY_PAUSE).await;
                 }
             }
@@ -87,17 +119,19 @@ impl Driver {
 
     /// A node that has kept one call waiting out its deadline keeps no other waiting.
     pub(super) fn ending_for(&mut self, error: Error, sent: Instant) -> Ending {
-        if sent.elapsed() < self.settings.deadline {
+        if sent.elapsed() < self.peer.settings.deadline {
             return Ending::Lost(error);
         }
-        self.trip(error.clone());
+        self.give_up(error.clone(), true);
         Ending::Down(error)
     }
 
-    /// Opens the breaker, and hands back the jobs that have not been sent.
-    fn trip(&mut self, error: Error) {
-        *self.breaker.failure.write() = Some(error.clone());
-        self.breaker.trouble.notify_one();
+    /// Hands back the jobs that have not been sent.
+    fn give_up(&mut self, error: Error, is_node_down: bool) {
+        self.is_connected.store(false, Relaxed);
+        if is_node_down {
+            self.peer.breaker.open(error.clone());
+        }
         while let Ok(job) = self.queue.try_recv() {
             job.finish(JobResult::NotRun(Obstacle::Down(error.clone())));
         }
@@ -105,18 +139,16 @@ impl Driver {
 
     /// A new connection, on which the node has answered a script.
     async fn connect(&mut self) -> Result<Connection> {
-        let (settings, address) = (self.settings.clone(), self.address.clone());
-        let mut attempt = std::pin::pin!(within(settings.connect_timeout(), &address, async {
-            let mut connection = Connection::open(settings.node(&address)).await?;
-            // Either may be forbidden, and calls then load the script themselves.
-            let greetings = [&["SCRIPT", "LOAD", SCRIPT], &["EVAL", "return 1", "0"]];
-            let _replies = connection.ask(greetings.map(|words| command(words))).await?;
+        let Peer { settings, address, .. } = &*self.peer.clone();
+        let mut attempt = std::pin::pin!(within(settings.connect_timeout(), address, async {
+            let mut connection = Connection::open(settings.node(address)).await?;
+            let _reply = connection.ask([command(&["EVAL", "return 1", "0"])]).await?;
             Ok(connection)
         }));
         match Deadline::new(settings.deadline).wait_for(&mut attempt).await {
             Some(result) => result,
             None => {
-                self.trip(silent(&address, settings.deadline));
+                self.give_up(silent(address, settings.deadline), self.is_main);
                 attempt.await
             }
         }

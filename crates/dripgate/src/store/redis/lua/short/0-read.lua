@@ -1,0 +1,9 @@
+-- The short scripts serve buckets that the caller's own policy wrote last. short.rs writes their plan.
+--
+-- The reply is one string: the time, each key's value or a mark in its place, and the numbers of the
+-- runs that were left for the general script.
+
+local MISSING, UNREAD, FOREIGN = '\0', '\1', '\2'
+
+-- MGET takes a key of another type for a missing one. Saving finds that out.
+local found = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}

@@ -1,0 +1,166 @@
+-- A run is one call, `times` over, and the plan has a visit for each of its buckets. A run on several
+-- buckets first has a trial visit to each but one, to find how many of the calls pass everywhere.
+--
+-- Tables and functions cost more than the arithmetic, so this is one loop over plain variables.
+
+local TAKE, FORGO, TRIAL, SURCHARGE, REFUND, CANCEL = 1, 3, 4, 5, 6, 7
+-- What a visit adds to its verb.
+local CONTINUES_RUN, SHARES_KEY = 8, 16
+-- A limit in the plan starts with the tag that its entry starts with. The first includes the header.
+local FIRST_LIMIT, LIMIT = '<c35I2BBI5I5I6', '<c24I2BBI5I5I6'
+local FIRST_ENTRY, ENTRY = '<c35I7I7I7I7', '<c24I7I7I7I7'
+local OPTIONS, OPTIONS_SIZE = '<BBI5I7I7I7I7I7', 42
+
+local run, most, is_skipped, skipped = 0, 0, false, ''
+-- The values of the keys that several visits change, until all have.
+local pending
+-- The limit that was read last. Most batches have only one.
+local limit_at, next_limit, tag, size, kind, has_options, capacity, tokens, period
+local counts_calls, remembers, initial_used, start, finish, linger, grace, ban
+
+while cursor < #plan do
+  local key, policy, verb, times, cost, paid_at
+  key, policy, verb, times, cost, cursor = read('<I2I3BI2I5', plan, cursor)
+  local shares_key = verb > SHARES_KEY
+  if shares_key then verb = verb - SHARES_KEY end
+  if verb > CONTINUES_RUN then
+    verb = verb - CONTINUES_RUN
+  else
+    run, most, is_skipped = run + 1, times, false
+  end
+  if verb == FORGO then most = 0 end
+  if verb >= SURCHARGE then most = times end
+  if verb >= REFUND then paid_at, cursor = read('<I7', plan, cursor) end
+
+  if not found[key] then found[key] = MISSING end
+  local earlier = pending and pending[key]
+  local value, log = earlier and earlier[1] or found[key], nil
+  local fits, is_new, was_banned, banned_until, lasts, old_life, old_at = true, false, false, 0, 0, 0, now
+  local passes, written, life
+
+  -- Charges `most` calls, and starts again if that turns out wrong.
+  repeat
+    local from, limit, format, is_final = 1, policy, FIRST_ENTRY, true
+    passes, written, life = times, nil, now
+    repeat
+      if limit ~= limit_at then
+        limit_at = limit
+        tag, size, kind, has_options, capacity, tokens, period, next_limit =
+          read(from == 1 and FIRST_LIMIT or LIMIT, plan, limit)
+        counts_calls, remembers, initial_used, start, finish, linger, ban = 0, 0, 0, nil, nil, 0, 0
+        if has_options == 1 then
+          counts_calls, remembers, initial_used, start, finish, linger, grace, ban = read(OPTIONS, plan, next_limit)
+          next_limit = next_limit + OPTIONS_SIZE
+          if kind ~= CALENDAR then start, finish = nil, nil end
+        end
+      end
+
+      local expires, since, used, extra = 0, now, 0, 0
+      if value ~= MISSING then
+        fits = #value == size or (#value > size and key > plain_keys)
+        if not fits then break end
+        local stored_tag
+        stored_tag, expires, since, used, extra = read(format, value, from)
+        if stored_tag ~= tag and from == 1 then
+          local stored_ban = read('<I7', value, 5)
+          if stored_ban > now then was_banned, banned_until = true, stored_ban end
+          stored_tag = stored_ban <= HORIZON and value:sub(1, 4) .. '\0\0\0\0\0\0\0' .. value:sub(12, 35)
+        end
+        fits = stored_tag == tag and since <= now
+        if expires > old_life then old_life, old_at = expires, since end
+      end
+      if not fits or (start and (now < start or now >= finish)) then
+        fits = false
+        break
+      end
+      if expires <= now then since, used, extra, is_new = now, initial_used, 0, is_new or remembers == 1 end
+      from = from + #tag + 28
+
+      local amount, room = counts_calls == 1 and (verb < SURCHARGE or verb == CANCEL) and 1 or 0
+      if counts_calls == 0 then amount = cost end
+      if kind <= LEAKY then
+        used, extra = advance_tokens(kind, tokens, period, used, extra, now - since)
+        room = kind ~= LEAKY and capacity - used or used == 0 and amount or -1
+      elseif kind <= CALENDAR then
+        if now >= extra then used, extra = next_window(period, used, since, now, start, finish) end
+        room = capacity - used
+      elseif kind == COUNTER then
+        used, extra = advance_counter(period, used, extra, since, now)
+        room = capacity - counter_load(period, used, extra, now)
+      else
+        log = logs[key] or open_log(key, value, from, size, period, expires, used, extra)
+        logs[key], fits, from = log, log, from + RING_SIZE
+        if not fits then break end
+        if not earlier then used, extra = log.used, log.extra end
+        room = capacity - used
+      end
+      if verb < SURCHARGE and room < passes * amount then
+        passes = room < amount and 0 or (room - room % amount) / amount
+      end
+
+      if verb ~= TRIAL then
+        if paid_at then
+          used, extra = refund(kind, capacity, tokens, period, used, extra, now, amount, paid_at, start)
+        else
+          used = used + most * amount
+          if used > 2 ^ 51 then used = 2 ^ 51 end
+        end
+        local full_at = now
+        if kind == COUNTER then
+          if used + extra > 0 then full_at = counter_ready_at(period, used, extra, now, 0) end
+        elseif used > 0 then
+          full_at = kind <= LEAKY and now + time_to_drain(kind, tokens, period, used, extra)
+            or kind <= CALENDAR and extra
+            or (used > log.used and now or log.newest) + period
+          if full_at > HORIZON then full_at = HORIZON end
+        end
+        if linger > 0 then
+          -- A limit that must be remembered lasts as long as anything in the bucket, and its grace.
+          local needed = math.max(now + linger, banned_until, full_at)
+          if needed > lasts then lasts, is_final = needed, is_final and not written end
+          if remembers == 1 then full_at = math.min(lasts + grace, HORIZON) end
+        end
+        if full_at > life then life = full_at end
+        local entry = pack(format, tag, full_at, now, used, extra)
+        if kind == LOG then entry = entry .. pack_ring(log, used) end
+        written = written and written .. entry or entry
+      end
+      limit, format = next_limit, ENTRY
+    until from > size
+    if not fits then break end
+
+    if was_banned and verb < SURCHARGE then passes = 0 end
+    if passes < most then most, lasts, is_final = passes, 0, verb == TRIAL end
+    if ban > 0 and passes == most and most < times and banned_until == 0 and (verb == TAKE or verb == FORGO) then
+      banned_until, is_final = math.min(now + ban, HORIZON), false
+    end
+  until is_final
+
+  if not is_skipped and (not fits or (log and log.is_long and passes < times and not reply_whole(log))) then
+    is_skipped, skipped = true, skipped .. pack('<I2', run)
+  end
+  if not fits then found[key] = UNREAD end
+  local has_changed = (paid_at and not is_new) or (not paid_at and (most > 0 or is_new))
+  if written and not is_skipped and (has_changed or (banned_until > 0 and not was_banned)) then
+    if banned_until > 0 then
+      written = written:sub(1, 4) .. pack('<I7', banned_until) .. written:sub(12)
+      life = math.max(life, banned_until)
+    end
+    if earlier then
+      earlier[1], earlier[2] = written, life
+    elseif shares_key then
+      pending = pending or {}
+      pending[key] = { written, life, old_life, old_at }
+    else
+      save(key, written, life, old_life, old_at)
+    end
+  end
+end
+
+if pending then
+  for key, change in pairs(pending) do save(key, unpack(change)) end
+end
+for key = plain_keys + 1, #found do
+  if #found[key] > 1 and logs[key].reply then found[key] = logs[key].reply end
+end
+return pack('<I7', now) .. (found[2] and table.concat(found) or found[1]) .. skipped

@@ -1,0 +1,91 @@
+//! Puts the scripts together from the files in `lua/`.
+//!
+//! Redis creates a script's functions anew on each call, so a short script has only the algorithms
+//! that its call needs. There is one for each set of them, whatever numbers the limits have.
+
+use std::sync::OnceLock;
+
+use crate::algorithm::Kind;
+
+/// A set of the parts below.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Script(pub(super) u8);
+
+const TOKENS: u8 = 1;
+const WINDOWS: u8 = 2;
+const COUNTERS: u8 = 4;
+const LOGS: u8 = 8;
+const REFUNDS: u8 = 16;
+const ANY: u8 = TOKENS | WINDOWS | COUNTERS | LOGS | REFUNDS;
+const GENERAL: u8 = 32;
+
+/// Each file in order, and the parts that need it.
+const FILES: [(u8, &str); 18] = [
+    (GENERAL | ANY, include_str!("lua/common/0-prelude.lua")),
+    (GENERAL | TOKENS | COUNTERS, include_str!("lua/common/1-mul_div.lua")),
+    (GENERAL | TOKENS, include_str!("lua/common/2-token_bucket.lua")),
+    (GENERAL | WINDOWS, include_str!("lua/common/3-fixed_window.lua")),
+    (GENERAL | COUNTERS, include_str!("lua/common/4-sliding_counter.lua")),
+    (GENERAL | REFUNDS, include_str!("lua/common/5-refund.lua")),
+    (GENERAL | LOGS, include_str!("lua/common/6-ring.lua")),
+    (ANY, include_str!("lua/short/0-read.lua")),
+    (LOGS, include_str!("lua/short/1-log.lua")),
+    (ANY, include_str!("lua/short/2-save.lua")),
+    (ANY, include_str!("lua/short/3-run.lua")),
+    (GENERAL, include_str!("lua/general/0-log.lua")),
+    (GENERAL, include_str!("lua/general/1-usage.lua")),
+    (GENERAL, include_str!("lua/general/2-changed_limits.lua")),
+    (GENERAL, include_str!("lua/general/3-codec.lua")),
+    (GENERAL, include_str!("lua/general/4-save.lua")),
+    (GENERAL, include_str!("lua/general/5-apply.lua")),
+    (GENERAL, include_str!("lua/general/6-run.lua")),
+];
+
+pub(super) struct Source {
+    pub(super) text: String,
+    pub(super) hash: String,
+}
+
+impl Script {
+    pub(super) const GENERAL: Self = Self(GENERAL);
+    pub(super) const REFUNDS: Self = Self(REFUNDS);
+
+    /// The short script for one algorithm.
+    pub(super) fn of(kind: Kind) -> Self {
+        Self(match kind {
+            Kind::Greedy | Kind::Interval | Kind::Leaky => TOKENS,
+            Kind::Fixed | Kind::Calendar => WINDOWS,
+            Kind::Counter => COUNTERS,
+            Kind::Log => LOGS,
+        })
+    }
+
+    /// The short script that does what both do.
+    pub(super) fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(super) fn has_logs(self) -> bool {
+        self.0 & LOGS > 0
+    }
+
+    /// Its place in a set of scripts.
+    pub(super) fn bit(self) -> u64 {
+        1 << self.0
+    }
+
+    pub(super) fn source(self) -> &'static Source {
+        static SOURCES: [OnceLock<Source>; GENERAL as usize + 1] = [const { OnceLock::new() }; _];
+        SOURCES[usize::from(self.0)].get_or_init(|| {
+            let files = FILES.iter().filter(|(parts, _)| parts & self.0 > 0);
+            let text: String = files.map(|(_, text)| *text).collect();
+            Source { hash: redis::Script::new(&text).get_hash().into(), text }
+        })
+    }
+
+    /// Every script that a call can need. A refund on a log needs the general one.
+    #[cfg(all(test, feature = "calendar"))]
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        (1..=GENERAL).filter(|&parts| parts != REFUNDS && parts != REFUNDS | LOGS).map(Self)
+    }
+}
