@@ -8,7 +8,7 @@ use testkit::Redis;
 
 use crate::memory::{self, Pace};
 use crate::options::Options;
-use crate::redis::{Caller, Contender, Driver, RUNTIME, connect_dripgate, with_cpu_time};
+use crate::redis::{Contender, Dripgate, Driver, Flavor, connect_dripgate, with_cpu_time};
 use crate::report::Target::AtMost;
 use crate::report::{Scorecard, Table};
 use crate::traffic::Shape;
@@ -51,7 +51,7 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
         row("Long log, memory", time_logs(&RateLimiter::in_memory(), &[], options).0);
     }
     if options.selects("Long log, Redis") {
-        let limiter = RUNTIME.block_on(connect_dripgate(&redis[0].url()));
+        let limiter = Flavor::MultiThread.runtime().block_on(connect_dripgate(&redis[0].url()));
         let (latency, cpu) = time_logs(&limiter, &*redis, options);
         row("Long log, Redis", latency);
         row("Long log, Redis, its CPU", cpu);
@@ -68,9 +68,10 @@ fn time_algorithm(algorithm: Algorithm, redis: &[Redis], options: &Options) -> [
     let [in_memory] = options.alternate(|_| Pace::of(&check, &calls, 1, options.duration()));
 
     redis[0].run("FLUSHALL");
-    let contender =
-        Contender::Dripgate(RUNTIME.block_on(connect_dripgate(&redis[0].url())), policy);
-    let mut driver = Driver::Tasks(Caller::team(contender, 100, Shape::Plain, keys));
+    let runtime = Flavor::CurrentThread.runtime();
+    let limiter = runtime.block_on(connect_dripgate(&redis[0].url()));
+    let contender = Contender::Dripgate(Dripgate::under(limiter, policy));
+    let mut driver = Driver::tasks(runtime, contender, 100, Shape::Plain, keys);
     let [on_redis] = options.alternate(|_| with_cpu_time(redis, || driver.run(options.duration())));
 
     [
@@ -122,7 +123,7 @@ impl FullLog {
     }
 
     fn call(&self, times: u32) {
-        RUNTIME.block_on(async {
+        Flavor::MultiThread.runtime().block_on(async {
             for _ in 0..times {
                 self.clock.advance(Self::STEP);
                 let decision = self.limiter.bucket(&self.policy, "key").try_consume(1).await;

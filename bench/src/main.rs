@@ -6,8 +6,8 @@
 mod algorithms;
 mod api;
 mod gateway;
+mod last_known;
 mod layer;
-mod local;
 mod memory;
 mod options;
 mod redis;
@@ -49,7 +49,7 @@ enum Suite {
     Gateway,
     /// The decision API, against a bare hyper server
     Api,
-    /// A flood of refused calls, with the local first pass and without
+    /// The last-known state: its cost, and floods of refused calls
     Local,
     /// Every algorithm on both stores
     Algorithms,
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
             Suite::Layer => layer::run(&options, &mut scorecard),
             Suite::Gateway => gateway::run(&options, &mut scorecard),
             Suite::Api => api::run(&options, &mut scorecard),
-            Suite::Local => local::run(&options, &mut scorecard),
+            Suite::Local => last_known::run(&options, &mut scorecard),
             Suite::Algorithms => algorithms::run(&options, &mut scorecard),
             Suite::Replay => replay::run(&options, &mut scorecard),
         }

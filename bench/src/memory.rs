@@ -234,12 +234,21 @@ impl Weighing {
     }
 
     fn fill<K: SharedKey>(&self, keys: &[K]) -> f64 {
-        let resident = || memory_stats::memory_stats().expect("the system reports memory use");
-        let before = resident().physical_mem;
-        let (dripgate, governor) = contenders(Shape::Plain);
-        for key in keys {
-            assert!(if self.is_dripgate { dripgate(key) } else { governor(key) });
-        }
-        resident().physical_mem.saturating_sub(before) as f64 / keys.len() as f64
+        let mut filled = None;
+        let growth = growth_during(|| {
+            let (dripgate, governor) = filled.insert(contenders(Shape::Plain));
+            for key in keys {
+                assert!(if self.is_dripgate { dripgate(key) } else { governor(key) });
+            }
+        });
+        growth / keys.len() as f64
     }
+}
+
+/// The bytes by which this process's resident memory grows.
+pub(crate) fn growth_during(work: impl FnOnce()) -> f64 {
+    let resident = || memory_stats::memory_stats().expect("the system reports memory use");
+    let before = resident().physical_mem;
+    work();
+    resident().physical_mem.saturating_sub(before) as f64
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use testkit::Process;
 
-use crate::{memory, redis};
+use crate::{last_known, memory, redis};
 
 const JOB_VARIABLE: &str = "DRIPGATE_BENCH_JOB";
 
@@ -16,6 +16,7 @@ const JOB_VARIABLE: &str = "DRIPGATE_BENCH_JOB";
 pub(crate) enum Job {
     CallRedis(redis::Workload),
     WeighKeys(memory::Weighing),
+    WeighKnownBuckets(last_known::Weighing),
 }
 
 impl Job {
@@ -26,6 +27,7 @@ impl Job {
     pub(crate) fn run(self) {
         match self {
             Self::CallRedis(workload) => workload.serve_rounds(),
+            Self::WeighKnownBuckets(weighing) => answer(&weighing.bytes_per_key()),
             Self::WeighKeys(weighing) => answer(&weighing.bytes_per_key()),
         }
     }

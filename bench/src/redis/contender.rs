@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use dripgate::RateLimiter;
 use dripgate::store::RedisStore;
-use dripgate::{Policy, RateLimiter};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::Workload;
 use super::baselines::{CompareAndSwap, Connection, ScriptPerCall};
-use crate::traffic;
+use super::work::Dripgate;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Design {
@@ -25,22 +25,24 @@ impl Design {
 /// One caller's handle. Clones share their connections.
 #[derive(Clone)]
 pub(crate) enum Contender {
-    Dripgate(RateLimiter, Policy),
-    ScriptPerCall(ScriptPerCall),
+    Dripgate(Dripgate),
+    ScriptPerCall(Connection, ScriptPerCall),
     CompareAndSwap(CompareAndSwap),
 }
 
 impl Contender {
     pub(super) async fn connect(workload: &Workload) -> Self {
-        let Workload { url, is_cluster, .. } = workload;
-        let allowances = workload.shape.allowances(workload.limits);
-        let open = async || Connection::open(url, *is_cluster).await.expect("Redis is up");
+        let &Workload { ref url, is_cluster, work, shape, keys, .. } = workload;
+        let allowances = shape.allowances(work.token_buckets());
+        let open = async || Connection::open(url, is_cluster).await.expect("Redis is up");
         match workload.design {
             Design::Dripgate => {
-                Self::Dripgate(connect_dripgate(url).await, traffic::policy(&allowances))
+                Self::Dripgate(Dripgate::new(connect_dripgate(url).await, work, shape, keys))
             }
             Design::ScriptPerCall => {
-                Self::ScriptPerCall(ScriptPerCall::new(open().await, &allowances).await)
+                let mut connection = open().await;
+                let baseline = ScriptPerCall::new(&mut connection, work, &allowances, keys).await;
+                Self::ScriptPerCall(connection, baseline)
             }
             Design::CompareAndSwap => {
                 Self::CompareAndSwap(CompareAndSwap::new(open().await, &allowances).await)
@@ -50,10 +52,8 @@ impl Contender {
 
     pub(super) async fn try_consume(&mut self, key: &str) -> bool {
         match self {
-            Self::Dripgate(limiter, policy) => {
-                limiter.bucket(policy, key).try_consume(1).await.expect("Redis answers").allowed()
-            }
-            Self::ScriptPerCall(baseline) => baseline.try_consume(key).await,
+            Self::Dripgate(dripgate) => dripgate.decide(key).await,
+            Self::ScriptPerCall(connection, baseline) => baseline.decide(connection, key).await,
             Self::CompareAndSwap(baseline) => baseline.try_consume(key).await,
         }
     }
@@ -61,12 +61,7 @@ impl Contender {
     /// A baseline's threads share its connection, as they do in the Java originals.
     pub(super) fn try_consume_blocking(&mut self, key: &str, runtime: &Handle) -> bool {
         match self {
-            Self::Dripgate(limiter, policy) => limiter
-                .bucket(policy, key)
-                .blocking()
-                .try_consume(1)
-                .expect("Redis answers")
-                .allowed(),
+            Self::Dripgate(dripgate) => dripgate.decide_blocking(key),
             baseline => runtime.block_on(baseline.try_consume(key)),
         }
     }

@@ -5,16 +5,30 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 use super::contender::{Contender, Design};
+use super::work::Work;
 use crate::traffic::Shape;
 use crate::worker::{self, Job, Worker};
 
-/// Tokio's default runtime, which all contenders share.
-pub(crate) static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| Runtime::new().expect("the runtime starts"));
+/// Which of Tokio's runtimes the callers are on.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Flavor {
+    MultiThread,
+    CurrentThread,
+}
+
+impl Flavor {
+    pub(crate) fn runtime(self) -> &'static Runtime {
+        static RUNTIMES: LazyLock<[Runtime; 2]> = LazyLock::new(|| {
+            [Builder::new_multi_thread(), Builder::new_current_thread()]
+                .map(|mut builder| builder.enable_all().build().expect("the runtime starts"))
+        });
+        &RUNTIMES[self as usize]
+    }
+}
 
 const WARM_UP_TASKS: usize = 100;
 
@@ -33,14 +47,15 @@ pub(crate) struct Workload {
     pub(super) is_cluster: bool,
     pub(super) callers: Callers,
     pub(super) keys: usize,
-    pub(super) limits: usize,
+    pub(super) work: Work,
+    pub(super) flavor: Flavor,
     pub(super) shape: Shape,
 }
 
 impl Workload {
     pub(super) fn start(self) -> Driver {
         match self.callers {
-            Callers::Tasks(count) => Driver::Tasks(self.prepare(count)),
+            Callers::Tasks(count) => Driver::Tasks(self.flavor.runtime(), self.prepare(count)),
             Callers::Threads(count) => Driver::Threads(self.prepare(count)),
             Callers::Processes { count, tasks } => {
                 let job = Job::CallRedis(Self { callers: Callers::Tasks(tasks), ..self });
@@ -61,21 +76,38 @@ impl Workload {
     }
 
     fn prepare(&self, count: usize) -> Vec<Caller> {
-        Caller::team(RUNTIME.block_on(Contender::connect(self)), count, self.shape, self.keys)
+        let runtime = self.flavor.runtime();
+        Caller::team(
+            runtime,
+            runtime.block_on(Contender::connect(self)),
+            count,
+            self.shape,
+            self.keys,
+        )
     }
 }
 
 /// Callers that are connected and warm, waiting for their next round.
 pub(crate) enum Driver {
-    Tasks(Vec<Caller>),
+    Tasks(&'static Runtime, Vec<Caller>),
     Threads(Vec<Caller>),
     Processes(Vec<Worker>),
 }
 
 impl Driver {
+    pub(crate) fn tasks(
+        runtime: &'static Runtime,
+        contender: Contender,
+        count: usize,
+        shape: Shape,
+        keys: usize,
+    ) -> Self {
+        Self::Tasks(runtime, Caller::team(runtime, contender, count, shape, keys))
+    }
+
     pub(crate) fn run(&mut self, duration: Duration) -> Sample {
         match self {
-            Self::Tasks(callers) => run_tasks(callers, duration),
+            Self::Tasks(runtime, callers) => run_tasks(runtime, callers, duration),
             Self::Threads(callers) => run_threads(callers, duration),
             Self::Processes(workers) => {
                 workers.iter_mut().for_each(|worker| worker.send(&duration));
@@ -85,7 +117,7 @@ impl Driver {
     }
 }
 
-fn run_tasks(callers: &mut Vec<Caller>, duration: Duration) -> Sample {
+fn run_tasks(runtime: &Runtime, callers: &mut Vec<Caller>, duration: Duration) -> Sample {
     let start = Instant::now();
     let call = |mut caller: Caller| async move {
         let mut tally = Tally::until(start + duration);
@@ -93,7 +125,7 @@ fn run_tasks(callers: &mut Vec<Caller>, duration: Duration) -> Sample {
         (caller, tally.sample)
     };
     let tasks = async { callers.drain(..).map(call).collect::<JoinSet<_>>().join_all().await };
-    let (returned, samples): (Vec<_>, Vec<_>) = RUNTIME.block_on(tasks).into_iter().unzip();
+    let (returned, samples): (Vec<_>, Vec<_>) = runtime.block_on(tasks).into_iter().unzip();
     *callers = returned;
     Sample::over(start.elapsed(), samples)
 }
@@ -104,7 +136,9 @@ fn run_threads(callers: &mut [Caller], duration: Duration) -> Sample {
         all_started.wait();
         let start = Instant::now();
         let mut tally = Tally::until(start + duration);
-        while tally.record(contender.try_consume_blocking(keys.next(), RUNTIME.handle())) {}
+        while tally.record(
+            contender.try_consume_blocking(keys.next(), Flavor::MultiThread.runtime().handle()),
+        ) {}
         (start, tally.sample)
     };
     let (starts, samples): (Vec<_>, Vec<_>) = thread::scope(|scope| {
@@ -121,7 +155,13 @@ pub(crate) struct Caller {
 
 impl Caller {
     /// Calls every key, so that all are stored, and spreads `count` callers over the traffic.
-    pub(crate) fn team(contender: Contender, count: usize, shape: Shape, keys: usize) -> Vec<Self> {
+    fn team(
+        runtime: &Runtime,
+        contender: Contender,
+        count: usize,
+        shape: Shape,
+        keys: usize,
+    ) -> Vec<Self> {
         let (order, keys): (Arc<[_]>, Arc<[_]>) =
             (shape.order(keys).into(), shape.keys(keys).into());
         let warm_up = |first| {
@@ -134,7 +174,7 @@ impl Caller {
                 }
             }
         };
-        RUNTIME.block_on(async {
+        runtime.block_on(async {
             JoinSet::from_iter((0..WARM_UP_TASKS).map(warm_up)).join_all().await
         });
 

@@ -1,7 +1,9 @@
-//! The two usual ways to keep token buckets in Redis, each as lean as its design allows: packed
+//! The two usual ways to keep limits in Redis, each as lean as its design allows: packed
 //! values, no write on a refusal, no timers, TCP_NODELAY, and one shared, pipelining connection.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use redis::aio::{ConnectionLike, MultiplexedConnection};
@@ -10,6 +12,7 @@ use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, IntoConnectionInfo, RedisResult};
 
+use super::work::{ACTUAL, ESTIMATE, LOG_SIZE, PLENTY, WINDOW, Work, log_period};
 use crate::traffic::Allowance;
 
 /// How long a bucket outlives the moment at which it is full again.
@@ -52,32 +55,99 @@ fn tokens_per_microsecond(allowance: &Allowance) -> f64 {
     allowance.refill as f64 / allowance.period.as_micros() as f64
 }
 
-/// One script call per decision, with one key per limit: the design of Another Spring Rate Limiter.
+/// One script call for each bucket, with one key for each limit: the design of Another Spring Rate
+/// Limiter.
 #[derive(Clone)]
 pub(crate) struct ScriptPerCall {
-    connection: Connection,
-    script: Arc<str>,
-    /// Each limit's capacity and rate, as the script reads them.
+    work: Work,
+    /// The digests of the work's script and of the one that settles.
+    scripts: [Arc<str>; 2],
+    /// Each token bucket's capacity and rate, as the scripts read them.
     limits: Vec<[String; 2]>,
+    log_period_millis: u64,
 }
 
 impl ScriptPerCall {
-    pub(super) async fn new(mut connection: Connection, allowances: &[Allowance]) -> Self {
-        let script = connection.load_script(include_str!("script_per_call.lua")).await;
+    pub(super) async fn new(
+        connection: &mut Connection,
+        work: Work,
+        allowances: &[Allowance],
+        keys: usize,
+    ) -> Self {
+        let source = match work {
+            Work::FixedWindow => include_str!("fixed_window.lua").into(),
+            Work::SlidingCounter => include_str!("sliding_counter.lua").into(),
+            Work::SlidingLog => include_str!("sliding_log.lua").into(),
+            Work::Quota => include_str!("quota.lua").into(),
+            Work::Settle => {
+                format!("local cost = {ESTIMATE}\n{}", include_str!("token_bucket.lua"))
+            }
+            _ => format!("local cost = 1\n{}", include_str!("token_bucket.lua")),
+        };
+        let scripts = [
+            connection.load_script(&source).await,
+            connection.load_script(include_str!("settle.lua")).await,
+        ];
         let encode =
             |it: &Allowance| [it.capacity.to_string(), format!("{:e}", tokens_per_microsecond(it))];
-        Self { connection, script, limits: allowances.iter().map(encode).collect() }
+        let (limits, log_period_millis) =
+            (allowances.iter().map(encode).collect(), log_period(keys).as_millis() as u64);
+        Self { work, scripts, limits, log_period_millis }
     }
 
-    pub(super) async fn try_consume(&mut self, key: &str) -> bool {
+    /// A call of a script, up to its arguments.
+    fn command(&self, script: usize, key: &str, names: Range<usize>) -> Cmd {
         let mut command = Cmd::with_capacity(12, 256);
-        command.arg("EVALSHA").arg(&*self.script).arg(self.limits.len());
-        for limit in 0..self.limits.len() {
-            command.arg(format!("script:{{{key}}}:{limit}"));
+        command.arg("EVALSHA").arg(&*self.scripts[script]).arg(names.len());
+        for name in names {
+            command.arg(format!("script:{{{key}}}:{name}"));
         }
-        command.arg(self.limits.as_flattened());
-        let (allowed, _remaining, _wait): (bool, u64, u64) = self.connection.query(&command).await;
+        command
+    }
+
+    async fn take_tokens(&self, connection: &mut Connection, key: &str, first_name: usize) -> bool {
+        let mut command = self.command(0, key, first_name..first_name + self.limits.len());
+        let (allowed, _remaining, _wait): (bool, u64, u64) =
+            connection.query(command.arg(self.limits.as_flattened())).await;
         allowed
+    }
+
+    pub(super) async fn decide(&self, connection: &mut Connection, key: &str) -> bool {
+        static MEMBERS: AtomicU64 = AtomicU64::new(0);
+        let window_millis = WINDOW.as_millis() as u64;
+        let mut command = match self.work {
+            Work::Limits(_) => return self.take_tokens(connection, key, 0).await,
+            // The two calls go at once, and nothing is refunded.
+            Work::TwoRules | Work::SharedRule => {
+                let (other, key_2) =
+                    (&mut connection.clone(), if self.work == Work::TwoRules { key } else { "*" });
+                let (first, second) = tokio::join!(
+                    self.take_tokens(connection, key, 0),
+                    self.take_tokens(other, key_2, 1)
+                );
+                return first && second;
+            }
+            Work::Settle => {
+                let allowed = self.take_tokens(connection, key, 0).await;
+                let mut settle = self.command(1, key, 0..1);
+                return connection
+                    .query(settle.arg(&self.limits[0][0]).arg(ESTIMATE - ACTUAL))
+                    .await
+                    && allowed;
+            }
+            Work::Quota => self.command(0, key, 0..2),
+            _ => self.command(0, key, 0..1),
+        };
+        match self.work {
+            Work::FixedWindow => command.arg(window_millis),
+            Work::SlidingCounter => command.arg((PLENTY, window_millis * 1000, 2 * window_millis)),
+            Work::SlidingLog => {
+                command.arg((LOG_SIZE, self.log_period_millis, MEMBERS.fetch_add(1, Relaxed)))
+            }
+            _ => command.arg(&self.limits[0]).arg(PLENTY),
+        };
+        let (passed_or_count, _): (u64, i64) = connection.query(&command).await;
+        (1..=PLENTY).contains(&passed_or_count)
     }
 }
 

@@ -1,6 +1,7 @@
--- Takes a token from every limit, or from none. Each limit has a key of its own, and two
+-- Takes `cost` tokens from every limit, or from none. Each limit has a key of its own, and two
 -- arguments: its capacity and its tokens per microsecond. Returns whether the call passed, the
 -- tokens that remain, and the microseconds to wait.
+-- luacheck: read globals cost
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 
@@ -15,14 +16,14 @@ for i = 1, #KEYS do
   end
   balances[i] = balance
   if balance < remaining then remaining = balance end
-  if balance < 1 then wait = math.max(wait, (1 - balance) / rate) end
+  if balance < cost then wait = math.max(wait, (cost - balance) / rate) end
 end
-if remaining < 1 then return {0, 0, wait} end
+if remaining < cost then return {0, 0, wait} end
 
 for i = 1, #KEYS do
-  local balance = balances[i] - 1
+  local balance = balances[i] - cost
   local until_full = (ARGV[2 * i - 1] - balance) / ARGV[2 * i]
   local ttl = string.format('%d', until_full / 1000 + 10000)
   redis.call('SET', KEYS[i], struct.pack('<dd', balance, now), 'PX', ttl)
 end
-return {1, remaining - 1, 0}
+return {1, remaining - cost, 0}
