@@ -10,7 +10,7 @@ use super::job::{Job, JobResult, Obstacle};
 use super::plan::{self, ScriptCall};
 use super::script::Script;
 use super::settings::Address;
-use super::{general, short};
+use super::{general, short, uniform};
 use crate::error::{Error, Result};
 
 /// What a batch's replies say about the node.
@@ -65,11 +65,10 @@ async fn exchange(
         if call.is_asking() {
             pipeline.cmd("ASKING");
         }
-        let is_general = call.script == Script::GENERAL;
-        pipeline.add_command(if is_general {
-            general::command(call)
-        } else {
-            short::command(call)
+        pipeline.add_command(match call.script {
+            Script::GENERAL => general::command(call),
+            script if script.is_uniform() => uniform::command(call),
+            _ => short::command(call),
         });
     }
 

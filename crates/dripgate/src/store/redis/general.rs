@@ -16,12 +16,9 @@ use crate::store::Snapshot;
 use crate::time::{HORIZON, Micros, since_epoch};
 
 pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
-    const HEADER_SIZE: u64 = 12;
     let (mut command, clock) = (call.command(), call.members[0].job.clock);
     let (mut plan, mut policies) = (Vec::new(), SmallVec::<[&Policy; 2]>::new());
-    put(&mut plan, clock.map_or(0, |now| now + 1), 7);
-    put(&mut plan, 0, 2);
-    put(&mut plan, HEADER_SIZE + 1, 3);
+    call.put_clock(&mut plan);
     for task in call.buckets.iter().map(|bucket| bucket.task) {
         command.arg(&task.key);
         let index = policies.iter().position(|known| known.is(&task.policy)).unwrap_or_else(|| {

@@ -24,6 +24,9 @@ use crate::error::Result;
 
 const MAX_QUEUE: usize = 65_536;
 const MAX_BATCH: usize = 1024;
+/// So many calls go to an idle server in two halves, so that it and the callers each work on one. A
+/// Cluster's nodes overlap without that.
+const SMALLEST_SPLIT: usize = 32;
 /// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
 const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
 /// A node that has taken no write is tried this often, so that no call has to find out how it is.
@@ -79,12 +82,18 @@ struct Traffic {
 }
 
 impl Traffic {
-    fn next_batch(&mut self) -> Option<Vec<Job>> {
+    fn is_due(&self) -> bool {
         let count = self.gathered.len();
-        if count == 0 || 2 * count < self.in_flight || self.in_flight >= MAX_IN_FLIGHT {
-            return None;
-        }
-        let mut batch = std::mem::replace(&mut self.gathered, Vec::with_capacity(count));
+        count > 0 && 2 * count >= self.in_flight && self.in_flight < MAX_IN_FLIGHT
+    }
+
+    fn next_batch(&mut self) -> Option<Vec<Job>> {
+        let count = self.is_due().then_some(self.gathered.len())?;
+        let is_split =
+            self.in_flight == 0 && count >= SMALLEST_SPLIT && self.gathered[0].slot.is_none();
+        let mut rest = Vec::with_capacity(count);
+        rest.extend(self.gathered.drain(if is_split { count / 2 } else { count }..));
+        let mut batch = std::mem::replace(&mut self.gathered, rest);
         batch.retain(|job| !job.done.is_closed());
         self.in_flight += batch.len();
         (!batch.is_empty()).then_some(batch)
@@ -145,6 +154,8 @@ impl Driver {
                         traffic.gathered.extend(more.take(room - count));
                     }
                 }
+                // By then the first half has been written.
+                () = yield_now(), if is_open && traffic.is_due() => {}
                 _ = heartbeat.tick(), if is_open && batches.is_empty() => {
                     if !std::mem::take(&mut has_written) || self.peer.breaker.check_writes().is_err() {
                         ending = self.probe(&mut connection).await;

@@ -17,6 +17,7 @@ mod settings;
 mod short;
 mod supervisor;
 mod topology;
+mod uniform;
 mod url;
 mod watcher;
 

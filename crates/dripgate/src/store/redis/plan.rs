@@ -5,7 +5,9 @@ use smallvec::SmallVec;
 
 use super::job::{Job, Task};
 use super::script::Script;
+use super::uniform;
 use crate::engine::Operation;
+use crate::engine::codec::put;
 
 /// Keeps one script call to a few milliseconds, and within what Lua can unpack.
 const MAX_KEYS: usize = 512;
@@ -77,6 +79,9 @@ pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall<'_>> {
         }
         call.add(job, number, buckets);
     }
+    for call in calls.iter_mut().filter(|call| uniform::serves(call)) {
+        call.script = call.script.uniform();
+    }
     calls
 }
 
@@ -105,6 +110,11 @@ impl<'a> ScriptCall<'a> {
 
     pub(super) fn is_asking(&self) -> bool {
         self.members[0].job.hints.asking
+    }
+
+    /// Every plan starts with this.
+    pub(super) fn put_clock(&self, plan: &mut Vec<u8>) {
+        put(plan, self.members[0].job.clock.unwrap_or(u64::MAX), 7);
     }
 
     /// The command up to its keys.

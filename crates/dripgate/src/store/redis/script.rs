@@ -17,28 +17,35 @@ const COUNTERS: u8 = 4;
 const LOGS: u8 = 8;
 const REFUNDS: u8 = 16;
 const ANY: u8 = TOKENS | WINDOWS | COUNTERS | LOGS | REFUNDS;
-const GENERAL: u8 = 32;
+/// With one algorithm, and perhaps refunds.
+const UNIFORM: u8 = 32;
+const GENERAL: u8 = 63;
 
-/// Each file in order, and the parts that need it.
-const FILES: [(u8, &str); 18] = [
-    (GENERAL | ANY, include_str!("lua/common/0-prelude.lua")),
-    (GENERAL | TOKENS | COUNTERS, include_str!("lua/common/1-mul_div.lua")),
-    (GENERAL | TOKENS, include_str!("lua/common/2-token_bucket.lua")),
-    (GENERAL | WINDOWS, include_str!("lua/common/3-fixed_window.lua")),
-    (GENERAL | COUNTERS, include_str!("lua/common/4-sliding_counter.lua")),
-    (GENERAL | REFUNDS, include_str!("lua/common/5-refund.lua")),
-    (GENERAL | LOGS, include_str!("lua/common/6-ring.lua")),
+/// The files that scripts share, each with the parts that need it.
+const COMMON: [(u8, &str); 7] = [
+    (ANY, include_str!("lua/common/0-prelude.lua")),
+    (TOKENS | COUNTERS, include_str!("lua/common/1-mul_div.lua")),
+    (TOKENS, include_str!("lua/common/2-token_bucket.lua")),
+    (WINDOWS, include_str!("lua/common/3-fixed_window.lua")),
+    (COUNTERS, include_str!("lua/common/4-sliding_counter.lua")),
+    (REFUNDS, include_str!("lua/common/5-refund.lua")),
+    (LOGS, include_str!("lua/common/6-ring.lua")),
+];
+const UNIFORM_FILES: &[(u8, &str)] = &[(ANY, include_str!("lua/uniform/0-run.lua"))];
+const SHORT_FILES: &[(u8, &str)] = &[
     (ANY, include_str!("lua/short/0-read.lua")),
     (LOGS, include_str!("lua/short/1-log.lua")),
     (ANY, include_str!("lua/short/2-save.lua")),
     (ANY, include_str!("lua/short/3-run.lua")),
-    (GENERAL, include_str!("lua/general/0-log.lua")),
-    (GENERAL, include_str!("lua/general/1-usage.lua")),
-    (GENERAL, include_str!("lua/general/2-changed_limits.lua")),
-    (GENERAL, include_str!("lua/general/3-codec.lua")),
-    (GENERAL, include_str!("lua/general/4-save.lua")),
-    (GENERAL, include_str!("lua/general/5-apply.lua")),
-    (GENERAL, include_str!("lua/general/6-run.lua")),
+];
+const GENERAL_FILES: &[(u8, &str)] = &[
+    (ANY, include_str!("lua/general/0-log.lua")),
+    (ANY, include_str!("lua/general/1-usage.lua")),
+    (ANY, include_str!("lua/general/2-changed_limits.lua")),
+    (ANY, include_str!("lua/general/3-codec.lua")),
+    (ANY, include_str!("lua/general/4-save.lua")),
+    (ANY, include_str!("lua/general/5-apply.lua")),
+    (ANY, include_str!("lua/general/6-run.lua")),
 ];
 
 pub(super) struct Source {
@@ -65,6 +72,19 @@ impl Script {
         Self(self.0 | other.0)
     }
 
+    /// The same script, for a call that [the uniform one serves](super::uniform::serves).
+    pub(super) fn uniform(self) -> Self {
+        Self(self.0 | UNIFORM)
+    }
+
+    pub(super) fn is_uniform(self) -> bool {
+        self != Self::GENERAL && self.0 & UNIFORM > 0
+    }
+
+    pub(super) fn has_refunds(self) -> bool {
+        self.0 & REFUNDS > 0
+    }
+
     pub(super) fn has_logs(self) -> bool {
         self.0 & LOGS > 0
     }
@@ -77,7 +97,12 @@ impl Script {
     pub(super) fn source(self) -> &'static Source {
         static SOURCES: [OnceLock<Source>; GENERAL as usize + 1] = [const { OnceLock::new() }; _];
         SOURCES[usize::from(self.0)].get_or_init(|| {
-            let files = FILES.iter().filter(|(parts, _)| parts & self.0 > 0);
+            let own = match self {
+                Self::GENERAL => GENERAL_FILES,
+                _ if self.is_uniform() => UNIFORM_FILES,
+                _ => SHORT_FILES,
+            };
+            let files = COMMON.iter().chain(own).filter(|(parts, _)| parts & self.0 > 0);
             let text: String = files.map(|(_, text)| *text).collect();
             Source { hash: redis::Script::new(&text).get_hash().into(), text }
         })
@@ -86,6 +111,8 @@ impl Script {
     /// Every script that a call can need. A refund on a log needs the general one.
     #[cfg(all(test, feature = "calendar"))]
     pub(super) fn all() -> impl Iterator<Item = Self> {
-        (1..=GENERAL).filter(|&parts| parts != REFUNDS && parts != REFUNDS | LOGS).map(Self)
+        let short = (1..=ANY).filter(|&parts| parts != REFUNDS && parts != REFUNDS | LOGS);
+        let uniform = [TOKENS, WINDOWS, COUNTERS].into_iter().flat_map(|it| [it, it | REFUNDS]);
+        short.chain(uniform.map(|parts| parts | UNIFORM)).chain([GENERAL]).map(Self)
     }
 }

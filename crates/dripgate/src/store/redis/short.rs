@@ -19,6 +19,9 @@ use crate::time::{HORIZON, Micros, since_epoch};
 /// The script reads this much of a value that holds a log, which must cover its entries.
 const LOG_HEAD: usize = 512;
 
+/// The size of a first limit that has no options.
+const BARE_LIMIT_SIZE: usize = 55;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Verb {
     Take = 1,
@@ -42,7 +45,7 @@ const UNREAD: u8 = 1;
 const FOREIGN: u8 = 2;
 const ABRIDGED: u8 = 3;
 
-fn packed(policy: &Policy) -> &ShortForm {
+pub(super) fn packed(policy: &Policy) -> &ShortForm {
     policy.prepared().short_form.get_or_init(|| pack(policy))
 }
 
@@ -74,7 +77,8 @@ fn pack(policy: &Policy) -> ShortForm {
         out.clear();
     }
     let script = specs.iter().fold(Script::default(), |all, it| all.and(Script::of(it.shape.kind)));
-    ShortForm { parts: script.0, limits: out.into(), windows: windows.into(), size }
+    let is_bare = specs.len() == 1 && logs == 0 && out.len() == BARE_LIMIT_SIZE;
+    ShortForm { is_bare, parts: script.0, limits: out.into(), windows: windows.into(), size }
 }
 
 /// The verb, its cost, and when a refunded charge was made.
@@ -131,7 +135,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let (mut command, (order, plain_keys)) = (call.command(), key_order(call));
     let mut plan = Vec::with_capacity(160 + 16 * call.runs.len());
     let clock = call.members[0].job.clock;
-    put(&mut plan, clock.map_or(0, |now| now + 1), 7);
+    call.put_clock(&mut plan);
     put(&mut plan, plain_keys as u64, 2);
     let visits_start = plan.len();
     put(&mut plan, 0, 3);

@@ -11,7 +11,7 @@ end
 local function advance(spec, usage, at)
   local kind, period, used, extra = spec.kind, spec.period, usage.used, usage.extra
   if spec.refills then
-    usage.used, usage.extra = advance_tokens(kind, spec.tokens, period, used, extra, at - usage.at)
+    usage.used, usage.extra = advance_tokens(kind == INTERVAL, spec.tokens, period, used, extra, at - usage.at)
   elseif kind == LOG then
     log_advance(spec, usage, at)
   elseif kind == COUNTER then
@@ -37,7 +37,7 @@ local function ready_at(spec, usage, amount)
   if kind == LOG then return log_ready_at(spec, usage, most_used) end
   if kind == COUNTER then return counter_ready_at(spec.period, usage.used, usage.extra, usage.at, most_used) end
   if not spec.refills then return usage.extra end
-  return usage.at + time_to_drain(kind, spec.tokens, spec.period, usage.used - most_used, usage.extra)
+  return usage.at + time_to_drain(kind == INTERVAL, spec.tokens, spec.period, usage.used - most_used, usage.extra)
 end
 
 local function charge(spec, usage, amount)

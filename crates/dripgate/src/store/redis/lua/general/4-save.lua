@@ -45,7 +45,7 @@ local function encode_and_save(bucket, shapes, usages, life)
   -- The next writer works this out again from the entries, of which a late waiter's is in the past.
   local written_at = bucket.at
   for i = 1, #bucket.policy do written_at = min(written_at, usages[i].at) end
-  local ttl = ttl_until(kept_until(life, written_at))
+  local ttl = new_ttl(life, nil, nil, written_at)
   local in_place = can_save_in_place(bucket, shapes, usages)
   local parts, logs = { pack(HEADER, MAGIC_AND_VERSION, #shapes, bucket.banned_until) }, {}
   for i, usage in ipairs(usages) do

@@ -79,7 +79,7 @@ while cursor < #plan do
       local amount, room = counts_calls == 1 and (verb < SURCHARGE or verb == CANCEL) and 1 or 0
       if counts_calls == 0 then amount = cost end
       if kind <= LEAKY then
-        used, extra = advance_tokens(kind, tokens, period, used, extra, now - since)
+        used, extra = advance_tokens(kind == INTERVAL, tokens, period, used, extra, now - since)
         room = kind ~= LEAKY and capacity - used or used == 0 and amount or -1
       elseif kind <= CALENDAR then
         if now >= extra then used, extra = next_window(period, used, since, now, start, finish) end
@@ -109,7 +109,7 @@ while cursor < #plan do
         if kind == COUNTER then
           if used + extra > 0 then full_at = counter_ready_at(period, used, extra, now, 0) end
         elseif used > 0 then
-          full_at = kind <= LEAKY and now + time_to_drain(kind, tokens, period, used, extra)
+          full_at = kind <= LEAKY and now + time_to_drain(kind == INTERVAL, tokens, period, used, extra)
             or kind <= CALENDAR and extra
             or (used > log.used and now or log.newest) + period
           if full_at > HORIZON then full_at = HORIZON end
