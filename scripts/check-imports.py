@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Fails if a crate's top-level modules import each other in a circle.
+"""Fails if the modules directly under a crate's root, or under a module, form a circle of imports.
 
-Usage: scripts/check-imports.py CRATE_DIRECTORY...
+Usage: scripts/check-imports.py DIRECTORY...    (a crate's src, or a module's directory in it)
 """
 
 import re
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = "(crate root)"
+ROOT = "(root)"
 # Comments and literals are matched so that nothing inside them is taken for a path.
 TOKEN = re.compile(
     r"""//[^\n]* | /\*.*?\*/ | \b[bc]?r(\#*)".*?"\1 | "(?:\\.|[^"\\])*" | '(?:\\.[^']*|[^'\\])'
@@ -49,8 +49,8 @@ def expand(tokens: list[str], at: int) -> tuple[list[tuple[list[str], str]], int
     return [([name], name)], at + 1
 
 
-def names_from_root(source: str, module: list[str]) -> Iterator[str]:
-    """The first name of each path that the file of `module` takes from the crate's root.
+def names_from_root(source: str, module: list[str], depth: int = 0) -> Iterator[str]:
+    """The first name of each path that the file of `module` takes from its ancestor at `depth`.
 
     >>> def names(source: str) -> str:
     ...     return " ".join(names_from_root(source, ["top"]))
@@ -61,6 +61,8 @@ def names_from_root(source: str, module: list[str]) -> Iterator[str]:
     >>> names('''/// [`crate::a`]
     ...     pub(crate) fn f<'a>() { g('"', "crate::b", r#"" crate::c"#); $crate::d!() }''')
     'd'
+    >>> list(names_from_root("use super::{a::X, Y}; use crate::{top::b, c};", ["top", "own"], 1))
+    ['a', 'Y', 'b']
     """
     tokens, at = tokenize(source), 0
     blocks: list[str | None] = []
@@ -77,7 +79,8 @@ def names_from_root(source: str, module: list[str]) -> Iterator[str]:
                         absolute.pop()
                     elif name != "self":
                         absolute.append(name)
-                yield from (name for name in absolute[:1] if name != module[0])
+                if absolute[:depth] == module[:depth]:
+                    yield from (name for name in absolute[depth:][:1] if name != module[depth])
             continue
         if token == "{":
             blocks.append(tokens[at - 1] if tokens[at - 2] == "mod" else None)
@@ -98,7 +101,8 @@ def reexports(root_source: str) -> dict[str, str]:
 
 
 def read_graph(source: Path) -> Graph:
-    root = source / ("lib.rs" if (source / "lib.rs").exists() else "main.rs")
+    root = next(it for name in ("lib", "main", "mod") if (it := source / f"{name}.rs").exists())
+    above = list(source.parts[len(source.parts) - source.parts[::-1].index("src") :])
     owners = reexports(root.read_text(encoding="utf-8"))
     files = {
         file: [part for part in file.relative_to(source).with_suffix("").parts if part != "mod"]
@@ -107,7 +111,7 @@ def read_graph(source: Path) -> Graph:
     }
     graph: Graph = {module[0]: {} for module in files.values()}
     for file, module in files.items():
-        for name in names_from_root(file.read_text(encoding="utf-8"), module):
+        for name in names_from_root(file.read_text(encoding="utf-8"), above + module, len(above)):
             # A glob, or an item of the root's own, may lead to any module.
             owner = name if name in graph else ROOT if name == "*" else owners.get(name, ROOT)
             if owner != module[0]:
@@ -138,16 +142,16 @@ def circles(graph: Graph) -> list[list[str]]:
     return [list(circle) for circle in sorted(set(found), key=lambda it: (len(it), it))]
 
 
-def main(crates: list[str]) -> int:
-    if not crates:
+def main(directories: list[str]) -> int:
+    if not directories:
         sys.exit(__doc__)
     status = 0
-    for crate in crates:
-        graph = read_graph(Path(crate, "src"))
+    for directory in directories:
+        graph = read_graph(Path(directory))
         for circle in circles(graph):
             status = 1
             closed = [*circle, circle[0]]
-            print(f"error: {crate} has a circle of imports: {' -> '.join(closed)}")
+            print(f"error: {directory} has a circle of imports: {' -> '.join(closed)}")
             for module, imported in zip(circle, closed[1:]):
                 print(f"  {module} imports {imported} in {graph[module][imported]}")
     return status

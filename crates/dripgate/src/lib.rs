@@ -33,9 +33,6 @@
 #[cfg(feature = "actix")]
 pub mod actix;
 mod algorithm;
-mod blocking;
-mod bucket;
-mod buckets;
 #[cfg(feature = "calendar")]
 mod calendar;
 mod clock;
@@ -51,19 +48,14 @@ mod limiter;
 pub mod outbound;
 mod policy;
 mod rate;
-mod reservation;
 #[cfg(feature = "rules")]
 pub mod rules;
 mod runtime;
 pub mod store;
-mod ticket;
 mod time;
 #[cfg(feature = "tower")]
 pub mod tower;
 
-pub use blocking::Blocking;
-pub use bucket::Bucket;
-pub use buckets::Buckets;
 #[cfg(feature = "calendar")]
 pub use calendar::Calendar;
 pub use clock::ManualClock;
@@ -72,11 +64,9 @@ pub use engine::Refusal;
 pub use error::{Error, Result};
 pub use key::Key;
 pub use limit::{Algorithm, Limit, LimitSettings};
-pub use limiter::{Health, RateLimiter};
+pub use limiter::{Blocking, Bucket, Buckets, Health, RateLimiter, Reservation, TicketedBucket};
 pub use policy::{OnOutage, Policy, PolicyBuilder};
 pub use rate::{Rate, parse_period};
-pub use reservation::Reservation;
-pub use ticket::TicketedBucket;
 pub use time::{DAY, HOUR, MINUTE, SECOND};
 
 /// The guides' examples, compiled and run with the other documentation tests.

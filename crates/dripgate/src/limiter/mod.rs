@@ -1,9 +1,14 @@
 mod apart;
+mod blocking;
+mod bucket;
+mod buckets;
 mod health;
 mod last_known;
 mod outage;
 mod remote;
 mod repay;
+mod reservation;
+mod ticket;
 mod waiting;
 
 use std::any::Any;
@@ -13,13 +18,16 @@ use std::task::{Context, Poll, Waker};
 
 use smallvec::SmallVec;
 
+pub use self::blocking::Blocking;
+pub use self::bucket::Bucket;
+pub use self::buckets::Buckets;
 pub use self::health::Health;
 use self::last_known::FloodRule;
 use self::remote::{Remote, Settings};
+pub use self::reservation::Reservation;
+pub use self::ticket::TicketedBucket;
 use self::waiting::Waiting;
 pub(crate) use self::waiting::{Patience, Place};
-use crate::bucket::Bucket;
-use crate::buckets::Buckets;
 use crate::clock::{Clock, ManualClock};
 use crate::decision::Decision;
 use crate::engine::{self, BucketState, Demand, Operation, Outcome, Outcomes, Source, Step};

@@ -1,16 +1,16 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use crate::blocking::Blocking;
-use crate::buckets::Buckets;
+use super::blocking::Blocking;
+use super::buckets::Buckets;
+use super::reservation::{Receipt, Reservation};
+use super::{Patience, RateLimiter};
 use crate::decision::{Decision, LimitStatus};
 use crate::engine::{self, Operation, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::limit::check_period;
-use crate::limiter::{Patience, RateLimiter};
 use crate::policy::Policy;
-use crate::reservation::{Receipt, Reservation};
 use crate::time::micros;
 
 /// A cheap handle on one policy and one key. The store holds the state.

@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
+use super::reservation::{Receipt, Reservation};
+use super::{HOUSEKEEPING, RateLimiter};
 use crate::engine::codec::{Reader, put};
 use crate::engine::{Operation, Outcome, Source, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::limit::check_period;
-use crate::limiter::{HOUSEKEEPING, RateLimiter};
 use crate::policy::Policy;
-use crate::reservation::{Receipt, Reservation};
 use crate::time::micros;
 
 const RANDOM_BYTES: usize = 16;

@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use crate::bucket::Bucket;
-use crate::buckets::Buckets;
+use super::bucket::Bucket;
+use super::buckets::Buckets;
+use super::reservation::Reservation;
 use crate::decision::{Decision, LimitStatus};
 use crate::engine::{Operation, Outcome};
 use crate::error::Result;
-use crate::reservation::Reservation;
 use crate::runtime;
 
 /// The verbs of a [`Bucket`], [`Buckets`] or a [`Reservation`], blocking the thread.

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 
-use super::Store;
+use crate::store::Store;
 use crate::time::since_epoch;
 use crate::{
     Algorithm, Bucket, DAY, Decision, HOUR, Key, Limit, MINUTE, ManualClock, Policy, RateLimiter,

@@ -2,14 +2,14 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use crate::blocking::Blocking;
+use super::RateLimiter;
+use super::blocking::Blocking;
+use super::reservation::{Receipt, Reservation};
 use crate::decision::Decision;
 use crate::engine::{Operation, Outcomes, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::limiter::RateLimiter;
 use crate::policy::Policy;
-use crate::reservation::{Receipt, Reservation};
 
 const MAX_BUCKETS: usize = 256;
 

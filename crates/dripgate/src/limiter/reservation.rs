@@ -1,11 +1,11 @@
 use smallvec::SmallVec;
 
-use crate::blocking::Blocking;
+use super::blocking::Blocking;
+use super::{Patience, Place, RateLimiter};
 use crate::decision::Decision;
 use crate::engine::{Operation, Outcome, Outcomes, Step};
 use crate::error::Result;
 use crate::key::Key;
-use crate::limiter::{Patience, Place, RateLimiter};
 use crate::policy::Policy;
 
 /// A charge that can be corrected once the true cost is known. Dropping it keeps the charge.
