@@ -22,8 +22,7 @@
 
 use std::future::{Ready, ready};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::{fmt, thread};
+use std::thread;
 
 use actix_web::body::EitherBody;
 use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready};
@@ -33,59 +32,21 @@ use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
+use crate::http::adapter::adapter;
 use crate::http::{Client, Gate, Headers, Identity, Request, Verdict};
-use crate::rules::Rules;
-use crate::{Policy, RateLimiter};
 
-type Identify = Arc<dyn Fn(&ServiceRequest) -> Option<Identity> + Send + Sync>;
-
-/// Limits the requests to an app or a scope.
-///
-/// Make it once, outside the closure of `HttpServer::new`, and clone it there. That closure runs
-/// for each worker, and each worker would otherwise count by itself.
-#[derive(Clone)]
-#[must_use]
-pub struct RateLimit {
-    gate: Gate,
-    identify: Option<Identify>,
-    is_behind_local_proxy: bool,
+adapter! {
+    /// Limits the requests to an app or a scope.
+    ///
+    /// Make it once, outside the closure of `HttpServer::new`, and clone it there. That closure runs
+    /// for each worker, and each worker would otherwise count by itself.
+    RateLimit reads ServiceRequest
 }
 
 impl RateLimit {
-    /// Applies `rules`, with their buckets in `limiter`.
-    pub fn new(limiter: RateLimiter, rules: Rules) -> Self {
-        Gate::new(limiter, rules).into()
-    }
-
-    /// Applies one policy to every request, keyed by the peer's address.
-    pub fn per_address(limiter: RateLimiter, policy: Policy) -> Self {
-        Self::new(limiter, Rules::per_address(policy))
-    }
-
-    /// Says who a request's caller is. `identify` must verify whatever it takes from the request.
-    ///
-    /// Without this, the identity is the [`Identity`] that outer middleware has put in the
-    /// request's extensions.
-    pub fn identify(
-        self,
-        identify: impl Fn(&ServiceRequest) -> Option<Identity> + Send + Sync + 'static,
-    ) -> Self {
-        Self { identify: Some(Arc::new(identify)), ..self }
-    }
-
-    /// Takes a connection that has no address, as on a Unix socket, to be a trusted proxy's.
-    pub fn behind_local_proxy(self) -> Self {
-        Self { is_behind_local_proxy: true, ..self }
-    }
-
-    /// The middleware's gate, which can swap the rules while it runs.
-    pub fn gate(&self) -> &Gate {
-        &self.gate
-    }
-
     fn plan(&self, request: &ServiceRequest) -> Verdict {
         // Not `realip_remote_addr`, which believes anybody's `Forwarded` header.
-        let client = Client::of_socket(request.peer_addr(), self.is_behind_local_proxy);
+        let client = self.client(request.peer_addr());
         let target = request.uri().path_and_query().map_or("", |target| target.as_str());
         let seen = Request::new(request.method().as_str(), target, client);
         let seen = request.uri().host().map_or(seen, |host| seen.with_host(host));
@@ -112,12 +73,6 @@ impl From<Gate> for RateLimit {
             );
         }
         Self { gate, identify: None, is_behind_local_proxy: false }
-    }
-}
-
-impl fmt::Debug for RateLimit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RateLimit").field("gate", &self.gate).finish_non_exhaustive()
     }
 }
 

@@ -8,7 +8,6 @@ use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 use parking_lot::RwLock;
 
-use crate::error::{Error, Result, quoted};
 use crate::time::{HORIZON, Micros};
 
 /// The length of a [calendar window](crate::Limit::calendar_window).
@@ -42,13 +41,10 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    pub(crate) fn new(unit: Calendar, zone: &str) -> Result<Self> {
-        let known = TimeZone::get(zone).ok().filter(|zone| !zone.is_unknown());
-        let zone = known.ok_or_else(|| {
-            let zone = quoted(zone);
-            Error::invalid(format!("unknown time zone {zone}; write one as \"Europe/Paris\""))
-        })?;
-        Ok(Self { unit, zone, last: Arc::default() })
+    /// `None` if the zone is unknown.
+    pub(crate) fn new(unit: Calendar, zone: &str) -> Option<Self> {
+        let zone = TimeZone::get(zone).ok().filter(|zone| !zone.is_unknown())?;
+        Some(Self { unit, zone, last: Arc::default() })
     }
 
     pub(crate) fn around(&self, instant: Micros) -> Range<Micros> {

@@ -35,12 +35,17 @@ pub mod actix;
 mod algorithm;
 #[cfg(feature = "calendar")]
 mod calendar;
+#[cfg(feature = "http")]
+mod charge;
 mod clock;
 mod decision;
 mod engine;
 mod error;
 #[cfg(feature = "http")]
 pub mod http;
+#[cfg(feature = "http")]
+#[doc(hidden)]
+pub mod internal;
 mod key;
 mod limit;
 mod limiter;

@@ -184,16 +184,17 @@ impl Limit {
         })
     }
 
-    pub(crate) fn check(&self) -> Result<(Name, Spec)> {
-        let name = check_name("limit", &self.name)?;
-        let spec =
-            self.to_spec().map_err(|why| Error::invalid(format!("limit {name:?}: {why}")))?;
-        Ok((name, spec))
+    pub(crate) fn check(&self) -> Result<(Name, Spec), Flaw> {
+        let name = check_name("limit", &self.name).map_err(|error| error.to_string())?;
+        let named =
+            |flaw: Flaw| Flaw { problem: format!("limit {name:?}: {}", flaw.problem), ..flaw };
+        Ok((name, self.to_spec().map_err(named)?))
     }
 
-    fn to_spec(&self) -> Result<Spec, String> {
-        let settings =
-            self.settings().ok_or("it needs a refill, such as refill_greedy(10, SECOND)")?;
+    fn to_spec(&self) -> Result<Spec, Flaw> {
+        let settings = self
+            .settings()
+            .ok_or_else(|| "it needs a refill, such as refill_greedy(10, SECOND)".to_owned())?;
         let LimitSettings { algorithm, rate, capacity, initial_tokens, queue, .. } = settings;
         for (setting, is_set, owner) in [
             ("capacity", capacity != rate.count, Algorithm::TokenBucket),
@@ -202,7 +203,9 @@ impl Limit {
             ("queue", self.queue.is_some(), Algorithm::LeakyBucket),
         ] {
             if is_set && algorithm != owner {
-                return Err(format!("{setting} is a setting of a {owner}, not of a {algorithm}"));
+                return Err(
+                    format!("{setting} is a setting of a {owner}, not of a {algorithm}").into()
+                );
             }
         }
         for (setting, value, range) in [
@@ -213,15 +216,17 @@ impl Limit {
         ] {
             if !range.contains(&value) {
                 let (least, most) = range.into_inner();
-                return Err(format!("{setting} is {value}, but must be from {least} to {most}"));
+                return Err(
+                    format!("{setting} is {value}, but must be from {least} to {most}").into()
+                );
             }
         }
         check_period("the period", rate.period)?;
         if algorithm == Algorithm::SlidingLog && capacity > MAX_LOG {
-            return Err(format!(
-                "a sliding-log of {capacity} is above the largest, {MAX_LOG}; \
-                 use a sliding-counter, which takes the same space at any size"
-            ));
+            return Err(Flaw {
+                problem: format!("a sliding-log of {capacity} is above the largest, {MAX_LOG}"),
+                advice: Some("use a sliding-counter, which takes the same space at any size"),
+            });
         }
         Ok(Spec {
             shape: Shape {
@@ -237,7 +242,12 @@ impl Limit {
             counts_calls: self.counts_calls,
             #[cfg(feature = "calendar")]
             calendar: (self.calendar.as_ref())
-                .map(|(unit, zone)| Windows::new(*unit, zone).map_err(|error| error.to_string()))
+                .map(|(unit, zone)| {
+                    Windows::new(*unit, zone).ok_or_else(|| Flaw {
+                        problem: format!("unknown time zone {}", quoted(zone)),
+                        advice: Some("write one as \"Europe/Paris\""),
+                    })
+                })
                 .transpose()?,
         })
     }
@@ -259,6 +269,25 @@ impl Limit {
     fn id(&self) -> u64 {
         let digest = Sha256::digest(format!("{}:{}", self.algorithm, self.name));
         digest[..6].iter().fold(0, |id, &byte| id << 8 | u64::from(byte))
+    }
+}
+
+/// What is wrong with a limit. A rules file shows the advice apart.
+pub(crate) struct Flaw {
+    pub(crate) problem: String,
+    pub(crate) advice: Option<&'static str>,
+}
+
+impl From<String> for Flaw {
+    fn from(problem: String) -> Self {
+        Self { problem, advice: None }
+    }
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.problem)?;
+        self.advice.map_or(Ok(()), |advice| write!(f, "; {advice}"))
     }
 }
 

@@ -243,7 +243,7 @@ impl PolicyBuilder {
         if self.limits.len() > MAX_LIMITS {
             return Err(format!("it has more than {MAX_LIMITS} limits"));
         }
-        let specs = self.limits.iter().map(Limit::check).collect::<Result<_>>();
+        let specs = self.limits.iter().map(Limit::check).collect::<Result<_, _>>();
         let specs = specs.map_err(|error| error.to_string())?;
         for (index, limit) in self.limits.iter().enumerate() {
             // The RateLimit header compares names without case.

@@ -1,39 +1,25 @@
-//! Inspects, resets or adds to one caller's buckets, for the commands and the status page.
+//! Inspects, resets or adds to one caller's buckets, for the API, the commands and the status page.
 
+mod action;
 mod report;
 mod search;
+mod tier;
 
 use std::collections::BTreeSet;
 
+pub(crate) use action::Action;
 use dripgate::rules::{Rule, Rules};
-pub(crate) use report::CallerReport;
-use report::{BucketReport, is_in_use, policies};
+use report::BucketReport;
+pub(crate) use report::{CallerReport, LimitReport};
 use search::{FoundBucket, Search};
 pub(crate) use search::{MAX_KEY_VALUES, find_rule};
 use serde::{Deserialize, Serialize};
+pub(crate) use tier::Tier;
 
 use crate::config::OpenStore;
 use crate::identity::Identities;
 use crate::problem::Problem;
 use crate::text::listed;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Action {
-    Inspect,
-    Reset,
-    Add,
-}
-
-impl Action {
-    /// Where the control address serves it.
-    pub(crate) fn path(self) -> &'static str {
-        match self {
-            Self::Inspect => "/status/inspect",
-            Self::Reset => "/status/reset",
-            Self::Add => "/status/add",
-        }
-    }
-}
 
 #[derive(clap::Args, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -60,39 +46,6 @@ pub(crate) struct Caller {
     pub(crate) tokens: u64,
 }
 
-/// The tier whose limits apply, and how it is known.
-#[derive(Clone, Copy)]
-enum Tier<'a> {
-    Given(Option<&'a str>),
-    FromKeyFile(Option<&'a str>),
-    /// The rule has tiers, and the store does not know a caller's.
-    Unknown,
-}
-
-impl<'a> Tier<'a> {
-    fn name(self) -> Option<&'a str> {
-        match self {
-            Self::Given(name) | Self::FromKeyFile(name) => name,
-            Self::Unknown => None,
-        }
-    }
-
-    fn note(self, rule: &Rule) -> Option<String> {
-        match self {
-            Self::Given(_) => None,
-            Self::FromKeyFile(None) => Some("no tier, as in the key file".to_owned()),
-            Self::FromKeyFile(Some(name)) => Some(format!("tier {name}, as in the key file")),
-            Self::Unknown => {
-                Some(format!("base limits assumed; this rule also has: {} (--tier)", tiers(rule)))
-            }
-        }
-    }
-}
-
-fn tiers(rule: &Rule) -> String {
-    listed(rule.tiers().map(|(tier, _)| tier), ", ")
-}
-
 impl Caller {
     pub(crate) async fn act(
         &self,
@@ -102,47 +55,29 @@ impl Caller {
         store: &OpenStore,
     ) -> Result<CallerReport, Problem> {
         let limiter = &store.limiter;
-        limiter.check().await?;
         self.check_tier_is_known(rules)?;
         let search = Search { values: &self.key, identities, limiter };
         let all = search.run(self.rule.as_deref(), rules).await?;
         let all = Vec::from_iter(all.iter().map(|it| (it, self.tier(it, identities))));
-        if action == Action::Add
-            && let Some((found, _)) = all.iter().find(|(_, tier)| matches!(tier, Tier::Unknown))
-        {
-            let detail = format!(
-                "under rule {:?} the capacity depends on the caller's tier: \
-                 give --tier ({}), or --no-tier for the base limits",
-                found.rule.name(),
-                tiers(found.rule)
-            );
-            return Err(Problem::bad_request(detail).at("tier"));
+        for (found, tier) in &all {
+            tier.check(action, found.rule, ["--tier", "--no-tier"])?;
         }
 
-        let (mut buckets, mut found_usage) = (Vec::new(), false);
+        let (mut buckets, mut found_usage, tokens) = (Vec::new(), false, self.tokens);
         for (found @ FoundBucket { rule, key, label }, tier) in all {
-            let was_in_use = is_in_use(rule, key, limiter).await?;
-            found_usage |= was_in_use;
-            let look = || BucketReport::of(found, tier.name(), limiter);
-            let mut report = look().await?;
+            let listed = tier.listed_in(rule);
+            let (before, after) = action.apply(limiter, rule, key, listed, tokens).await?;
+            let mut report = BucketReport::of(found, listed, &after)?;
             match action {
                 Action::Inspect => {}
-                Action::Reset => {
-                    for policy in policies(rule, key) {
-                        limiter.bucket(policy, key).reset().await?;
-                    }
-                    tracing::info!(rule = rule.name(), key = %label, "bucket reset");
-                    report = look().await?;
-                }
+                Action::Reset => tracing::info!(rule = rule.name(), key = %label, "bucket reset"),
                 Action::Add => {
-                    let policy = rule.policy(tier.name(), key).unwrap_or(rule.base_policy());
-                    let tokens = self.tokens;
-                    limiter.bucket(policy, key).add_tokens(tokens).await?;
                     tracing::info!(rule = rule.name(), key = %label, tokens, "tokens added");
-                    report = look().await?.with_gain_over(&report, tokens);
+                    report.note_gains(&before.limits()?, tokens);
                 }
             }
-            report.notes.extend((!was_in_use).then(|| "no usage is recorded".to_owned()));
+            found_usage |= before.exists();
+            report.notes.extend((!before.exists()).then(|| "no usage is recorded".to_owned()));
             report.notes.extend(tier.note(rule));
             buckets.push(report);
         }
@@ -154,12 +89,12 @@ impl Caller {
         FoundBucket { rule, key, .. }: &FoundBucket,
         identities: &'a Identities,
     ) -> Tier<'a> {
-        if self.tier.is_some() || self.no_tier || rule.tiers().next().is_none() {
-            return Tier::Given(self.tier.as_deref());
-        }
+        let given = self.tier.as_deref().or(self.no_tier.then_some(""));
         let owner = self.key.iter().find_map(|value| identities.owner_of(value));
-        let tier = owner.map(|it| it.tier()).or_else(|| identities.tier_of(rule, key));
-        tier.map_or(Tier::Unknown, Tier::FromKeyFile)
+        match (Tier::of(given, rule, key, identities), owner) {
+            (Tier::FromKeyFile(_) | Tier::Unknown, Some(owner)) => Tier::FromKeyFile(owner.tier()),
+            (tier, _) => tier,
+        }
     }
 
     fn check_tier_is_known(&self, rules: &Rules) -> Result<(), Problem> {

@@ -1,13 +1,11 @@
 //! What is left in a caller's buckets.
 
-use dripgate::rules::Rule;
-use dripgate::{Bucket, Decision, Key, LimitStatus, Policy, RateLimiter, Refusal};
-use http::StatusCode;
+use dripgate::internal::Inspection;
+use dripgate::{LimitStatus, Refusal, Result};
 use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 
 use super::search::FoundBucket;
-use crate::problem::Problem;
 use crate::text::{milliseconds, wait};
 
 #[derive(Deserialize, Serialize)]
@@ -41,11 +39,11 @@ pub(crate) struct LimitReport {
 }
 
 impl BucketReport {
-    pub(super) async fn of(
+    pub(super) fn of(
         FoundBucket { rule, key, label }: &FoundBucket<'_>,
         tier: Option<&str>,
-        limiter: &RateLimiter,
-    ) -> Result<Self, Problem> {
+        bucket: &Inspection<'_>,
+    ) -> Result<Self> {
         let mut report = Self {
             rule: rule.name().to_owned(),
             key: label.clone(),
@@ -56,9 +54,10 @@ impl BucketReport {
             limits: Vec::new(),
             notes: Vec::new(),
         };
-        let Some(policy) = rule.policy(tier, key) else { return Ok(report) };
-        let bucket = limiter.bucket(policy, key);
-        let next = estimate(&bucket, rule).await?;
+        if rule.policy(tier, key).is_none() {
+            return Ok(report);
+        }
+        let next = bucket.estimate(rule.cost());
         report.allowed = next.allowed();
         report.banned = next.refusal() == Some(Refusal::Banned);
         report.retry_after_ms = next.retry_after().map(milliseconds);
@@ -69,53 +68,25 @@ impl BucketReport {
             Some(wait) => format!("over the limit for {wait}"),
             None => "over the limit".to_owned(),
         };
-        report.limits = bucket.inspect().await?.iter().map(LimitReport::from).collect();
+        report.limits = LimitReport::of_each(bucket)?;
         Ok(report)
     }
 
     /// Says how many of the tokens that were offered each limit took.
-    pub(super) fn with_gain_over(mut self, before: &Self, offered: u64) -> Self {
-        for (limit, before) in self.limits.iter_mut().zip(&before.limits) {
-            let gain = limit.remaining.saturating_sub(before.remaining).min(offered);
+    pub(super) fn note_gains(&mut self, before: &[LimitStatus], offered: u64) {
+        for (limit, before) in self.limits.iter_mut().zip(before) {
+            let gain = limit.remaining.saturating_sub(before.remaining()).min(offered);
             limit.summary += &format!(" ({} added)", HumanCount(gain));
         }
-        self
     }
 }
 
-/// Every policy that the key may have been charged under, since a tier may change an algorithm.
-pub(super) fn policies<'r>(rule: &'r Rule, key: &Key) -> Vec<&'r Policy> {
-    let tiers = rule.tiers().map(|(tier, _)| Some(tier)).chain([None]);
-    tiers.filter_map(|tier| rule.policy(tier, key)).collect()
-}
-
-pub(super) async fn is_in_use(
-    rule: &Rule,
-    key: &Key,
-    limiter: &RateLimiter,
-) -> Result<bool, Problem> {
-    for policy in policies(rule, key) {
-        let bucket = limiter.bucket(policy, key);
-        if estimate(&bucket, rule).await?.refusal() == Some(Refusal::Banned)
-            || bucket.inspect().await?.iter().any(|limit| !limit.full_after().is_zero())
-        {
-            return Ok(true);
-        }
+impl LimitReport {
+    pub(crate) fn of_each(bucket: &Inspection<'_>) -> Result<Vec<Self>> {
+        Ok(bucket.limits()?.iter().map(Self::of).collect())
     }
-    Ok(false)
-}
 
-/// Fails in an outage, since a fallback's answer would not describe the shared bucket.
-async fn estimate(bucket: &Bucket<'_>, rule: &Rule) -> Result<Decision, Problem> {
-    let next = bucket.estimate(rule.cost()).await?;
-    match next.degraded() {
-        true => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the store is not answering")),
-        false => Ok(next),
-    }
-}
-
-impl From<&LimitStatus> for LimitReport {
-    fn from(status: &LimitStatus) -> Self {
+    fn of(status: &LimitStatus) -> Self {
         let (name, remaining, capacity) = (status.name(), status.remaining(), status.capacity());
         let mut summary =
             format!("{name}: {} of {} left", HumanCount(remaining), HumanCount(capacity));

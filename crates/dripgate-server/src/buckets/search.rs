@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
+use dripgate::internal::{Inspection, closest_name};
 use dripgate::rules::{KeyPart, Rule, Rules};
 use dripgate::{Key, RateLimiter};
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
 
-use super::report::is_in_use;
 use crate::identity::{Identities, key_of};
 use crate::problem::Problem;
 
@@ -73,19 +73,22 @@ impl Search<'_> {
         let anonymous = address.map(|it| rule.anonymous_key(it));
 
         let mut found = Vec::from_iter(self.owner().and_then(|it| key_of(it, rule)).map(plain));
-        if copied != literal && is_in_use(rule, &copied, self.limiter).await? {
+        if copied != literal && self.exists(rule, &copied).await? {
             found.push(typed(copied));
         }
         let is_meant = found.is_empty()
             && address.is_none()
             && (self.has_the_shape_of(rule) || is_named && !self.has_an_api_key());
-        if anonymous.as_ref() != Some(&literal)
-            && (is_meant || is_in_use(rule, &literal, self.limiter).await?)
+        if anonymous.as_ref() != Some(&literal) && (is_meant || self.exists(rule, &literal).await?)
         {
             found.push(typed(literal));
         }
         found.extend(anonymous.map(plain));
         Ok(found)
+    }
+
+    async fn exists(&self, rule: &Rule, key: &Key) -> Result<bool, Problem> {
+        Ok(Inspection::of(self.limiter, rule.base_policy(), key).await?.exists())
     }
 
     fn only_value(&self) -> Option<&String> {
@@ -118,7 +121,7 @@ pub(crate) fn find_rule<'a>(name: Option<&str>, rules: &'a Rules) -> Result<&'a 
     })?;
     rules.get(name).ok_or_else(|| {
         let name = &name[..name.floor_char_boundary(80)];
-        let detail = match rules.closest_name(name) {
+        let detail = match closest_name(rules, name) {
             Some(closest) => format!("no rule is named {name:?}; did you mean {closest:?}?"),
             None => format!("no rule is named {name:?}"),
         };

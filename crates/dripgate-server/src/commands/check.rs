@@ -41,7 +41,8 @@ impl Check {
         Upstream::load_all(None, Some(&document), &mut files)?;
         let mut warnings = document.rules.warnings();
         // A rule with no `match` draws a warning, but a correct file may have one.
-        let harmless = warnings.len() - document.rules.warnings_for_use_by_name().len();
+        let harmless =
+            warnings.len() - dripgate::internal::warnings_for_use_by_name(&document.rules).len();
         if self.secrets {
             let identities = block_on(Identities::load(&document, None, &mut files))?;
             warnings.extend(identities.warnings(&document.rules));

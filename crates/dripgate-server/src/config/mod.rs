@@ -9,7 +9,8 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use dripgate::rules::{Rules, RulesFile, Spanned};
+use dripgate::internal::Spanned;
+use dripgate::rules::{Rules, RulesFile};
 pub(crate) use options::{ControlOptions, ServeOptions};
 pub(crate) use sections::{ApiKeysSection, JwtSection, Sections, UpstreamSection};
 pub(crate) use store::{OpenStore, StoreOptions};

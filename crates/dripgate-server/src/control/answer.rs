@@ -2,12 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
+use dripgate::http::Verdict;
+use dripgate::internal::Target;
 use dripgate::{Decision, Refusal};
 use http::StatusCode;
 use http::header::RETRY_AFTER;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::call::limited;
+use crate::buckets::LimitReport;
 use crate::reply::{self, Reply};
 use crate::text::milliseconds;
 
@@ -24,6 +28,12 @@ pub(super) struct Answer<'a> {
     limit: Option<&'a str>,
     capacity: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    tier: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits: Option<Vec<LimitReport>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    found_usage: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reservation: Option<String>,
@@ -34,11 +44,25 @@ pub(super) struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    pub(super) fn unlimited() -> Self {
-        Self { allowed: true, retry_after_ms: Some(0), ..Self::default() }
+    /// Names the tier of the only target, or else of the one with the tightest limit.
+    pub(super) fn of(verdict: &'a Verdict, targets: &[Target<'a>]) -> Self {
+        let decision = verdict.decision();
+        let tier = if let [only] = targets {
+            only.tier
+        } else {
+            let tightest = decision.and_then(Decision::tightest);
+            let mut each = limited(targets).zip(verdict.outcomes());
+            each.find(|(_, it)| it.decision.and_then(Decision::tightest) == tightest)
+                .and_then(|(target, _)| target.tier)
+        };
+        Self::new(decision, tier)
     }
 
-    pub(super) fn new(decision: &'a Decision) -> Self {
+    /// With no decision, no limit applies.
+    pub(super) fn new(decision: Option<&'a Decision>, tier: Option<&'a str>) -> Self {
+        let Some(decision) = decision else {
+            return Self { allowed: true, retry_after_ms: Some(0), tier, ..Self::default() };
+        };
         let limit = decision.tightest();
         let after = |wait| timestamp(decision.decided_at(), wait);
         Self {
@@ -58,8 +82,13 @@ impl<'a> Answer<'a> {
                 _ => "exhausted",
             }),
             refusal: decision.refusal(),
+            tier,
             ..Self::default()
         }
+    }
+
+    pub(super) fn inspected(self, limits: Vec<LimitReport>, found_usage: bool) -> Self {
+        Self { limits: Some(limits), found_usage: Some(found_usage), ..self }
     }
 
     pub(super) fn reserved(self, id: String, from: SystemTime, ttl: Duration) -> Self {

@@ -1,53 +1,37 @@
 //! The verbs of the decision API.
 
-use dripgate::{Buckets, RateLimiter, Reservation};
-use smol_str::SmolStr;
+use dripgate::internal::{self, Target, Verb};
 
 use super::answer::Answer;
-use super::call::{Call, Target, shared_cost};
+use super::call::Call;
 use super::{body, reservation};
+use crate::buckets::{Action, LimitReport};
 use crate::problem::Problem;
 use crate::reply::Reply;
 use crate::state::Config;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verb {
+#[derive(Clone, Copy)]
+pub(super) enum Endpoint {
     Consume,
     Estimate,
-    Inspect,
-    Add,
-    Reset,
     Reserve,
     Settle,
     Cancel,
+    Bucket(Action),
 }
 
-pub(super) async fn answer(verb: Verb, config: &Config, body: &[u8]) -> Result<Reply, Problem> {
-    let limiter = config.gate.limiter();
-    if verb == Verb::Consume {
-        let targets = parse(body)?.targets(config)?;
-        if let [target @ Target { policy: Some(policy), .. }] = &targets[..]
-            && target.is_enforced()
-        {
-            let decision = limiter.bucket(policy, &target.key).try_consume(target.cost).await?;
-            let reply = Answer::new(&decision).charge_reply();
-            target.record(config, decision);
-            return Ok(reply);
+pub(super) async fn answer(to: Endpoint, config: &Config, body: &[u8]) -> Result<Reply, Problem> {
+    // Boxed, so that the usual call does not carry the state of the others.
+    match to {
+        Endpoint::Consume => decide(config, &parse(body)?.targets(config)?, Verb::Consume).await,
+        Endpoint::Estimate => {
+            Box::pin(decide(config, &parse(body)?.targets(config)?, Verb::Estimate)).await
         }
-        let charges = Box::pin(charge(config, &targets)).await?;
-        return Ok(Answer::new(&charges.enforced.decision()).charge_reply());
+        Endpoint::Reserve => Box::pin(reservation::reserve(config, &body::parse(body)?)).await,
+        Endpoint::Settle => Box::pin(reservation::settle(config, body::parse(body)?)).await,
+        Endpoint::Cancel => Box::pin(reservation::cancel(config, body::parse(body)?)).await,
+        Endpoint::Bucket(action) => Box::pin(act(config, &parse(body)?, action)).await,
     }
-    // Boxed, so that the usual call above does not carry the state of these.
-    Box::pin(async move {
-        match verb {
-            Verb::Reserve => reservation::reserve(config, &body::parse(body)?).await,
-            Verb::Settle => reservation::settle(config, body::parse(body)?).await,
-            Verb::Cancel => reservation::cancel(config, body::parse(body)?).await,
-            Verb::Estimate => estimate(limiter, &parse(body)?.targets(config)?).await,
-            _ => adjust(verb, limiter, &parse(body)?.target(config)?).await,
-        }
-    })
-    .await
 }
 
 fn parse(body: &[u8]) -> Result<Call, Problem> {
@@ -56,52 +40,33 @@ fn parse(body: &[u8]) -> Result<Call, Problem> {
     Ok(call)
 }
 
-async fn estimate(limiter: &RateLimiter, targets: &[Target<'_>]) -> Result<Reply, Problem> {
-    let cost = shared_cost(targets).unwrap_or_default();
-    Ok(Answer::new(&enforced(limiter, targets).estimate(cost).await?).query_reply())
+async fn decide(config: &Config, targets: &[Target<'_>], verb: Verb) -> Result<Reply, Problem> {
+    let verdict = internal::charge(&config.gate, targets, verb).await?;
+    let answer = Answer::of(&verdict, targets);
+    Ok(if verb == Verb::Estimate { answer.query_reply() } else { answer.charge_reply() })
 }
 
-/// Adds to or resets one bucket, if asked, and shows how it then stands for a cost of 1.
-async fn adjust(verb: Verb, limiter: &RateLimiter, target: &Target<'_>) -> Result<Reply, Problem> {
-    let Some(policy) = target.policy else { return Ok(Answer::unlimited().query_reply()) };
-    let bucket = limiter.bucket(policy, &target.key);
-    let (rule, key) = (policy.name(), &target.key);
-    if verb == Verb::Add {
-        bucket.add_tokens(target.cost).await?;
-        tracing::debug!(rule, %key, tokens = target.cost, "tokens added");
-    } else if verb == Verb::Reset {
-        bucket.reset().await?;
-        tracing::debug!(rule, %key, "bucket reset");
-    }
-    Ok(Answer::new(&bucket.estimate(1).await?).query_reply())
-}
-
-fn enforced<'a>(limiter: &'a RateLimiter, targets: &[Target<'a>]) -> Buckets<'a> {
-    let enforced = targets.iter().filter(|target| target.is_enforced());
-    enforced.fold(limiter.buckets(), |buckets, target| target.join(buckets))
-}
-
-/// What a call was charged.
-pub(super) struct Charges {
-    pub(super) enforced: Reservation,
-    /// Each with its tier. A shadow rule stands alone, so that its refusal holds no other back.
-    pub(super) shadows: Vec<(Reservation, Option<SmolStr>)>,
-}
-
-pub(super) async fn charge(config: &Config, targets: &[Target<'_>]) -> Result<Charges, Problem> {
-    let (limiter, cost) = (config.gate.limiter(), shared_cost(targets).unwrap_or_default());
-    let enforced = enforced(limiter, targets).reserve(cost).await?;
-    let decided = targets.iter().filter(|target| target.is_enforced()).zip(enforced.decisions());
-    // A bucket that had room, in a call that another refused, neither allowed nor refused it.
-    for (target, decision) in decided.filter(|(_, it)| it.allowed() == enforced.allowed()) {
-        target.record(config, decision);
-    }
-    let mut shadows = Vec::new();
-    for target in targets.iter().filter(|target| target.rule.is_shadow() && enforced.allowed()) {
-        if let Ok(reservation) = target.join(limiter.buckets()).reserve(cost).await {
-            target.record(config, reservation.decision());
-            shadows.push((reservation, target.tier.clone()));
+/// Inspects, adds to or resets one bucket, and shows how it then stands for a cost of 1.
+async fn act(config: &Config, call: &Call, action: Action) -> Result<Reply, Problem> {
+    let (Target { rule, key, cost, .. }, tier) = call.target(call, config)?;
+    tier.check(action, rule, ["`tier`", "an empty one"])?;
+    let (limiter, tier) = (config.gate.limiter(), tier.listed_in(rule));
+    let (before, after) = match action.apply(limiter, rule, &key, tier, cost).await {
+        Ok(inspections) => inspections,
+        // The rule's `on_outage` can still say whether a call would pass.
+        Err(error) if error.is_unavailable() && action == Action::Inspect => {
+            let target =
+                Target { rule, key: key.clone(), tier, cost: 1, is_estimate: true, policy: None };
+            return decide(config, &[target], Verb::Estimate).await;
         }
+        Err(error) => return Err(error.into()),
+    };
+    match action {
+        Action::Inspect => {}
+        Action::Reset => tracing::debug!(rule = rule.name(), %key, "bucket reset"),
+        Action::Add => tracing::debug!(rule = rule.name(), %key, tokens = cost, "tokens added"),
     }
-    Ok(Charges { enforced, shadows })
+    let next = rule.policy(tier, &key).map(|_| after.estimate(1));
+    let limits = if next.is_some() { LimitReport::of_each(&after)? } else { Vec::new() };
+    Ok(Answer::new(next.as_ref(), tier).inspected(limits, before.exists()).query_reply())
 }

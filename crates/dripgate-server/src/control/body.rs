@@ -11,11 +11,14 @@ use serde::de::DeserializeOwned;
 
 use crate::problem::Problem;
 
-const MAX_BODY_BYTES: usize = 64 * 1024;
+pub(super) const MAX_BYTES: usize = 64 * 1024;
+/// An id holds up to 32 keys of 16 parts of 128 bytes, in hexadecimal: 132 KB, and their names.
+pub(super) const MAX_BYTES_WITH_ID: usize = 256 * 1024;
 
 pub(super) async fn read(
     headers: &HeaderMap,
     body: Incoming,
+    max_bytes: usize,
     max_wait: Duration,
 ) -> Result<Bytes, Problem> {
     // A browser sends this type to another origin only with that origin's consent.
@@ -26,15 +29,15 @@ pub(super) async fn read(
         return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail).at("Content-Type"));
     }
     let too_large = || {
-        let detail = format!("the body is over {} KiB", MAX_BODY_BYTES / 1024);
+        let detail = format!("the body is over {} KiB", max_bytes / 1024);
         Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail)
     };
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+    if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
     let collected = tokio::select! {
         biased;
-        collected = Limited::new(body, MAX_BODY_BYTES).collect() => collected,
+        collected = Limited::new(body, max_bytes).collect() => collected,
         // In a block, so that no timer is made for a body that came with its headers.
         () = async { tokio::time::sleep(max_wait).await } => {
             return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"));

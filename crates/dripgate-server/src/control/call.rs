@@ -3,14 +3,15 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use dripgate::Key;
+use dripgate::internal::Target;
 use dripgate::rules::{Rule, Rules};
-use dripgate::{Buckets, Decision, Key, Policy};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use smallvec::{SmallVec, smallvec};
 use smol_str::{SmolStr, ToSmolStr};
 
-use crate::buckets::{MAX_KEY_VALUES, find_rule};
+use crate::buckets::{MAX_KEY_VALUES, Tier, find_rule};
 use crate::problem::Problem;
 use crate::state::Config;
 
@@ -29,51 +30,18 @@ pub(super) struct Call {
     pub(super) ttl_ms: Option<u64>,
 }
 
-/// A bucket that a call names.
-pub(super) struct Target<'a> {
-    pub(super) rule: &'a Rule,
-    pub(super) key: Key,
-    /// None for a tier or a key that the rule leaves unlimited.
-    pub(super) policy: Option<&'a Policy>,
-    pub(super) tier: Option<SmolStr>,
-    pub(super) cost: u64,
-    /// Whether its cost is apart from the call's, and so stays when a reservation is settled.
-    pub(super) has_own_cost: bool,
-}
-
-impl<'a> Target<'a> {
-    /// Whether it can refuse the call.
-    pub(super) fn is_enforced(&self) -> bool {
-        self.policy.is_some() && !self.rule.is_shadow()
-    }
-
-    /// Counts and logs a decision as the gate does its own.
-    pub(super) fn record(&self, config: &Config, decision: Decision) {
-        let (rule, tier) = (self.rule.name(), self.tier.as_deref());
-        if let Some(verdict) = config.gate.record(rule, tier, self.key.clone(), decision) {
-            crate::state::count_refusals(&verdict);
-        }
-    }
-
-    pub(super) fn join(&self, buckets: Buckets<'a>) -> Buckets<'a> {
-        match self.policy {
-            Some(policy) if self.has_own_cost => buckets.and(policy, &self.key).costing(self.cost),
-            Some(policy) => buckets.and(policy, &self.key),
-            None => buckets,
-        }
-    }
-}
-
-/// The cost of the buckets that have none of their own, if there are any.
-pub(super) fn shared_cost(targets: &[Target<'_>]) -> Option<u64> {
-    targets.iter().find(|target| !target.has_own_cost).map(|target| target.cost)
-}
-
 pub(super) type Targets<'a> = SmallVec<[Target<'a>; 1]>;
+
+/// The targets that have limits, which are those that a verdict has outcomes for.
+pub(super) fn limited<'t, 'a>(targets: &'t [Target<'a>]) -> impl Iterator<Item = &'t Target<'a>> {
+    targets.iter().filter(|it| it.rule.policy(it.tier, &it.key).is_some())
+}
 
 impl Call {
     pub(super) fn targets<'a>(&self, config: &'a Config) -> Result<Targets<'a>, Problem> {
-        let Some(buckets) = &self.buckets else { return Ok(smallvec![self.target(config)?]) };
+        let Some(buckets) = &self.buckets else {
+            return Ok(smallvec![self.target(self, config)?.0]);
+        };
         let given = [
             ("rule", self.rule.is_some()),
             ("key", self.key.is_some()),
@@ -86,14 +54,12 @@ impl Call {
             return Err(Problem::bad_request(format!("give 1 to {MAX_BUCKETS}")).at("buckets"));
         }
         let target = |(index, bucket): (usize, &Self)| {
-            let target = bucket.refuse_ttl().and_then(|()| bucket.target_within(self, config));
-            target.map_err(|problem| problem.within(&format!("buckets[{index}]")))
+            let target = bucket.refuse_ttl().and_then(|()| bucket.target(self, config));
+            target
+                .map(|(target, _)| target)
+                .map_err(|problem| problem.within(&format!("buckets[{index}]")))
         };
         buckets.iter().enumerate().map(target).collect()
-    }
-
-    pub(super) fn target<'a>(&self, config: &'a Config) -> Result<Target<'a>, Problem> {
-        self.target_within(self, config)
     }
 
     pub(super) fn refuse_ttl(&self) -> Result<(), Problem> {
@@ -104,7 +70,11 @@ impl Call {
     }
 
     /// A bucket takes the tier and the cost of the `call` that lists it, unless it has its own.
-    fn target_within<'a>(&self, call: &Self, config: &'a Config) -> Result<Target<'a>, Problem> {
+    pub(super) fn target<'a: 'b, 'b>(
+        &'b self,
+        call: &'b Self,
+        config: &'a Config,
+    ) -> Result<(Target<'a>, Tier<'b>), Problem> {
         if self.buckets.is_some() {
             return Err(Problem::bad_request("expected one `rule` and `key`").at("buckets"));
         }
@@ -120,11 +90,15 @@ impl Call {
                 return Err(Problem::bad_request("give it only in place of `key`").at("address"));
             }
         };
-        let tier = self.tier.as_ref().or(call.tier.as_ref()).cloned();
-        let policy = rule.policy(tier.as_deref(), &key);
+        let given = self.tier.as_deref().or(call.tier.as_deref());
+        let tier = Tier::of(given, rule, &key, &config.identities);
         let cost = self.cost.or(call.cost).unwrap_or(rule.cost());
-        let has_own_cost = call.buckets.is_some() && (self.cost.is_some() || call.cost.is_none());
-        Ok(Target { rule, key, policy, tier, cost, has_own_cost })
+        // Settling replaces the call's cost, and leaves a bucket's own.
+        let is_estimate = call.buckets.is_none() || (self.cost.is_none() && call.cost.is_some());
+        Ok((
+            Target { rule, key, tier: tier.listed_in(rule), cost, is_estimate, policy: None },
+            tier,
+        ))
     }
 }
 

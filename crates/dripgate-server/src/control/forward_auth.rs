@@ -74,7 +74,6 @@ async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> 
 
     let mut verdict = gate.check(&request).await;
     verdict.wait_or_reject().await;
-    crate::state::count_refusals(&verdict);
     if let Some(refusal) = verdict.response() {
         return Ok(refusal.map(reply::body));
     }

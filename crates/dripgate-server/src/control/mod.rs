@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use api::Verb;
+use api::Endpoint;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
@@ -27,7 +27,7 @@ use crate::state::{ConfigCache, Server};
 
 #[derive(Clone, Copy)]
 enum Route {
-    Api(Verb),
+    Api(Endpoint),
     ForwardAuth,
     AuthRequest,
     OpenApi,
@@ -41,18 +41,18 @@ enum Route {
 
 /// The route at a path, with who may call it and how. A proxy may use any method.
 fn find(path: &str) -> Option<(Route, Access, Option<Method>)> {
-    let post = |verb, access| (Route::Api(verb), access, Some(Method::POST));
+    let post = |endpoint, access| (Route::Api(endpoint), access, Some(Method::POST));
     let buckets = |action, access| (Route::Buckets(action), access, Some(Method::POST));
     let get = |route, access| (route, access, Some(Method::GET));
     Some(match path {
-        "/v1/consume" => post(Verb::Consume, Access::Caller),
-        "/v1/estimate" => post(Verb::Estimate, Access::Caller),
-        "/v1/inspect" => post(Verb::Inspect, Access::Caller),
-        "/v1/reserve" => post(Verb::Reserve, Access::Caller),
-        "/v1/settle" => post(Verb::Settle, Access::Caller),
-        "/v1/cancel" => post(Verb::Cancel, Access::Caller),
-        "/v1/add" => post(Verb::Add, Access::Admin),
-        "/v1/reset" => post(Verb::Reset, Access::Admin),
+        "/v1/consume" => post(Endpoint::Consume, Access::Caller),
+        "/v1/estimate" => post(Endpoint::Estimate, Access::Caller),
+        "/v1/inspect" => post(Endpoint::Bucket(Action::Inspect), Access::Caller),
+        "/v1/reserve" => post(Endpoint::Reserve, Access::Caller),
+        "/v1/settle" => post(Endpoint::Settle, Access::Caller),
+        "/v1/cancel" => post(Endpoint::Cancel, Access::Caller),
+        "/v1/add" => post(Endpoint::Bucket(Action::Add), Access::Admin),
+        "/v1/reset" => post(Endpoint::Bucket(Action::Reset), Access::Admin),
         "/v1/forward-auth" => (Route::ForwardAuth, Access::Proxy, None),
         "/v1/auth-request" => (Route::AuthRequest, Access::Proxy, None),
         "/v1/openapi.json" | "/openapi.json" => get(Route::OpenApi, Access::Caller),
@@ -95,9 +95,14 @@ impl Control {
         if let Some(method) = method.filter(|method| method != used) {
             return Ok(wrong_method(&method));
         }
-        let read_body = || body::read(&head.headers, body, server.options.timeouts.client);
+        let max_bytes = match route {
+            Route::Api(Endpoint::Settle | Endpoint::Cancel) => body::MAX_BYTES_WITH_ID,
+            _ => body::MAX_BYTES,
+        };
+        let read_body =
+            || body::read(&head.headers, body, max_bytes, server.options.timeouts.client);
         Ok(match route {
-            Route::Api(verb) => api::answer(verb, config, &read_body().await?).await?,
+            Route::Api(endpoint) => api::answer(endpoint, config, &read_body().await?).await?,
             // Boxed, so that their larger state does not slow the decision API.
             Route::ForwardAuth => Box::pin(forward_auth::forward_auth(config, &head.headers)).await,
             Route::AuthRequest => Box::pin(forward_auth::auth_request(config, &head.headers)).await,

@@ -4,14 +4,14 @@
 
 use std::time::Duration;
 
-use dripgate::{Reservation, TicketedBucket};
+use dripgate::TicketedBucket;
+use dripgate::internal::{self, Verb};
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::api::{Charges, charge};
-use super::call::{Call, shared_cost};
+use super::call::{Call, limited};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::Config;
@@ -39,60 +39,56 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
     }
     let ttl = Duration::from_millis(ttl);
     let targets = call.targets(config)?;
-    if shared_cost(&targets).is_none() {
+    if !targets.iter().any(|target| target.is_estimate) {
         let detail = "give the call a cost, for the buckets that have none: only it is settled";
         return Err(Problem::bad_request(detail).at("cost"));
     }
-    let Charges { enforced, shadows } = charge(config, &targets).await?;
-    let decision = enforced.decision();
-    if !decision.allowed() {
-        return Ok(Answer::new(&decision).charge_reply());
-    }
+    let mut verdict = internal::charge(&config.gate, &targets, Verb::Reserve).await?;
+    let mut holds = internal::take_reservations(&mut verdict).into_iter();
+    let answer = Answer::of(&verdict, &targets);
+    let Some((group, enforced)) = holds.next() else { return Ok(answer.charge_reply()) };
     // A ticket names rules and keys. Its note gives the tier of each, in order.
-    let tiers: Vec<_> = targets.iter().filter(|it| it.is_enforced()).map(|it| &it.tier).collect();
-    let mut id = vec![enforced.into_ticket(ttl, &json!(tiers).to_string()).await?];
-    for (shadow, tier) in shadows {
-        id.extend(shadow.into_ticket(ttl, &json!([tier]).to_string()).await);
+    let tiers: Vec<_> = limited(&targets).map(|target| target.tier).collect();
+    let note = |group: &[usize]| Value::from_iter(group.iter().map(|&it| tiers[it])).to_string();
+    let decided_at = enforced.decision().decided_at();
+    let mut id = vec![enforced.into_ticket(ttl, &note(&group)).await?];
+    for (group, shadow) in holds {
+        id.extend(shadow.into_ticket(ttl, &note(&group)).await);
     }
-    Ok(Answer::new(&decision).reserved(id.join("."), decision.decided_at(), ttl).charge_reply())
+    Ok(answer.reserved(id.join("."), decided_at, ttl).charge_reply())
 }
 
 pub(super) async fn settle(config: &Config, call: Settle) -> Result<Reply, Problem> {
     let id = given(call.reservation)?;
     let cost = call.cost.ok_or_else(|| Problem::bad_request("give the actual cost").at("cost"))?;
-    spend(config, &id, |reservation| reservation.settle(cost)).await
+    spend(config, &id, Some(cost)).await
 }
 
 pub(super) async fn cancel(config: &Config, call: Cancel) -> Result<Reply, Problem> {
-    spend(config, &given(call.reservation)?, Reservation::cancel).await
+    spend(config, &given(call.reservation)?, None).await
 }
 
 fn given(id: Option<String>) -> Result<String, Problem> {
     id.ok_or_else(|| Problem::bad_request("give the id from /v1/reserve").at("reservation"))
 }
 
-async fn spend<F: Future<Output = dripgate::Result<()>>>(
-    config: &Config,
-    id: &str,
-    correct: impl Fn(Reservation) -> F,
-) -> Result<Reply, Problem> {
-    let gone = || {
-        let detail = "the reservation is unknown, has expired, or is spent already";
-        Problem::new(StatusCode::NOT_FOUND, detail).at("reservation")
-    };
-    let mut parts = id.split('.');
+async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, Problem> {
     let policy_for = |bucket: &TicketedBucket<'_>| {
         let tiers: Vec<Option<String>> = serde_json::from_str(bucket.note).ok()?;
         let tier = tiers.get(bucket.index)?.as_deref();
         config.rules.get(bucket.policy)?.policy(tier, bucket.key).cloned()
     };
-    let redeem = |ticket| config.gate.limiter().redeem(ticket, policy_for);
-
-    correct(redeem(parts.next().ok_or_else(gone)?).await?.ok_or_else(gone)?).await?;
-    for shadow in parts {
-        let Ok(Some(reservation)) = redeem(shadow).await else { break };
-        // A shadow rule must not fail a call.
-        let _ = correct(reservation).await;
+    let settle =
+        |ticket| internal::settle_ticket(config.gate.limiter(), ticket, actual, policy_for);
+    let mut tickets = id.split('.');
+    let is_settled = settle(tickets.next().unwrap_or_default()).await?;
+    // Also on a retry whose first try got no further. A shadow rule must not fail a call.
+    for shadow in tickets {
+        let Ok(true) = settle(shadow).await else { break };
+    }
+    if !is_settled {
+        let detail = "the reservation is unknown, has expired, or is spent already";
+        return Err(Problem::new(StatusCode::NOT_FOUND, detail).at("reservation"));
     }
     Ok(reply::json(StatusCode::OK, &json!({"settled": true})))
 }

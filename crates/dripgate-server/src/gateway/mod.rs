@@ -78,7 +78,6 @@ impl Handler for Gateway {
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
         verdict.wait_or_reject().await;
-        crate::state::count_refusals(&verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {
             return refusal.map(reply::body).map(Either::Left);
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, anyhow};
 use dripgate::http::Identity;
-use dripgate::rules::Spanned;
+use dripgate::internal::Spanned;
 use http::HeaderName;
 
 use super::{Digest, count_rejected, digest};

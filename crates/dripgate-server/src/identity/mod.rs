@@ -15,10 +15,12 @@ pub(crate) use api_keys::{DIGEST_PREFIX, KEY_PREFIX};
 use dripgate::Key;
 use dripgate::http::{Headers, Identity};
 use dripgate::rules::{KeyPart, Rule, Rules};
+use foldhash::HashMap;
 use http::header::{AUTHORIZATION, AsHeaderName};
 use http::{HeaderMap, HeaderName};
 use jwt::Jwt;
 use sha2::{Digest as _, Sha256};
+use smol_str::SmolStr;
 
 use crate::config::Document;
 use crate::files::Files;
@@ -28,7 +30,12 @@ use crate::problem::Problem;
 pub(crate) struct Identities {
     jwt: Option<Jwt>,
     api_keys: Option<ApiKeys>,
+    /// By the name of each rule with tiers, so that no call has to search the owners.
+    tiers: HashMap<String, HashMap<Key, AgreedTier>>,
 }
+
+/// The tier, or the lack of one, that all the owners with one key have. `None` if they differ.
+type AgreedTier = Option<Option<SmolStr>>;
 
 impl Identities {
     pub(crate) async fn load(
@@ -46,7 +53,17 @@ impl Identities {
 
     pub(crate) fn of_api_keys(document: &Document, files: &mut Files) -> Result<Self> {
         let load = |section| ApiKeys::load(section, document, files);
-        Ok(Self { jwt: None, api_keys: document.sections.api_keys.as_ref().map(load).transpose()? })
+        let api_keys = document.sections.api_keys.as_ref().map(load).transpose()?;
+        let mut tiers = HashMap::<_, HashMap<_, _>>::default();
+        for rule in document.rules.iter().filter(|rule| rule.tiers().next().is_some()) {
+            let by_key = tiers.entry(rule.name().to_owned()).or_default();
+            for owner in api_keys.iter().flat_map(ApiKeys::owners) {
+                let Some(key) = key_of(owner, rule) else { continue };
+                let agreed = by_key.entry(key).or_insert(Some(owner.tier().map(SmolStr::new)));
+                agreed.take_if(|tier| tier.as_deref() != owner.tier());
+            }
+        }
+        Ok(Self { jwt: None, api_keys, tiers })
     }
 
     pub(crate) fn owner_of(&self, api_key: &str) -> Option<&Identity> {
@@ -61,11 +78,9 @@ impl Identities {
 
     /// The tier, or the lack of one, on which the owners who have this key under a rule agree.
     pub(crate) fn tier_of(&self, rule: &Rule, key: &Key) -> Option<Option<&str>> {
-        let owners = self.owners().filter(|owner| key_of(owner, rule).as_ref() == Some(key));
-        let mut tiers = owners.map(Identity::tier);
-        let tier = tiers.next()?;
+        let tier = self.tiers.get(rule.name())?.get(key)?.as_ref()?.as_deref();
         let token_may_give_one = tier.is_none() && self.jwt.as_ref().is_some_and(Jwt::gives_tiers);
-        (!token_may_give_one && tiers.all(|other| other == tier)).then_some(tier)
+        (!token_may_give_one).then_some(tier)
     }
 
     fn owners(&self) -> impl Iterator<Item = &Identity> {
@@ -103,7 +118,8 @@ impl Identities {
         }
         for tier in BTreeSet::from_iter(self.owners().filter_map(Identity::tier)) {
             if !rules.iter().flat_map(Rule::tier_names).any(|it| it.eq_ignore_ascii_case(tier)) {
-                let hint = rules.closest_tier(tier).map(|it| format!("; did you mean {it:?}?"));
+                let hint = dripgate::internal::closest_tier(rules, tier)
+                    .map(|it| format!("; did you mean {it:?}?"));
                 warnings.push(format!(
                     "an API key has the tier {tier:?}, which no rule names, and so the base limits{}",
                     hint.unwrap_or_default()

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use dripgate::RateLimiter;
 use dripgate::http::Gate;
+use dripgate::internal::{observed_gate, warnings_for_use_by_name};
 use dripgate::rules::{Rule, Rules};
 use tokio_rustls::TlsAcceptor;
 
@@ -58,7 +59,7 @@ impl Config {
             }
             None => Identities::default(),
         };
-        let gate = Gate::new(limiter.clone(), rules.clone());
+        let gate = observed_gate(limiter.clone(), rules.clone(), super::most_refused::observe);
         let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
         let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
         let config = Self { gate, rules, identities, proxy_headers, upstreams, tls, tokens };
@@ -69,7 +70,7 @@ impl Config {
     fn log_warnings(&self, has_gateway: bool) {
         let of_rules = match has_gateway {
             true => self.rules.warnings(),
-            false => self.rules.warnings_for_use_by_name(),
+            false => warnings_for_use_by_name(&self.rules),
         };
         for warning in of_rules.into_iter().chain(self.identities.warnings(&self.rules)) {
             tracing::warn!("{warning}");

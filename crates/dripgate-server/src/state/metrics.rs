@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dripgate::RateLimiter;
-use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 const LATENCY_BUCKETS: [f64; 12] =
@@ -17,6 +17,10 @@ pub(crate) struct Metrics(PrometheusHandle);
 impl Metrics {
     pub(crate) fn install() -> Result<Self> {
         let handle = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+        describe_counter!("dripgate_requests_total", "Requests under each rule, by outcome");
+        describe_counter!("dripgate_degraded_total", "Requests decided without the store");
+        describe_counter!("dripgate_rejected_total", "Requests that no rule could decide");
+        describe_histogram!("dripgate_decision_seconds", "The time to decide a request");
         describe_gauge!("dripgate_store_degraded", "1 while the store is not answering");
         describe_counter!("dripgate_store_outages_total", "Outages of the store");
         describe_counter!("dripgate_store_failed_calls_total", "Calls that the store failed");

@@ -11,7 +11,7 @@ use arc_swap::ArcSwap;
 pub(crate) use cache::{ConfigCache, ThreadConfig};
 pub(crate) use config::Config;
 use dripgate::RateLimiter;
-pub(crate) use most_refused::{MOST_REFUSED, count_refusals};
+pub(crate) use most_refused::MOST_REFUSED;
 
 pub(crate) use self::metrics::Metrics;
 use crate::config::{OpenStore, ServeOptions};

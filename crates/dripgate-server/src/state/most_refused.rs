@@ -10,7 +10,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use dripgate::Key;
-use dripgate::http::Verdict;
+use dripgate::http::RuleOutcome;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use serde::Serialize;
@@ -25,11 +25,10 @@ const SPAN: Duration = Duration::from_secs(5 * 60);
 pub(crate) static MOST_REFUSED: LazyLock<MostRefused> =
     LazyLock::new(|| MostRefused::new(Instant::now()));
 
-/// Counts a verdict's violations against their clients.
-#[inline]
-pub(crate) fn count_refusals(verdict: &Verdict) {
-    for violation in verdict.outcomes().filter(|it| it.outcome.is_violation()) {
-        MOST_REFUSED.count(violation.rule.name(), violation.key, Instant::now());
+/// Counts a violation against its client.
+pub(super) fn observe(RuleOutcome { rule, key, outcome, .. }: RuleOutcome<'_>) {
+    if outcome.is_violation() {
+        MOST_REFUSED.count(rule.name(), key, Instant::now());
     }
 }
 

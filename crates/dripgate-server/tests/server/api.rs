@@ -50,11 +50,8 @@ fn the_four_verbs_act_on_one_bucket() {
         ("consume", 10, 200, 0),
         ("reset", 1, 200, 10),
     ] {
-        assert_eq!(
-            outcome(&server, verb, alice(cost)),
-            (status, remaining.into()),
-            "{verb} {cost}"
-        );
+        let call = json!({"rule": "user", "key": "alice", "tier": "", "cost": cost});
+        assert_eq!(outcome(&server, verb, call), (status, remaining.into()), "{verb} {cost}");
     }
     assert_eq!(server.api("estimate", alice(10)).json()["allowed"], true);
     assert_eq!(server.api("estimate", alice(11)).json()["allowed"], false);
@@ -213,4 +210,109 @@ fn a_key_that_no_request_could_have_is_refused() {
         assert_eq!(reset(key).problem(400)["field"], "key");
     }
     assert_eq!(reset(json!(["alice", "192.0.2.1"])).status, 200);
+}
+
+const PLANS: &str = r#"
+[api_keys]
+file = "keys.toml"
+
+[[rule]]
+name = "plan"
+key = ["identity.user"]
+limits.minute = { rate = "100/min", algorithm = "sliding-log" }
+limits.month = "5000/30d"
+tiers.premium.minute = "1000/min"
+
+[[rule]]
+name = "year"
+key = ["identity.user"]
+limits.year = "100/365d"
+tiers.premium.year = "1000/365d"
+"#;
+
+/// The key file makes alice premium, and gives carol two tiers.
+fn with_plans() -> Dripgate {
+    let owners = [("alice", "Premium"), ("carol", "premium"), ("carol", "free")];
+    let entry = |(index, (user, tier))| {
+        format!("'sha256:{index:064}' = {{ user = '{user}', tier = '{tier}' }}\n")
+    };
+    let keys: String = owners.into_iter().enumerate().map(entry).collect();
+    Launch::rules(PLANS).file("keys.toml", keys).start()
+}
+
+#[test]
+fn a_call_with_no_tier_gets_the_one_in_the_key_file_and_names_it() {
+    let server = with_plans();
+    let year = |key| json!({"rule": "year", "key": key});
+    for (call, tier, remaining) in [
+        (year("alice"), Some("premium"), 999),
+        (year("bob"), None, 99),
+        (year("carol"), None, 99),
+        (json!({"buckets": [year("alice"), year("bob")]}), None, 98),
+        (
+            json!({"buckets": [{"rule": "year", "key": "bob", "cost": 1}, year("alice")], "cost": 990}),
+            Some("premium"),
+            8,
+        ),
+    ] {
+        let answer = server.api("consume", call.clone()).json();
+        assert_eq!(
+            (answer["tier"].as_str(), &answer["remaining"]),
+            (tier, &json!(remaining)),
+            "{call}"
+        );
+    }
+}
+
+#[test]
+fn tokens_are_added_under_the_callers_tier_or_not_at_all() {
+    let server = with_plans();
+    for (key, status, remaining) in [("alice", 200, 600), ("bob", 400, 100)] {
+        let premium = json!({"rule": "year", "key": key, "tier": "premium", "cost": 900});
+        server.api("consume", premium.clone());
+        let added = server.api("add", json!({"rule": "year", "key": key, "cost": 500}));
+        assert_eq!((added.status, left(&server, premium)), (status, remaining.into()), "{key}");
+        assert_eq!(added.json()["field"] == "tier", status == 400);
+    }
+}
+
+#[test]
+fn inspect_shows_every_limit() {
+    let (server, bob) = (with_plans(), json!({"rule": "plan", "key": "bob", "cost": 7}));
+    assert_eq!(server.api("inspect", bob.clone()).json()["found_usage"], false);
+    server.api("consume", bob.clone());
+    let answer = server.api("inspect", bob).json();
+    let limits = answer["limits"].as_array().unwrap().iter();
+    let limits = limits.map(|it| json!([it["name"], it["remaining"], it["capacity"]]));
+    assert_eq!(Value::from_iter(limits), json!([["minute", 93, 100], ["month", 4993, 5000]]));
+    assert_eq!([&answer["limit"], &answer["found_usage"]], [&json!("minute"), &json!(true)]);
+}
+
+#[test]
+fn calls_are_counted_and_timed_as_requests_are_and_every_metric_has_help() {
+    let redis = testkit::Redis::start();
+    let server = Launch::rules(RULES).redis(&redis.url()).start();
+    let all = json!({"buckets": [{"rule": "site"}, alice(6), {"rule": "trial", "key": "alice"}]});
+    assert_eq!(server.call("consume", &all).statuses(), [200, 429]);
+    server.api("estimate", all);
+    let metrics = server.metrics();
+    for (rule, second) in [("site", "spared"), ("user", "refused"), ("trial", "spared")] {
+        for outcome in ["allowed", second] {
+            assert_says(&metrics, &format!("{{rule=\"{rule}\",outcome=\"{outcome}\"}} 1\n"));
+        }
+        assert_says(&metrics, &format!("dripgate_decision_seconds_count{{rule=\"{rule}\"}} 2\n"));
+    }
+    for described in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")) {
+        assert_says(&metrics, &format!("# HELP {} ", described.split(' ').next().unwrap()));
+    }
+}
+
+#[test]
+fn a_reservation_over_many_long_keys_can_be_settled() {
+    let server = Launch::rules(RULES).start();
+    let bucket = |index| json!({"rule": "user", "key": vec![format!("{index:0128}"); 16]});
+    let buckets: Vec<_> = (0..30).map(bucket).collect();
+    let id = &server.api("reserve", json!({"buckets": buckets, "cost": 8})).json()["reservation"];
+    assert_eq!(server.api("settle", json!({"reservation": id, "cost": 3})).status, 200);
+    assert!(buckets.into_iter().all(|bucket| left(&server, bucket) == 7));
 }

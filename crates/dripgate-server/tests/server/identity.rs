@@ -41,7 +41,7 @@ fn is_premium(call: Call) -> bool {
 
 fn used(server: &Dripgate, field: &str, value: &str) -> u64 {
     let bucket = server.api("inspect", json!({"rule": "all", field: value})).json();
-    9999 - bucket["remaining"].as_u64().unwrap()
+    bucket["capacity"].as_u64().unwrap() - bucket["remaining"].as_u64().unwrap()
 }
 
 #[test]

@@ -59,6 +59,25 @@ fn a_reservation_is_spent_once_on_whichever_server_gets_it_first() {
 }
 
 #[test]
+fn a_settlement_that_redis_fails_is_made_once_by_a_retry() {
+    let redis = Redis::start();
+    let launch = || Launch::rules(crate::api::RULES);
+    let first = launch().args(&["--redis", &redis.url(), "--redis-timeout", "1s"]).start();
+    let second = launch().redis(&redis.url()).start();
+    let alice = json!({"rule": "user", "key": "alice", "tier": "premium", "cost": 40});
+    second.api("consume", alice.clone());
+    let id = &second.api("reserve", alice.clone()).json()["reservation"];
+    let settle = json!({"reservation": id, "cost": 15});
+
+    redis.freeze();
+    first.api("settle", settle.clone()).problem(503);
+    redis.thaw();
+    wait_until("Redis answers", || first.api("inspect", alice.clone()).json()["degraded"] == false);
+    assert_eq!(first.call("settle", &settle).statuses(), [200, 404]);
+    assert_eq!(second.api("inspect", alice).json()["remaining"], 45);
+}
+
+#[test]
 fn the_server_starts_before_redis_and_joins_it_later() {
     let rules = ["local", "allow", "deny"].map(|choice| {
         let setting =

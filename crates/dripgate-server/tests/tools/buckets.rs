@@ -187,3 +187,14 @@ fn an_api_key_stands_for_its_owner_and_is_never_shown() {
     server.wait_for_log("bucket reset", 2);
     assert!(!server.output().contains("dg_"), "{}", server.output());
 }
+
+#[test]
+fn a_bucket_that_would_start_low_has_no_usage_until_it_is_used() {
+    let rules = "[[rule]]\nname = 'api'\nlimits.day = { rate = '10/day', initial_tokens = 2 }";
+    let server = Launch::rules(rules).start();
+    let reset = format!("reset 192.0.2.1 --control {}", server.control);
+    let reset = || Folder::new("").run(&reset).exits(0);
+    assert_says(&reset(), "No usage was found");
+    server.api("consume", json!({"rule": "api", "key": "192.0.2.1"}));
+    assert_says(&reset(), "These buckets were reset");
+}

@@ -146,7 +146,7 @@ impl Update<'_> {
 
     /// Applies an operation that cannot be refused.
     fn adjust(&mut self, operation: Operation) -> Outcome {
-        let mut outcome = Outcome::blank(self.view.now);
+        let existed = self.stored.expires() > self.view.at;
         let costed = |spec: &Spec, cost: u64| if spec.counts_calls { 0 } else { cost };
         match operation {
             Operation::Add { tokens } => self.write(|limit| {
@@ -183,13 +183,12 @@ impl Update<'_> {
             }
             Operation::HoldOff { duration } => self.hold_off(duration),
             Operation::Reset => {
-                outcome.taken = (self.stored.banned_until > self.view.at).into();
                 *self.stored = BucketState::default();
                 self.wrote = true;
             }
             _ => {}
         }
-        Outcome { wrote: self.wrote, ..outcome }
+        Outcome { wrote: self.wrote, existed, ..Outcome::blank(self.view.now) }
     }
 
     fn hold_off(&mut self, duration: Micros) {

@@ -2,6 +2,11 @@
 //!
 //! Each version of a limit keeps an entry of its own, and is told what the others charge. So when
 //! two versions alternate, the smaller, shorter or quicker one cannot erase what the other counts.
+//!
+//! Take a token bucket of 1,000 a day with 900 used, and then a call under its version of 100 a day.
+//! The new entry starts from that use, cut to its capacity: 100 of 100. Adding 30 tokens under it
+//! leaves 70 used, and notes -30 in the first entry's `unseen`. The next call under 1,000 a day
+//! applies that note and finds 870 used. With one shared entry it would find 70.
 
 use std::cmp::Reverse;
 
@@ -117,8 +122,8 @@ fn carry_over(spec: &Spec, source: &Entry, newest: &Entry, now: Micros) -> Entry
 
 /// Passes a charge on to the other versions of a limit.
 ///
-/// Each of them then lasts one fill time from its own last write, so that the charge can reach it.
-/// The writer lasts as long as they do, or it would adopt their usage a second time.
+/// Each of them is kept for one fill time from its own last write, so that it can still apply the
+/// charge. The writer is kept as long: if it expired first, it would start again from their usage.
 pub(super) fn tell_other_versions(writer: &mut Entry, others: &mut [Entry], charged: i64) {
     for other in others.iter_mut().filter(|other| other.shape.id == writer.shape.id) {
         other.unseen = (other.unseen + charged).clamp(-(MAX_USED as i64), MAX_USED as i64);

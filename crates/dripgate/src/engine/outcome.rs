@@ -49,7 +49,9 @@ pub(crate) struct Outcome {
     pub(crate) source: Source,
     /// Whether the bucket's state changed.
     pub(crate) wrote: bool,
-    /// The cost that was charged. For a reset, 1 if it lifted a ban.
+    /// Whether the bucket existed before an operation that asks for no decision.
+    pub(crate) existed: bool,
+    /// The cost that was charged.
     pub(crate) taken: u64,
     pub(crate) now: Micros,
     /// The bucket's time, which is later than `now` after the clock has stepped back.
@@ -89,6 +91,7 @@ impl Outcome {
             refusal: None,
             source: Source::Store,
             wrote: false,
+            existed: false,
             taken: 0,
             now,
             at: now,

@@ -4,26 +4,123 @@
 //! a limit applies if it does under any of them, and an exemption only if it does under all.
 
 use std::cell::OnceCell;
+use std::fmt;
 
 use smallvec::SmallVec;
 
 use super::address::{self, Address};
-use super::gate::Active;
-use super::index::Candidates;
+use super::index::{Candidates, Index};
 use super::path::Path;
-use super::{Reason, Request, Skip};
+use super::{Reason, Rejection, Request};
 use crate::Key;
+use crate::charge::{Charge, Target, telemetry};
 use crate::rules::pattern::{Methods, host_fits};
 use crate::rules::spelling::{Segments, may_be_trimmed};
-use crate::rules::{KeyPart, Pattern, Rule};
+use crate::rules::{KeyPart, Pattern, Rule, Rules};
 
 /// Frameworks such as Rails and Symfony let a POST name another method in these.
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
 
+/// Why a rule leaves a request alone. It displays as a phrase.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Skip {
+    /// The rule has no `match`.
+    ByNameOnly,
+    /// The host is not among its `hosts`.
+    Host,
+    /// No pattern fits the path.
+    Path,
+    /// A pattern fits the path, but for other methods.
+    Method,
+    /// This exception fits.
+    Excepted(Pattern),
+    /// The caller is on its allow-list.
+    AllowListed,
+    /// The caller's tier or override is unlimited.
+    Unlimited,
+}
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ByNameOnly => "it has no `match`, and is used by name",
+            Self::Host => "the host is not one of its hosts",
+            Self::Path => "the path fits none of its patterns",
+            Self::Method => "the path fits, but the method does not",
+            Self::Excepted(pattern) => return write!(f, "the exception \"{pattern}\" fits"),
+            Self::AllowListed => "the caller is on its allow-list",
+            Self::Unlimited => "the caller's tier or override is unlimited",
+        })
+    }
+}
+
+/// The rules, prepared for matching.
+pub(super) struct Routes {
+    pub(super) rules: Rules,
+    index: Index,
+    /// False if every pattern is `/**`, as with one limit for a whole site.
+    reads_paths: bool,
+    /// The position of each rule's guard.
+    pub(super) guards: Vec<Option<usize>>,
+}
+
+impl Routes {
+    pub(super) fn of(rules: &Rules) -> Self {
+        let is_narrow = |pattern: &Pattern| !pattern.is_open || !pattern.segments.is_empty();
+        let reads_paths = (rules.iter())
+            .any(|rule| !rule.exceptions().is_empty() || rule.patterns().iter().any(is_narrow));
+        let guards = rules.iter().map(|rule| {
+            let guard = rules.position(rule.guard()?)?;
+            // A shadow rule must not get a request refused, even by way of its guard.
+            (!rule.is_shadow() || rules.at(guard).is_shadow()).then_some(guard)
+        });
+        Self {
+            rules: rules.clone(),
+            index: Index::of(rules),
+            reads_paths,
+            guards: guards.collect(),
+        }
+    }
+
+    /// `None` if the path has too many readings.
+    #[inline]
+    pub(super) fn read_path<'a>(&self, request: &Request<'a>) -> Option<Path<'a>> {
+        Path::read(if self.reads_paths { request.path } else { "" })
+    }
+
+    /// Adds a target for each rule that applies to the request.
+    pub(super) fn plan(&self, request: &Request<'_>, charge: &mut Charge) -> Result<(), Reason> {
+        let Some(path) = &self.read_path(request) else {
+            let is_enforced = |rule: &Rule| !rule.is_shadow() && !rule.patterns().is_empty();
+            return if self.rules.iter().any(is_enforced) {
+                Err(Reason::PathTooLong)
+            } else {
+                Ok(())
+            };
+        };
+        let matcher = Matcher::new(self, request, path);
+        for &position in &matcher.rules() {
+            let (rule, tier) = (self.rules.at(position), matcher.tier());
+            let (cost, is_estimate, policy) = (rule.cost(), true, None);
+            match matcher.key(rule) {
+                Ok(key) => {
+                    charge.add(position, Target { rule, key, tier, cost, is_estimate, policy })
+                }
+                Err(why) if rule.is_shadow() => {
+                    telemetry::report_lost(&Rejection::new(why).detail())
+                }
+                Err(why) => return Err(why),
+            }
+        }
+        Ok(())
+    }
+}
+
 /// A request beside the rules. Its query and headers are parsed only if a rule asks about them.
 pub(super) struct Matcher<'a> {
-    active: &'a Active,
+    routes: &'a Routes,
     request: &'a Request<'a>,
     path: &'a Path<'a>,
     methods: OnceCell<Methods>,
@@ -31,8 +128,8 @@ pub(super) struct Matcher<'a> {
 
 impl<'a> Matcher<'a> {
     #[inline]
-    pub(super) fn new(active: &'a Active, request: &'a Request<'a>, path: &'a Path<'a>) -> Self {
-        Self { active, request, path, methods: OnceCell::new() }
+    pub(super) fn new(routes: &'a Routes, request: &'a Request<'a>, path: &'a Path<'a>) -> Self {
+        Self { routes, request, path, methods: OnceCell::new() }
     }
 
     /// The rules that the request matches and their guards, less those that allow-list the caller.
@@ -40,13 +137,13 @@ impl<'a> Matcher<'a> {
     pub(super) fn rules(&self) -> Candidates {
         let mut found = Candidates::new();
         for reading in self.path.readings() {
-            self.active.index.collect(Segments::of(reading), &mut found);
+            self.routes.index.collect(Segments::of(reading), &mut found);
         }
-        found.retain(|position| self.skip(self.active.rule(*position)).is_none());
+        found.retain(|position| self.skip(self.routes.rules.at(*position)).is_none());
         for at in 0..found.len() {
-            if let Some(guard) = self.active.states[found[at]].guard
+            if let Some(guard) = self.routes.guards[found[at]]
                 && !found.contains(&guard)
-                && !self.is_allow_listed(self.active.rule(guard))
+                && !self.is_allow_listed(self.routes.rules.at(guard))
             {
                 found.push(guard);
             }
@@ -110,7 +207,7 @@ impl<'a> Matcher<'a> {
         let headers = self.request.headers;
         let is_trusted = rule.trusted_headers().iter().any(|trusted| trusted == name);
         if is_trusted
-            && !address::is_from_trusted_proxy(self.request.client, self.active.client_ip())
+            && !address::is_from_trusted_proxy(self.request.client, &self.routes.rules.0.client_ip)
         {
             return SmallVec::new();
         }
@@ -134,7 +231,7 @@ impl<'a> Matcher<'a> {
 
     #[inline]
     fn address(&self) -> Option<Address> {
-        address::of_client(self.request, self.active.client_ip())
+        address::of_client(self.request, &self.routes.rules.0.client_ip)
     }
 
     fn has_method_of(&self, pattern: &Pattern) -> bool {

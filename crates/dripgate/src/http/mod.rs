@@ -21,11 +21,13 @@
 //! # }
 //! ```
 
-mod address;
-mod charge;
+mod active;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub(crate) mod adapter;
+pub(crate) mod address;
 mod explain;
 pub(crate) mod fields;
-mod gate;
+pub(crate) mod gate;
 mod grpc;
 mod identity;
 mod index;
@@ -33,17 +35,16 @@ mod matching;
 mod path;
 mod rejection;
 mod request;
-mod telemetry;
-mod verdict;
+pub(crate) mod verdict;
 
-pub use self::address::parse_ip;
-pub use self::explain::{Explanation, Finding, Skip};
+pub use self::explain::{Explanation, Finding};
 pub use self::gate::Gate;
 pub use self::grpc::Grpc;
 pub use self::identity::Identity;
+pub use self::matching::Skip;
 pub use self::path::canonical_path;
 pub use self::rejection::{Reason, Rejection};
 pub use self::request::{Client, Headers, Request};
-pub use self::telemetry::Outcome;
-pub use self::verdict::{RuleOutcome, Verdict};
+pub use self::verdict::Verdict;
+pub use crate::charge::{Outcome, RuleOutcome};
 pub use crate::rules::spelling::{host_name, is_same_header};

@@ -1,9 +1,10 @@
 //! Why a request is turned away, and the words for it.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
 
+use crate::charge::telemetry::LogThrottle;
 use crate::{Decision, Refusal};
 
 /// Why the gate turns a request away.
@@ -115,5 +116,25 @@ impl Rejection {
         }
         body.push('}');
         body
+    }
+}
+
+/// Reports a request that no rule could decide.
+pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error>) {
+    // A caller's bad requests must not crowd out the operator's own faults.
+    static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
+    let (reason, is_callers_fault) = match rejection.reason() {
+        Reason::AmbiguousKey => ("ambiguous_key", true),
+        Reason::PathTooLong => ("path_too_long", true),
+        Reason::NoAddress => ("no_address", false),
+        _ => ("store_error", false),
+    };
+    metrics::counter!("dripgate_rejected_total", "reason" => reason).increment(1);
+    let throttle = &THROTTLES[usize::from(is_callers_fault)];
+    let Some(suppressed) = throttle.admit(SystemTime::now()) else { return };
+    let (detail, cause) = (rejection.detail(), cause.map(tracing::field::display));
+    match is_callers_fault {
+        true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
+        false => tracing::error!(reason, cause, suppressed, "{detail}"),
     }
 }

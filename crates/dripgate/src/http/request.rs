@@ -22,20 +22,6 @@ pub enum Client {
     Unknown,
 }
 
-#[cfg(any(feature = "tower", feature = "actix"))]
-impl Client {
-    pub(crate) fn of_socket(
-        peer: Option<std::net::SocketAddr>,
-        is_behind_local_proxy: bool,
-    ) -> Self {
-        match peer {
-            Some(peer) => Self::Peer(peer.ip()),
-            None if is_behind_local_proxy => Self::Proxy,
-            None => Self::Unknown,
-        }
-    }
-}
-
 /// The header lines of a request or a response.
 pub trait Headers: Sync {
     /// Calls `visit` with the value of each line called `name`, in order. `name` is in lower case.

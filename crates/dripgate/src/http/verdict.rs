@@ -1,4 +1,4 @@
-//! One request's way through the gate: its charges, the answer, and what remains to settle.
+//! A request's charge, as HTTP answers and corrects it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,170 +9,108 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response};
-use smallvec::SmallVec;
 
-use super::charge::{Charge, Charges};
-use super::fields::{Fields, whole_seconds};
-use super::gate::Active;
-use super::{Grpc, Headers, Outcome, Reason, Rejection, Request, grpc, telemetry};
-use crate::engine::{Operation, Step};
+use super::active::Active;
+use super::fields::{Fields, PolicyHeaders, whole_seconds};
+use super::rejection::report_undecided;
+use super::{Grpc, Headers, Reason, Rejection, Request, grpc};
+use crate::charge::{Charge, Choice, Part, RuleOutcome, Target, Verb, telemetry};
 use crate::limiter::{Patience, Place};
 use crate::rules::Rule;
-use crate::{Decision, Key, Reservation, Result};
+use crate::{Decision, Error, Policy, Reservation, Result};
 
 /// The gate's answer to a request. Dropping it keeps the charges as they are.
 ///
 /// First [`wait_or_reject`](Self::wait_or_reject), and send its [`response`](Self::response) if it
 /// has one. Otherwise serve the request, [`finish`](Self::finish) with the result, and
-/// [`write_headers`](Self::write_headers).
+/// [`write_headers`](Self::write_headers). It borrows nothing and keeps the rules that it began
+/// under, so it may be finished as late as the end of the response's body, on any thread.
 #[must_use = "a request that was rejected must not go ahead"]
 pub struct Verdict {
-    // A guard spares all threads a shared count. When a thread has many, the rest become counts.
+    // A guard spares all threads a shared count.
     active: Guard<Arc<Active>>,
-    charges: Charges,
+    verb: Verb,
+    charge: Charge,
     rejection: Option<Rejection>,
-    /// The decision over the enforced rules, where there are several.
-    combined: Option<Box<Decision>>,
-    /// The enforced rules' reservation, while the request waits in a queue.
-    queued: Option<Box<Reservation>>,
-    /// Nobody waits for the request, so a queue charges it at once.
-    is_rehearsal: bool,
-    /// Reservations that await the response, each with its rule's position.
-    holds: Vec<(usize, Reservation)>,
+    /// For the policies that are not among the rules'.
+    given_headers: Vec<(Policy, PolicyHeaders)>,
 }
 
-/// What became of a request under one rule.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct RuleOutcome<'a> {
-    /// The rule.
-    pub rule: &'a Rule,
-    /// The key that the request had under it.
-    pub key: &'a Key,
-    /// What became of the request.
-    pub outcome: Outcome,
+/// The charges that [`Verb::Reserve`] holds: the enforced rules' together, then each shadow rule's.
+/// Each comes with its positions in [`Verdict::outcomes`].
+pub fn take_reservations(verdict: &mut Verdict) -> Vec<(Vec<usize>, Reservation)> {
+    verdict.charge.holds.drain(..).map(|(group, hold)| (group.into_vec(), hold)).collect()
 }
 
 impl Verdict {
     #[inline]
-    pub(super) fn new(active: Guard<Arc<Active>>) -> Self {
-        let (charges, holds) = (Charges::new(), Vec::new());
-        let (rejection, combined, queued) = (None, None, None);
-        Self { active, charges, rejection, combined, queued, is_rehearsal: false, holds }
-    }
-
-    pub(super) fn rehearsed(self) -> Self {
-        Self { is_rehearsal: true, ..self }
+    pub(super) fn new(active: Guard<Arc<Active>>, verb: Verb) -> Self {
+        Self { active, verb, charge: Charge::default(), rejection: None, given_headers: Vec::new() }
     }
 
     /// Whether an adapter has any need to ask who the caller is.
     #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
     pub(crate) fn needs_identity(&self) -> bool {
-        self.active.rules.needs_identity()
+        self.active.charger.rules.needs_identity()
     }
 
     /// The first half of [`Gate::check`](super::Gate::check), which reads the request.
     pub(crate) fn plan(&mut self, request: &Request<'_>) {
-        if let Err(reason) = self.active.plan(request, &mut self.charges) {
-            self.charges.clear();
+        if let Err(reason) = self.active.routes.plan(request, &mut self.charge) {
+            self.charge = Charge::default();
             self.reject(reason, None);
         }
     }
 
-    pub(super) fn recorded(
-        active: Guard<Arc<Active>>,
-        mut charge: Charge,
-        decision: Decision,
-    ) -> Self {
-        let mut verdict = Self::new(active);
-        verdict.rejection = Rejection::of(&decision).filter(|_| !charge.is_shadow);
-        charge.decision = Some(decision);
-        verdict.charges.push(charge);
-        verdict.report(None);
-        verdict
+    #[inline]
+    pub(super) fn add(&mut self, target: &Target<'_>) -> Result<()> {
+        let name = target.rule.name();
+        let unknown = || Error::invalid(format!("no rule in force is named {name:?}"));
+        let position = self.active.charger.rules.position(name).ok_or_else(unknown)?;
+        if let Some(policy) = &target.policy {
+            self.given_headers.push((policy.clone(), PolicyHeaders::of(policy)));
+        }
+        self.charge.add(position, target.clone());
+        Ok(())
     }
 
     /// The second half of [`Gate::check`](super::Gate::check), which asks the store.
     #[inline]
     pub(crate) async fn decide(&mut self) {
-        if self.charges.is_empty() {
-            return;
+        if self.rejection.is_none()
+            && let Err(error) = self.try_decide().await
+        {
+            self.reject(Reason::StoreUnavailable, Some(&error));
         }
-        let started = telemetry::start_timing(self.active.limiter.answers_at_once());
-        let asked = match &mut *self.charges {
-            [only] if !self.active.states[only.rule].needs_reservation && !only.is_shadow => {
-                let operation = Operation::Take { cost: self.active.rule(only.rule).cost() };
-                let step = Step { policy: only.policy(&self.active), key: &only.key, operation };
-                let decision = self.active.limiter.decide(step).await;
-                decision.map(|decision| only.decision = Some(decision))
-            }
-            _ => self.ask_all().await,
-        };
-        match asked {
-            Ok(()) => self.rejection = self.decision().and_then(Rejection::of),
-            Err(error) => self.reject(Reason::StoreUnavailable, Some(&error)),
-        }
-        self.report(started.map(|started| started.elapsed()));
     }
 
-    async fn ask_all(&mut self) -> Result<()> {
-        let Self { active, charges, combined, queued, holds, is_rehearsal, .. } = self;
-        let mut enforced: SmallVec<[_; 4]> = charges.iter_mut().filter(|c| !c.is_shadow).collect();
-        let buckets = Charge::buckets(active, &enforced);
-        let reservation =
-            if *is_rehearsal { buckets.rehearse(1).await? } else { buckets.queue(1).await? };
-        let (decision, is_allowed) =
-            (Charge::decide(&mut enforced, &reservation), reservation.allowed());
-        *combined = (enforced.len() > 1).then(|| Box::new(decision));
-        match reservation.place {
-            Some(_) => *queued = Some(Box::new(reservation)),
-            None => Charge::hold(active, &enforced, reservation, holds),
-        }
-        drop(enforced);
-        // Each is asked alone, so that it can keep no other from being charged.
-        for shadow in charges.iter_mut().filter(|charge| charge.is_shadow && is_allowed) {
-            let shadow = &mut [shadow];
-            match Charge::buckets(active, shadow).rehearse(1).await {
-                Ok(reservation) => {
-                    let _ = Charge::decide(shadow, &reservation);
-                    Charge::hold(active, shadow, reservation, holds);
-                }
-                Err(error) => telemetry::report_lost(&error),
-            }
+    #[inline]
+    pub(super) async fn try_decide(&mut self) -> Result<()> {
+        self.charge.run(&self.active.charger, self.verb).await?;
+        self.rejection = self.decision().and_then(Rejection::of);
+        if self.needs_response() || self.charge.place().is_some() {
+            // A thread has only a few cheap guards, so a verdict that lives on takes a count.
+            self.active = Guard::from_inner(Arc::clone(&self.active));
         }
         Ok(())
     }
 
     #[cold]
-    fn reject(&mut self, reason: Reason, cause: Option<&crate::Error>) {
-        let rejection = *self.rejection.insert(Rejection::new(reason));
-        telemetry::report_undecided(rejection, cause);
+    fn reject(&mut self, reason: Reason, cause: Option<&Error>) {
+        report_undecided(*self.rejection.insert(Rejection::new(reason)), cause);
     }
 
+    /// The headers and the decision of each rule that was enforced.
     #[inline]
-    fn report(&mut self, elapsed: Option<Duration>) {
-        let is_refused = self.decision().is_some_and(|decision| !decision.allowed());
-        for charge in &mut self.charges {
-            charge.outcome = match charge.decision.as_ref() {
-                Some(decision) if !(is_refused && decision.allowed()) => {
-                    Outcome::of(decision, charge.is_shadow)
-                }
-                _ if is_refused => Outcome::Spared,
-                _ => Outcome::Unavailable,
-            };
-            let name = self.active.rule(charge.rule).name();
-            let instruments = &self.active.states[charge.rule].instruments;
-            instruments.count(name, &charge.key, charge.outcome, charge.decision.as_ref());
-            if let Some(elapsed) = elapsed {
-                instruments.time(name, elapsed);
+    fn enforced(&self) -> impl Iterator<Item = (&PolicyHeaders, &Decision)> {
+        let headers = |part: &Part| match &part.policy {
+            Choice::Listed(variant) => Some(&self.active.policy_headers[part.rule][*variant]),
+            Choice::Given(policy) => {
+                self.given_headers.iter().find(|(it, _)| it.is(policy)).map(|(_, headers)| headers)
             }
-        }
-    }
-
-    fn enforced(&self) -> impl Iterator<Item = (&Charge, &Decision)> {
-        let enforced = self.charges.iter().filter(|charge| !charge.is_shadow);
-        enforced.filter_map(|charge| Some((charge, charge.decision.as_ref()?)))
+        };
+        self.charge.enforced().filter_map(move |(part, decision)| Some((headers(part)?, decision)))
     }
 
     /// Why the request is turned away. `None` if it may go ahead.
@@ -184,16 +122,12 @@ impl Verdict {
     /// The decision over all the rules that were enforced. `None` if none was.
     #[inline]
     pub fn decision(&self) -> Option<&Decision> {
-        self.combined.as_deref().or_else(|| self.enforced().next().map(|(_, decision)| decision))
+        self.charge.decision()
     }
 
     /// What became of the request under each rule that applied to it.
     pub fn outcomes(&self) -> impl Iterator<Item = RuleOutcome<'_>> {
-        self.charges.iter().map(|charge| RuleOutcome {
-            rule: self.active.rule(charge.rule),
-            key: &charge.key,
-            outcome: charge.outcome,
-        })
+        self.charge.parts.iter().map(|part| self.active.charger.outcome(part))
     }
 
     /// The least that the request has to wait in a leaky bucket's queue, as of its arrival.
@@ -209,51 +143,33 @@ impl Verdict {
     /// denies requests meanwhile, or if another limit has run out for longer than the queue's period.
     #[inline]
     pub async fn wait_or_reject(&mut self) {
-        if self.queued.is_some() {
-            let policies = self.charges.iter().map(|charge| charge.policy(&self.active));
-            let longest = policies.map(|policy| policy.queue_period()).max().unwrap_or(0);
-            Box::pin(self.take_turn(Patience::Pause(longest))).await;
+        if self.charge.place().is_some() {
+            Box::pin(self.take_turn(self.charge.patience(&self.active.charger))).await;
         }
     }
 
     /// As [`wait_or_reject`](Self::wait_or_reject), but it waits for as long as any limit asks, and
     /// returns only once the request has paid.
     pub async fn wait_for_turn(&self) {
-        if let Some(place) = self.queued.as_ref().and_then(|queued| queued.place.as_ref()) {
-            // Only impatience ends a wait in an error.
+        if let Some(place) = self.charge.place() {
+            // With `Patience::Never` a wait cannot fail.
             let _ = place.wait(Patience::Never).await;
         }
     }
 
     async fn take_turn(&mut self, patience: Patience) {
-        let Some(mut reservation) = self.queued.take() else { return };
         // Whoever drops this future and goes on must not find the request allowed.
         self.rejection = Some(Rejection::new(Reason::Exhausted));
-        if let Err(error) = reservation.wait(patience).await {
-            return self.reject(Reason::StoreUnavailable, Some(&error));
-        }
-        let mut enforced: SmallVec<[_; 4]> =
-            self.charges.iter_mut().filter(|c| !c.is_shadow).collect();
-        let decision = Charge::decide(&mut enforced, &reservation);
-        Charge::hold(&self.active, &enforced, *reservation, &mut self.holds);
-        self.rejection = Rejection::of(&decision);
-        self.combined = (enforced.len() > 1).then(|| Box::new(decision));
-        for charge in enforced.iter_mut().filter(|_| self.rejection.is_some()) {
-            let Some(refusal) = charge.decision.as_ref().filter(|it| !it.allowed()) else {
-                continue;
-            };
-            charge.outcome = Outcome::of(refusal, false);
-            let (name, state) =
-                (self.active.rule(charge.rule).name(), &self.active.states[charge.rule]);
-            state.instruments.count(name, &charge.key, charge.outcome, Some(refusal));
+        match self.charge.take_turn(&self.active.charger, patience).await {
+            Ok(()) => self.rejection = self.decision().and_then(Rejection::of),
+            Err(error) => self.reject(Reason::StoreUnavailable, Some(&error)),
         }
     }
 
     /// Whether [`finish`](Self::finish) has anything to do.
     #[inline]
     pub fn needs_response(&self) -> bool {
-        let is_open = |charge: &Charge| self.active.rule(charge.rule).needs_response();
-        !self.holds.is_empty() || (self.queued.is_some() && self.charges.iter().any(is_open))
+        self.charge.is_open(&self.active.charger)
     }
 
     /// Applies `refund_on` and `cost_header` to the response that the request got.
@@ -264,25 +180,23 @@ impl Verdict {
         status: u16,
         headers: &H,
     ) -> impl Future<Output = ()> + Send + use<H> {
-        if self.queued.as_ref().is_some_and(|it| it.place.as_ref().is_some_and(Place::is_over)) {
+        if self.charge.place().is_some_and(Place::is_over) {
             self.take_turn(Patience::Never).now_or_never();
         }
         let headers: &dyn Headers = headers;
-        let correct = |(rule, hold): (usize, Reservation)| {
-            let rule = self.active.rule(rule);
+        let correct = |(rule, hold): (&Rule, Reservation)| {
             if rule.refunds(grpc::effective_status(status, headers)) {
                 return Some((hold, None));
             }
             Some((hold, Some(headers.last(rule.cost_header()?)?.parse().ok()?)))
         };
-        let corrections: Vec<_> = self.holds.drain(..).filter_map(correct).collect();
+        let corrections: Vec<_> =
+            self.charge.take_holds(&self.active.charger).filter_map(correct).collect();
         async move {
             for (hold, true_cost) in corrections {
-                let corrected = match true_cost {
-                    Some(cost) => hold.settle(cost).await,
-                    None => hold.cancel().await,
-                };
-                corrected.unwrap_or_else(|error| telemetry::report_lost(&error));
+                hold.correct(true_cost)
+                    .await
+                    .unwrap_or_else(|error| telemetry::report_lost(&error));
             }
         }
     }
@@ -290,10 +204,7 @@ impl Verdict {
     #[inline]
     pub(crate) fn fields(&self) -> Fields {
         let Some(overall) = self.decision() else { return Fields::default() };
-        let rules = self
-            .enforced()
-            .map(|(charge, decision)| (charge.policy_headers(&self.active), decision));
-        Fields::new(self.active.rules.0.header_style, overall, rules)
+        Fields::new(self.active.charger.rules.0.header_style, overall, self.enforced())
     }
 
     /// Adds the headers that tell the caller how its limits stand, one line for each.
@@ -304,11 +215,8 @@ impl Verdict {
     /// The answer to a rejected request: its status, `Retry-After`, the limits, and a problem body.
     pub fn response(&self) -> Option<Response<Bytes>> {
         let rejection = self.rejection()?;
-        let violated = self.enforced().filter(|(_, decision)| !decision.allowed()).filter_map(
-            |(charge, decision)| {
-                charge.policy_headers(&self.active).quoted_name(decision.tightest()?)
-            },
-        );
+        let violated = self.enforced().filter(|(_, decision)| !decision.allowed());
+        let violated = violated.filter_map(|(headers, it)| headers.quoted_name(it.tightest()?));
         let mut response = self.bare_response(rejection, rejection.problem(violated).into());
         *response.status_mut() = rejection.status();
         let problem = HeaderValue::from_static("application/problem+json");

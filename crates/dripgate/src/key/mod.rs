@@ -69,6 +69,12 @@ impl Key {
         self.push(Self::digest(secret.as_ref()));
     }
 
+    /// A longer key with the same first part, and so in the same slot of a Cluster.
+    #[cfg(feature = "http")]
+    pub(crate) fn beside(&self, parts: impl Into<Key>) -> Self {
+        Self::from_bytes(&[self.as_bytes(), &[SEPARATOR], parts.into().as_bytes()].concat())
+    }
+
     fn digest(bytes: &[u8]) -> Self {
         Self::of_digest(&Sha256::digest(bytes)[..DIGEST_BYTES])
     }

@@ -3,10 +3,11 @@ use std::time::Duration;
 
 use super::blocking::Blocking;
 use super::buckets::Buckets;
+use super::inspection::Inspection;
 use super::reservation::{Receipt, Reservation};
 use super::{Patience, RateLimiter};
 use crate::decision::{Decision, LimitStatus};
-use crate::engine::{self, Operation, Step};
+use crate::engine::{Operation, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::limit::check_period;
@@ -133,13 +134,6 @@ impl<'a> Bucket<'a> {
     /// How each limit stands in the store, at one instant. It changes nothing, and no
     /// fallback answers for it.
     pub async fn inspect(&self) -> Result<Vec<LimitStatus>> {
-        let (state, now) = self.limiter.read(&self.policy, &self.key).await?;
-        let mut statuses = Vec::new();
-        for limit in self.policy.limits() {
-            let alone = Policy::new(self.policy.name(), [limit.clone()])?;
-            let outcome = engine::estimate(&state, &alone, Operation::Estimate { cost: 1 }, now);
-            statuses.extend(Decision::new(&alone, &outcome).tightest().cloned());
-        }
-        Ok(statuses)
+        Inspection::of(&self.limiter, &self.policy, &self.key).await?.limits()
     }
 }

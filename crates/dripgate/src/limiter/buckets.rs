@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
 
-const MAX_BUCKETS: usize = 256;
+pub(super) const MAX_BUCKETS: usize = 256;
 
 /// Several buckets that pass or fail together.
 ///
@@ -46,6 +46,8 @@ struct Member<'a> {
     policy: Cow<'a, Policy>,
     key: Key,
     own_cost: Option<u64>,
+    /// Whether settling changes its cost.
+    is_estimate: bool,
 }
 
 impl<'a> Buckets<'a> {
@@ -54,24 +56,28 @@ impl<'a> Buckets<'a> {
     }
 
     pub(crate) fn of(limiter: Cow<'a, RateLimiter>, policy: Cow<'a, Policy>, key: Key) -> Self {
-        Self { limiter, members: smallvec::smallvec![Member { policy, key, own_cost: None }] }
+        Self { limiter, members: SmallVec::new() }.with(policy, key)
+    }
+
+    fn with(mut self, policy: Cow<'a, Policy>, key: Key) -> Self {
+        self.members.push(Member { policy, key, own_cost: None, is_estimate: true });
+        self
     }
 
     /// Adds a bucket.
-    pub fn and(mut self, policy: &'a Policy, key: impl Into<Key>) -> Self {
-        self.members.push(Member {
-            policy: Cow::Borrowed(policy),
-            key: key.into(),
-            own_cost: None,
-        });
-        self
+    pub fn and(self, policy: &'a Policy, key: impl Into<Key>) -> Self {
+        self.with(Cow::Borrowed(policy), key.into())
     }
 
     /// Gives the bucket that was added last a cost of its own, in place of the call's. Settling a
     /// reservation leaves that cost as it is.
-    pub fn costing(mut self, cost: u64) -> Self {
+    pub fn costing(self, cost: u64) -> Self {
+        self.at_cost(cost, false)
+    }
+
+    pub(crate) fn at_cost(mut self, cost: u64, is_estimate: bool) -> Self {
         if let Some(last) = self.members.last_mut() {
-            last.own_cost = Some(cost);
+            (last.own_cost, last.is_estimate) = (Some(cost), is_estimate);
         }
         self
     }
@@ -83,12 +89,12 @@ impl<'a> Buckets<'a> {
 
     /// Takes the cost from every bucket if each has it now, and otherwise from none.
     pub async fn try_consume(&self, cost: u64) -> Result<Decision> {
-        self.decide(cost, |_, cost| Operation::Take { cost }).await
+        Ok(self.reserve(cost).await?.decision())
     }
 
     /// Says what [`try_consume`](Self::try_consume) would, and changes nothing.
     pub async fn estimate(&self, cost: u64) -> Result<Decision> {
-        self.decide(cost, |_, cost| Operation::Estimate { cost }).await
+        Ok(self.hold(cost, |_, cost| Operation::Estimate { cost }).await?.decision())
     }
 
     /// Takes `estimate` from every bucket or none, to be corrected once the true cost is known.
@@ -105,39 +111,24 @@ impl<'a> Buckets<'a> {
         Ok(self.reservation(&steps, outcomes).waiting_in(place))
     }
 
-    /// As [`queue`](Self::queue), for a call that nobody waits for. It is charged at once, and its
-    /// place in a queue is a debt.
-    #[doc(hidden)]
-    pub async fn rehearse(&self, cost: u64) -> Result<Reservation> {
-        self.hold(cost, Operation::queue_or_take).await
-    }
-
-    async fn decide(&self, cost: u64, verb: Verb) -> Result<Decision> {
-        let steps = self.steps(cost, verb)?;
-        let outcomes = self.limiter.run(&steps).await?;
-        let each = steps.iter().zip(&outcomes).map(|(step, o)| Decision::new(step.policy, o));
-        Ok(Decision::combine(each, self.limiter.clock()))
-    }
-
-    async fn hold(&self, cost: u64, verb: Verb) -> Result<Reservation> {
-        let steps = self.steps(cost, verb)?;
+    pub(crate) async fn hold(&self, cost: u64, operation: ToOperation) -> Result<Reservation> {
+        let steps = self.steps(cost, operation)?;
         Ok(self.reservation(&steps, self.limiter.run(&steps).await?))
     }
 
     fn reservation(&self, steps: &[Step<'_>], outcomes: Outcomes) -> Reservation {
         let answered = self.members.iter().zip(steps).zip(outcomes);
-        let receipts = answered.map(|((member, step), outcome)| {
-            Receipt::new(*step, outcome, member.own_cost.is_none())
-        });
+        let receipts = answered
+            .map(|((member, step), outcome)| Receipt::new(*step, outcome, member.is_estimate));
         Reservation::new(&self.limiter, receipts)
     }
 
-    fn steps(&self, cost: u64, verb: Verb) -> Result<SmallVec<[Step<'_>; 2]>> {
+    fn steps(&self, cost: u64, operation: ToOperation) -> Result<SmallVec<[Step<'_>; 2]>> {
         self.check()?;
-        let steps = self.members.iter().map(|Member { policy, key, own_cost }| Step {
+        let steps = self.members.iter().map(|Member { policy, key, own_cost, .. }| Step {
             policy,
             key,
-            operation: verb(policy, own_cost.unwrap_or(cost)),
+            operation: operation(policy, own_cost.unwrap_or(cost)),
         });
         Ok(steps.collect())
     }
@@ -163,4 +154,4 @@ impl<'a> Buckets<'a> {
     }
 }
 
-type Verb = fn(&Policy, u64) -> Operation;
+type ToOperation = fn(&Policy, u64) -> Operation;

@@ -3,11 +3,15 @@ mod blocking;
 mod bucket;
 mod buckets;
 mod health;
+#[cfg_attr(not(feature = "http"), allow(dead_code, unreachable_pub))]
+pub(crate) mod inspection;
 mod last_known;
 mod outage;
 mod remote;
 mod repay;
 mod reservation;
+#[cfg(feature = "http")]
+pub(crate) mod settlement;
 mod ticket;
 mod waiting;
 
@@ -43,7 +47,7 @@ use crate::store::RedisStore;
 use crate::store::{MemoryStore, Store};
 use crate::time::{Micros, SECOND};
 
-/// For the buckets that the library keeps for itself, in which only a hold-off has meaning.
+/// For the buckets that the library keeps for itself. Their limit is never charged.
 pub(crate) static HOUSEKEEPING: LazyLock<Policy> = LazyLock::new(|| {
     let limit = Limit::token_bucket("unused").refill_greedy(1, SECOND);
     Policy::new(HOUSEKEEPING_NAME, [limit]).expect("the policy is valid")
@@ -276,7 +280,7 @@ impl RateLimiter {
         }
     }
 
-    /// Applies a step where outages are ridden out: in this process's memory.
+    /// Applies a step in this process's memory, as during an outage.
     pub(crate) fn run_locally(&self, step: Step<'_>) -> Outcome {
         match &self.0.backend {
             Backend::Memory(memory) => memory.apply_all(&[step], &self.0.clock)[0],
@@ -340,6 +344,7 @@ impl RateLimiter {
         }
     }
 
+    /// A limiter in memory must not start the library's thread for a call that cannot wait.
     #[inline(always)]
     pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
         let mut future = std::pin::pin!(future);

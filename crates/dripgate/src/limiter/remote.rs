@@ -40,7 +40,7 @@ pub(super) struct Remote(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     store: Arc<dyn AnyStore>,
-    patience: Duration,
+    pub(super) patience: Duration,
     outages: Arc<Outages>,
     pub(super) settings: Settings,
     pub(super) clock: Clock,

@@ -3,7 +3,7 @@ use smallvec::SmallVec;
 use super::blocking::Blocking;
 use super::{Patience, Place, RateLimiter};
 use crate::decision::Decision;
-use crate::engine::{Operation, Outcome, Outcomes, Step};
+use crate::engine::{Operation, Outcome, Outcomes, Source, Step};
 use crate::error::Result;
 use crate::key::Key;
 use crate::policy::Policy;
@@ -61,7 +61,8 @@ impl Receipt {
         Step { policy: &self.policy, key: &self.key, operation }
     }
 
-    fn settlement(&self, actual: u64) -> Option<Operation> {
+    fn correction(&self, actual: Option<u64>) -> Option<Operation> {
+        let Some(actual) = actual else { return Some(self.outcome.cancellation()) };
         let Outcome { taken, at, .. } = self.outcome;
         match actual.checked_sub(taken) {
             _ if !self.is_estimate => None,
@@ -99,12 +100,12 @@ impl Reservation {
         self.receipts.iter().map(|receipt| Decision::new(&receipt.policy, &receipt.outcome))
     }
 
-    /// One reservation for each bucket, in order, to be settled apart, whatever its cost was.
+    /// One reservation for each bucket, in order, to be settled apart.
     #[cfg(feature = "http")]
     pub(crate) fn split(self) -> impl ExactSizeIterator<Item = Self> {
         self.receipts.into_iter().map(move |receipt| Self {
             limiter: self.limiter.clone(),
-            receipts: SmallVec::from_buf([Receipt { is_estimate: true, ..receipt }]),
+            receipts: SmallVec::from_buf([receipt]),
             allowed: self.allowed,
             place: None,
         })
@@ -118,19 +119,19 @@ impl Reservation {
     /// Waits for the turn of a call that [`queue`](crate::Buckets::queue) has delayed, and returns
     /// only once it has paid, whatever holds it up. Dropping the future cancels the reservation.
     pub async fn wait_for_turn(&mut self) {
-        // Only impatience ends a wait in an error.
+        // With `Patience::Never` a wait cannot fail.
         let _ = self.wait(Patience::Never).await;
     }
 
     pub(crate) async fn wait(&mut self, patience: Patience) -> Result<()> {
         let Some(place) = self.place.take() else { return Ok(()) };
         self.allowed = false;
-        self.take_up(place.wait(patience).await?);
+        self.record_turn(place.wait(patience).await?);
         Ok(())
     }
 
     /// Replaces the forecast with the store's answer. A call that passed keeps its delay.
-    fn take_up(&mut self, outcomes: Outcomes) {
+    fn record_turn(&mut self, outcomes: Outcomes) {
         self.allowed = outcomes.iter().all(|outcome| outcome.refusal.is_none());
         for (Receipt { outcome, .. }, answer) in self.receipts.iter_mut().zip(outcomes) {
             let Outcome { source, taken, at, .. } = answer;
@@ -149,7 +150,7 @@ impl Reservation {
         if self.place.is_some() {
             Box::pin(self.wait_for_turn()).await;
         }
-        self.correct(|receipt| receipt.settlement(actual)).await
+        self.correct(Some(actual)).await
     }
 
     /// Takes the whole charge back, the call itself included where a limit counts calls.
@@ -158,13 +159,19 @@ impl Reservation {
     ///
     /// As [`settle`](Self::settle).
     pub async fn cancel(self) -> Result<()> {
-        self.correct(|receipt| Some(receipt.outcome.cancellation())).await
+        self.correct(None).await
     }
 
-    async fn correct(&self, correction: impl Fn(&Receipt) -> Option<Operation>) -> Result<()> {
+    /// Settles at `actual`, or with none cancels.
+    pub(crate) async fn correct(&self, actual: Option<u64>) -> Result<()> {
+        self.limiter.correct(self.corrections(actual).collect::<SmallVec<[_; 2]>>()).await
+    }
+
+    pub(super) fn corrections(
+        &self,
+        actual: Option<u64>,
+    ) -> impl Iterator<Item = (Step<'_>, Source)> {
         let paid = self.receipts.iter().filter(|_| self.allowed && self.place.is_none());
-        let corrections: SmallVec<[_; 2]> =
-            paid.filter_map(|it| Some((it.step(correction(it)?), it.outcome.source))).collect();
-        self.limiter.correct(corrections).await
+        paid.filter_map(move |it| Some((it.step(it.correction(actual)?), it.outcome.source)))
     }
 }

@@ -1,10 +1,12 @@
 //! Reservations as text, to be settled by any instance, once.
 //!
 //! A ticket carries its own receipts and a random number. The store holds only a mark under the
-//! ticket's digest, so a ticket that was altered or guessed has none, and removing it is atomic.
+//! ticket's digest: an empty bucket that a hold-off keeps in existence. A ticket that was altered or
+//! guessed has none, and whoever removes the mark has spent the ticket.
 
 use std::time::Duration;
 
+use super::buckets::MAX_BUCKETS;
 use super::reservation::{Receipt, Reservation};
 use super::{HOUSEKEEPING, RateLimiter};
 use crate::engine::codec::{Reader, put};
@@ -53,9 +55,9 @@ impl Reservation {
         bytes.push(is_local.into());
         write_text(&mut bytes, note.as_bytes());
         self.receipts.iter().for_each(|receipt| write_receipt(&mut bytes, receipt));
-        let mark = Operation::HoldOff { duration: micros(lifetime) };
-        self.limiter.on_mark(&bytes, is_local, mark).await?;
-        Ok(hex::encode(bytes))
+        let ticket = Ticket::new(bytes, is_local);
+        ticket.apply(&self.limiter, Operation::HoldOff { duration: micros(lifetime) }).await?;
+        Ok(hex::encode(ticket.bytes))
     }
 }
 
@@ -74,32 +76,60 @@ impl RateLimiter {
         ticket: &str,
         policy_for: impl Fn(&TicketedBucket<'_>) -> Option<Policy>,
     ) -> Result<Option<Reservation>> {
-        let bytes = hex::decode(ticket).unwrap_or_default();
-        let Some([is_local, receipts @ ..]) = bytes.get(RANDOM_BYTES..) else { return Ok(None) };
-        if self.on_mark(&bytes, *is_local == 1, Operation::Reset).await?.taken == 0 {
-            return Ok(None);
-        }
-        let mut reader = Reader(receipts);
+        let Some(ticket) = Ticket::parse(ticket) else { return Ok(None) };
+        Ok(ticket.spend(self).await?.then(|| ticket.reservation(self, policy_for)))
+    }
+}
+
+pub(super) struct Ticket {
+    bytes: Vec<u8>,
+    /// Whether its mark is in this process's memory.
+    pub(super) is_local: bool,
+    pub(super) mark: Key,
+}
+
+impl Ticket {
+    fn new(bytes: Vec<u8>, is_local: bool) -> Self {
+        let mut mark = Key::global();
+        mark.push_secret(&bytes);
+        Self { bytes, is_local, mark }
+    }
+
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let bytes = hex::decode(text).ok()?;
+        let is_local = *bytes.get(RANDOM_BYTES)? == 1;
+        Some(Self::new(bytes, is_local))
+    }
+
+    /// Removes the mark, and says whether it was there.
+    pub(super) async fn spend(&self, limiter: &RateLimiter) -> Result<bool> {
+        Ok(self.apply(limiter, Operation::Reset).await?.existed)
+    }
+
+    async fn apply(&self, limiter: &RateLimiter, operation: Operation) -> Result<Outcome> {
+        let step = on_mark(&self.mark, operation);
+        if self.is_local { Ok(limiter.run_locally(step)) } else { limiter.run_one(step).await }
+    }
+
+    /// What the ticket says. Only its mark shows that this is true.
+    pub(super) fn reservation(
+        &self,
+        limiter: &RateLimiter,
+        policy_for: impl Fn(&TicketedBucket<'_>) -> Option<Policy>,
+    ) -> Reservation {
+        let mut reader = Reader(&self.bytes[RANDOM_BYTES + 1..]);
         let note = read_text(&mut reader).and_then(|note| str::from_utf8(note).ok()).unwrap_or("");
-        let receipts = (0..).map_while(|index| {
+        let receipts = (0..MAX_BUCKETS).map_while(|index| {
             read_receipt(&mut reader, |policy, key| {
                 policy_for(&TicketedBucket { note, index, policy, key })
             })
         });
-        Ok(Some(Reservation::new(self, receipts.flatten())))
+        Reservation::new(limiter, receipts.flatten())
     }
+}
 
-    async fn on_mark(
-        &self,
-        ticket: &[u8],
-        is_local: bool,
-        operation: Operation,
-    ) -> Result<Outcome> {
-        let mut key = Key::global();
-        key.push_secret(ticket);
-        let step = Step { policy: &HOUSEKEEPING, key: &key, operation };
-        if is_local { Ok(self.run_locally(step)) } else { self.run_one(step).await }
-    }
+pub(super) fn on_mark(key: &Key, operation: Operation) -> Step<'_> {
+    Step { policy: &HOUSEKEEPING, key, operation }
 }
 
 fn write_text(out: &mut Vec<u8>, text: &[u8]) {
@@ -115,7 +145,7 @@ fn write_receipt(out: &mut Vec<u8>, Receipt { policy, key, outcome, is_estimate 
     write_text(out, policy.name().as_bytes());
     write_text(out, key.as_bytes());
     out.extend([outcome.source as u8, u8::from(*is_estimate)]);
-    // The format has room for a turn after the charge, and a call is charged at its turn.
+    // The last is the time of the call's turn, which is when it was charged.
     for number in [outcome.taken, outcome.at, outcome.at] {
         put(out, number, 8);
     }

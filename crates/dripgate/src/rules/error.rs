@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::secrets::{self, mask};
 use crate::error::quoted;
+use crate::limit::Flaw;
 use crate::rate::Misread;
 
 /// The most of a line that a report shows on either side of the fault.
@@ -87,13 +88,8 @@ impl RulesError {
         }
     }
 
-    /// An error of the engine, whose message has its advice after a semicolon.
-    pub(crate) fn of_engine(error: crate::Error) -> Self {
-        let text = error.to_string();
-        match text.rsplit_once("; ") {
-            Some((message, help)) => Self::new(message).with_help(help),
-            None => Self::new(text),
-        }
+    pub(crate) fn of_limit(Flaw { problem, advice }: Flaw) -> Self {
+        advice.into_iter().fold(Self::new(problem), Self::with_help)
     }
 
     /// Says which rule is at fault, for rules that have no file to point into.

@@ -32,12 +32,10 @@ mod read_limit;
 mod rule;
 mod rule_builder;
 mod secrets;
-mod set;
+pub(crate) mod set;
 pub(crate) mod spelling;
 mod variants;
-mod warnings;
-
-pub use toml::Spanned;
+pub(crate) mod warnings;
 
 pub use self::builder::RulesBuilder;
 pub use self::error::RulesError;

@@ -95,7 +95,7 @@ pub(super) fn read(field: &Field<'_>, replaced: Option<&Written>) -> Result<Writ
 }
 
 fn check(limit: &Limit, span: std::ops::Range<usize>) -> Result<()> {
-    limit.check().map(drop).map_err(|error| RulesError::of_engine(error).spanning(span))
+    limit.check().map(drop).map_err(|error| RulesError::of_limit(error).spanning(span))
 }
 
 fn of_kind(name: &str, rate: &str, kind: &Kind) -> Result<Limit> {

@@ -10,7 +10,7 @@ use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
 use super::key_part::KeyRecipe;
 use super::pattern::parse_host;
 use super::rule::Checked;
-use super::variants::{Changes, Variants};
+use super::variants::{Changes, Variants, build_policy};
 use super::{KeyPart, Pattern, Result, Rule, RulesError, is_name, parse_header_name};
 use crate::error::quoted;
 use crate::{Limit, OnOutage, Policy};
@@ -212,12 +212,11 @@ impl RuleBuilder {
             return Err(refuse("the rule has no limits".to_owned())
                 .with_help("add one, as in limits.minute = \"100/min\""));
         }
-        let policy = Policy::builder(name, self.limits.clone()).on_outage(self.on_outage);
+        let build = |ban| build_policy(name, &self.limits, ban, self.on_outage);
         // Built even for a shadow rule, so that enforcing it later cannot turn up an error.
-        let enforced = self.ban.into_iter().fold(policy.clone(), |policy, ban| policy.ban(ban));
-        (enforced.build())
-            .and_then(|enforced| if self.is_shadow { policy.build() } else { Ok(enforced) })
-            .map_err(|error| RulesError::of_engine(error).spanning(self.name.span()))
+        (build(self.ban))
+            .and_then(|enforced| if self.is_shadow { build(None) } else { Ok(enforced) })
+            .map_err(|error| error.spanning(self.name.span()))
     }
 
     fn check_key(&self, rule: &Checked) -> Result<()> {

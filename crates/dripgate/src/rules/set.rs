@@ -93,7 +93,7 @@ impl Rules {
 
     /// The rule of this name, in any letter case.
     pub fn get(&self, name: &str) -> Option<&Rule> {
-        self.position(name).map(|position| &self.0.rules[position])
+        self.position(name).map(|position| self.at(position))
     }
 
     pub(crate) fn position(&self, name: &str) -> Option<usize> {
@@ -101,14 +101,9 @@ impl Rules {
         positions.get(name).or_else(|| positions.get(&name.to_ascii_lowercase())).copied()
     }
 
-    /// The name of the rule that an unknown `name` is likeliest to be a slip for.
-    pub fn closest_name(&self, name: &str) -> Option<&str> {
-        closest(name, self.iter().map(Rule::name))
-    }
-
-    /// The tier that `name` is likeliest a slip for.
-    pub fn closest_tier(&self, name: &str) -> Option<&str> {
-        closest(name, self.iter().flat_map(Rule::tier_names))
+    #[inline]
+    pub(crate) fn at(&self, position: usize) -> &Rule {
+        &self.0.rules[position]
     }
 
     /// Whether any rule looks at a caller's identity or tier.
@@ -130,6 +125,16 @@ impl Rules {
     pub fn judges_requests(&self, rule: &Rule) -> bool {
         !rule.patterns().is_empty() || self.0.guards.contains(&rule.name().to_ascii_lowercase())
     }
+}
+
+/// The rule's name that `name` is likeliest a misspelling of.
+pub fn closest_name<'a>(rules: &'a Rules, name: &str) -> Option<&'a str> {
+    closest(name, rules.iter().map(Rule::name))
+}
+
+/// The tier that `name` is likeliest a misspelling of.
+pub fn closest_tier<'a>(rules: &'a Rules, name: &str) -> Option<&'a str> {
+    closest(name, rules.iter().flat_map(Rule::tier_names))
 }
 
 impl FromStr for Rules {

@@ -1,12 +1,14 @@
 //! A rule's policy for each tier and each overridden key, all prepared at load.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use toml::Spanned;
 
 use super::field::Text;
 use super::key_part::KeyRecipe;
 use super::{KeyPart, Result, RulesError};
-use crate::{Key, Limit, Policy};
+use crate::{Key, Limit, OnOutage, Policy, PolicyBuilder};
 
 /// What a tier or an override does to a rule's limits.
 #[derive(Clone, Debug)]
@@ -90,9 +92,8 @@ impl Variants {
             return Ok(None);
         }
         let base = &self.policies[0];
-        let policy = Policy::builder(base.name(), limits.iter().flatten().cloned());
-        let policy = base.ban().into_iter().fold(policy, |policy, ban| policy.ban(ban));
-        let policy = policy.on_outage(base.on_outage()).build().map_err(RulesError::of_engine)?;
+        let limits: Vec<_> = limits.iter().flatten().cloned().collect();
+        let policy = build_policy(base.name(), &limits, base.ban(), base.on_outage())?;
         self.policies.push(policy);
         Ok(Some(self.policies.len() - 1))
     }
@@ -118,6 +119,19 @@ impl Variants {
         overrides.sort();
         overrides.into_iter().map(|(key, by_tier)| (key, self.policy(by_tier[0])))
     }
+}
+
+pub(super) fn build_policy(
+    name: &str,
+    limits: &[Limit],
+    ban: Option<Duration>,
+    on_outage: OnOutage,
+) -> Result<Policy> {
+    let policy = Policy::builder(name, limits.to_vec()).on_outage(on_outage);
+    ban.into_iter().fold(policy, PolicyBuilder::ban).build().map_err(|error| {
+        let flaw = limits.iter().find_map(|limit| limit.check().err());
+        RulesError::of_limit(flaw.unwrap_or_else(|| error.to_string().into()))
+    })
 }
 
 fn override_key(values: &[String], recipe: &KeyRecipe) -> Result<Key> {

@@ -8,40 +8,38 @@ impl Rules {
         let unmatched = self.iter().filter(|rule| !self.judges_requests(rule)).map(|rule| {
             about(rule, "it has no `match`, so it applies only where it is asked for by name")
         });
-        self.warnings_for_use_by_name().into_iter().chain(unmatched).collect()
+        warnings_for_use_by_name(self).into_iter().chain(unmatched).collect()
     }
+}
 
-    /// The [`warnings`](Self::warnings) for a program in which a rule with no `match` is normal.
-    pub fn warnings_for_use_by_name(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for rule in self.iter() {
-            let mut warn = |what: &str| warnings.push(about(rule, what));
-            for pattern in rule.patterns() {
-                if let Some(exception) = rule.exceptions().iter().find(|e| e.covers(pattern)) {
-                    warn(&format!(
-                        "\"{pattern}\" can never match: \"{exception}\" excepts all of it"
-                    ));
-                }
-                if pattern.looks_like_a_prefix() {
-                    warn(&format!(
-                        "\"{pattern}\" is one path; \"{pattern}**\" is all that is under it"
-                    ));
-                }
+/// The [`warnings`](Rules::warnings) for a program in which a rule with no `match` is normal.
+pub fn warnings_for_use_by_name(rules: &Rules) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for rule in rules.iter() {
+        let mut warn = |what: &str| warnings.push(about(rule, what));
+        for pattern in rule.patterns() {
+            if let Some(exception) = rule.exceptions().iter().find(|e| e.covers(pattern)) {
+                warn(&format!("\"{pattern}\" can never match: \"{exception}\" excepts all of it"));
             }
-            for exception in rule.exceptions() {
-                if !rule.patterns().iter().any(|pattern| pattern.overlaps(exception)) {
-                    warn(&format!("the exception \"{exception}\" is outside all that it matches"));
-                }
-            }
-            if !rule.trusted_headers().is_empty() && self.0.client_ip.trusted_proxies.is_empty() {
-                warn("no proxy is trusted, so only forward auth reads its trusted_headers");
-            }
-            if rule.key_parts().is_empty() && rule.ban().is_some() {
-                warn("all callers share its bucket, so any one of them can get everybody banned");
+            if pattern.looks_like_a_prefix() {
+                warn(&format!(
+                    "\"{pattern}\" is one path; \"{pattern}**\" is all that is under it"
+                ));
             }
         }
-        warnings
+        for exception in rule.exceptions() {
+            if !rule.patterns().iter().any(|pattern| pattern.overlaps(exception)) {
+                warn(&format!("the exception \"{exception}\" is outside all that it matches"));
+            }
+        }
+        if !rule.trusted_headers().is_empty() && rules.0.client_ip.trusted_proxies.is_empty() {
+            warn("no proxy is trusted, so only forward auth reads its trusted_headers");
+        }
+        if rule.key_parts().is_empty() && rule.ban().is_some() {
+            warn("all callers share its bucket, so any one of them can get everybody banned");
+        }
     }
+    warnings
 }
 
 fn about(rule: &Rule, what: &str) -> String {

@@ -146,16 +146,25 @@ fn no_damage_to_a_value_causes_a_panic_or_harms_other_buckets() {
     let redis = Redis::start();
     let (on_redis, policy) = (on(&redis), every_algorithm());
     let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..1500 {
+    let plain = Policy::new("plain", [rate("1500/day")]).unwrap();
+    let neighbour = on_redis.limiter.bucket(&plain, ("acme", "bob"));
+    for left in (0..1500).rev() {
         let mut value = sample();
         for _ in 0..rng.usize(1..4) {
             let place = rng.usize(3..value.len());
             value[place] = [0, 1, 0xFF, rng.u8(..)][rng.usize(..4)];
         }
         set(&redis, &value);
-        for f in [&on_redis, &Fixture::new(RateLimiter::new(Fixed(value.clone())))] {
+        let custom = Fixture::new(RateLimiter::new(Fixed(value)));
+        let [damaged, on_custom] = [&on_redis, &custom].map(|f| {
             f.clock.set(SystemTime::UNIX_EPOCH + DAY * 20_000 + 2 * MINUTE);
-            let result = f.limiter.bucket(&policy, ("acme", "al:ice")).blocking().try_consume(1);
+            f.limiter.bucket(&policy, ("acme", "al:ice"))
+        });
+        // Sent together, so that the neighbour shares the damaged bucket's script call.
+        let together = async { tokio::join!(damaged.try_consume(1), neighbour.try_consume(1)) };
+        let (result, beside) = pollster::block_on(together);
+        beside.unwrap().leaves(left);
+        for result in [result, on_custom.blocking().try_consume(1)] {
             assert!(result.as_ref().err().is_none_or(|e| e.is_unreadable()), "{result:?}");
         }
     }

@@ -14,6 +14,8 @@ mod outages;
 mod outbound;
 mod policies;
 mod reservations;
+#[cfg(feature = "http")]
+mod settlement;
 mod several_buckets;
 mod waiting;
 mod waiting_at_random;

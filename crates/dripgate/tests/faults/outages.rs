@@ -272,15 +272,19 @@ fn cancelled_calls_disturb_nobody_in_their_batch() {
     let client = Client::connect(&redis.url(), PATIENT, PLENTY);
     let keys = keys(1);
     let load = client.load(&keys);
-    let bucket = client.limiter.bucket(&client.policy, &keys[0]);
-    for _ in 0..10 {
-        (0..100).for_each(|_| drop(bucket.try_consume(1).now_or_never()));
+    for round in 0..10 {
+        let cancel = |call| client.limiter.bucket(&client.policy, (round, call));
+        (0..100).for_each(|call| drop(cancel(call).try_consume(1).now_or_never()));
         load.wait_for_decisions();
     }
 
     let tally = &load.stop().tallies[0];
-    assert_eq!(tally.failed, 0);
-    assert!((tally.admitted..=tally.admitted + 1000).contains(&client.used(&keys[0])));
+    assert_eq!((tally.failed, client.used(&keys[0])), (0, tally.admitted));
+    // A cancelled call may have left already. It is then charged, once.
+    for key in (0..10).flat_map(|round| (0..100).map(move |call| (round, call))) {
+        let limits = client.limiter.bucket(&client.policy, key).blocking().inspect().unwrap();
+        assert!(PLENTY - limits[0].remaining() <= 1, "{key:?}");
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use dripgate::http::{Client, Finding, Gate, Outcome, Reason, Request, Verdict};
-use dripgate::{ManualClock, RateLimiter, SECOND};
+use dripgate::internal::{Target, Verb, charge};
+use dripgate::{ManualClock, Policy, RateLimiter, SECOND};
 use futures_util::FutureExt;
 
 pub(crate) const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -148,18 +149,35 @@ fn a_proxy_that_gives_no_address_is_an_error_rather_than_one_bucket_for_everybod
 }
 
 #[test]
-fn a_decision_made_by_name_gets_the_same_headers() {
+fn a_target_gets_the_headers_of_its_rules_policy_or_of_one_that_it_brings() {
     let gate = gate(&rule(""));
     let rules = gate.rules();
-    let rule = rules.get("test").unwrap();
-    let bucket = gate.limiter().bucket(rule.base_policy(), "al");
-    let decisions = [(); 2].map(|()| bucket.blocking().try_consume(1).unwrap());
-    let [allowed, refused] =
-        decisions.map(|made| gate.record("test", None, "al".into(), made).unwrap());
+    let own = Policy::new("test", ["1/h".parse().unwrap()]).unwrap();
+    for (policy, header) in
+        [(None, "\"test.minute\";a=0;w=60"), (Some(own), "\"test.hour\";a=0;w=3600")]
+    {
+        let (rule, key) = (rules.get("test").unwrap(), header.into());
+        let targets = [Target { rule, key, tier: None, cost: 1, is_estimate: true, policy }];
+        let consume = |()| charge(&gate, &targets, Verb::Consume).now_or_never().unwrap().unwrap();
+        let [allowed, refused] = [(); 2].map(consume);
+        assert!(allowed.response().is_none());
+        assert_eq!(refused.response().unwrap().headers()["ratelimit"], header);
+    }
+}
 
-    assert!(allowed.response().is_none());
-    assert_eq!(refused.rejection().unwrap().retry_after(), Some(60 * SECOND));
-    assert_eq!(refused.response().unwrap().headers()["ratelimit"], "\"test.minute\";a=0;w=60");
+#[test]
+fn verdicts_outlive_their_rules_and_are_finished_on_another_thread() {
+    let gate =
+        gate(&rule("match = '/**'\ncost = 3\ncost_header = 'used'").replace("1/min", "99/min"));
+    let policy = gate.rules().get("test").unwrap().base_policy().clone();
+    let verdicts = [(); 30].map(|()| check(&gate, request("GET", "/")));
+    gate.set_rules(rule("").replace("test", "other").parse().unwrap());
+    let finish = |mut it: Verdict| it.finish(200, &[("used", "1")]).now_or_never().unwrap();
+    std::thread::spawn(move || verdicts.into_iter().for_each(finish)).join().unwrap();
+    assert_eq!(
+        gate.limiter().bucket(&policy, CLIENT).blocking().estimate(0).unwrap().remaining(),
+        69
+    );
 }
 
 #[test]

@@ -136,9 +136,7 @@ impl BucketOptions {
         table.line(format!("Store: {}", report.store));
         match action {
             Action::Inspect => {}
-            _ if !report.found_usage => {
-                table.line("No usage was found under this key, so nothing has changed:");
-            }
+            _ if !report.found_usage => table.line("No usage was found under this key:"),
             Action::Reset => table.line("These buckets were reset:"),
             Action::Add => table.line("Tokens were added to these buckets:"),
         }

@@ -133,24 +133,19 @@ async fn refusals(
     let mut on_trial =
         Vec::from_iter(trials.iter().map(|trial| policies[trial.as_ref()?].as_ref()));
     let (mut refused, mut replay) = (vec![false; trials.len()], ReplayLimiter::new());
-    let is_plain = limit.algorithm != Algorithm::LeakyBucket;
     for charge in spool.charges()? {
         let Charge { time, client, kept } = charge?;
         let Some(policy) = on_trial[client] else { continue };
         replay.move_to(time);
-        let is_allowed = if is_plain && kept == Some(rule.cost()) {
-            replay.limiter.bucket(policy, client).try_consume(rule.cost()).await?.allowed()
-        } else {
-            let hold = replay.limiter.buckets().and(policy, client).rehearse(rule.cost()).await?;
-            let is_allowed = hold.allowed();
-            match kept {
-                // The gate too keeps the first charge if the true cost is beyond all bounds.
-                Some(cost) if cost != rule.cost() => drop(hold.settle(cost).await),
-                Some(_) => {}
-                None => hold.cancel().await?,
-            }
-            is_allowed
-        };
+        let bucket = replay.limiter.buckets().and(policy, client);
+        let hold = dripgate::internal::rehearse(&bucket, rule.cost()).await?;
+        let is_allowed = hold.allowed();
+        match kept {
+            // The gate too keeps the first charge if the true cost is beyond all bounds.
+            Some(cost) if cost != rule.cost() => drop(hold.settle(cost).await),
+            Some(_) => {}
+            None => hold.cancel().await?,
+        }
         if !is_allowed {
             (refused[client], on_trial[client]) = (true, None);
         }

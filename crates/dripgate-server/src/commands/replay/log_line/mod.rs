@@ -146,7 +146,7 @@ fn split_request_line(line: &str) -> Option<(&str, &str)> {
 
 /// One address, and never the start of a list.
 fn parse_address(text: &str) -> Option<IpAddr> {
-    dripgate::http::parse_ip(text).filter(|_| !text.contains(','))
+    dripgate::internal::parse_ip(text).filter(|_| !text.contains(','))
 }
 
 #[cfg(test)]

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use metrics::{Counter, Histogram, counter, histogram};
 
-use super::{Reason, Rejection};
 use crate::{Decision, Key, Refusal};
 
 const EVENTS_PER_WINDOW: u64 = 10;
@@ -135,28 +134,8 @@ pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
     (!is_in_memory || is_due()).then(Instant::now)
 }
 
-/// Reports a request that no rule could decide.
-pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error>) {
-    // A caller's bad requests must not crowd out the operator's own faults.
-    static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
-    let (reason, is_callers_fault) = match rejection.reason() {
-        Reason::AmbiguousKey => ("ambiguous_key", true),
-        Reason::PathTooLong => ("path_too_long", true),
-        Reason::NoAddress => ("no_address", false),
-        _ => ("store_error", false),
-    };
-    counter!("dripgate_rejected_total", "reason" => reason).increment(1);
-    let throttle = &THROTTLES[usize::from(is_callers_fault)];
-    let Some(suppressed) = throttle.admit(SystemTime::now()) else { return };
-    let (detail, cause) = (rejection.detail(), cause.map(tracing::field::display));
-    match is_callers_fault {
-        true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
-        false => tracing::error!(reason, cause, suppressed, "{detail}"),
-    }
-}
-
-/// Reports a failure that cost no request its answer.
-pub(super) fn report_lost(cause: &dyn fmt::Display) {
+/// Reports a failure that did not change any answer.
+pub(crate) fn report_lost(cause: &dyn fmt::Display) {
     static THROTTLE: LogThrottle = LogThrottle::new();
     if let Some(suppressed) = THROTTLE.admit(SystemTime::now()) {
         tracing::warn!(%cause, suppressed, "a refund, a settlement or a shadow charge was lost");
@@ -165,18 +144,18 @@ pub(super) fn report_lost(cause: &dyn fmt::Display) {
 
 /// Lets a few events through in each window of time, and counts the rest.
 #[derive(Default)]
-struct LogThrottle {
+pub(crate) struct LogThrottle {
     window: AtomicU64,
     seen: AtomicU64,
 }
 
 impl LogThrottle {
-    const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self { window: AtomicU64::new(0), seen: AtomicU64::new(0) }
     }
 
     /// If this event is to be logged, how many were not since the last one that was.
-    fn admit(&self, now: SystemTime) -> Option<u64> {
+    pub(crate) fn admit(&self, now: SystemTime) -> Option<u64> {
         let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let window = since_epoch.as_secs() / WINDOW_SECONDS;
         if self.window.load(Relaxed) < window && self.window.fetch_max(window, Relaxed) < window {

@@ -1,0 +1,45 @@
+//! Inspects, resets or adds to one bucket.
+
+use dripgate::internal::Inspection;
+use dripgate::rules::Rule;
+use dripgate::{Key, RateLimiter, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Action {
+    Inspect,
+    Reset,
+    Add,
+}
+
+impl Action {
+    /// Gives the bucket as it was before, and as it is after. Only `Add` reads `tokens`.
+    pub(crate) async fn apply<'a>(
+        self,
+        limiter: &'a RateLimiter,
+        rule: &'a Rule,
+        key: &'a Key,
+        tier: Option<&str>,
+        tokens: u64,
+    ) -> Result<(Inspection<'a>, Inspection<'a>)> {
+        // All of a rule's policies share the bucket, so any of them resets it.
+        let policy = rule.policy(tier, key).unwrap_or(rule.base_policy());
+        // The change is tried even if this fails, since it then holds here while the outage lasts.
+        let before = Inspection::of(limiter, policy, key).await;
+        match self {
+            Self::Inspect => return before.map(|before| (before.clone(), before)),
+            Self::Reset => limiter.bucket(policy, key).reset().await?,
+            Self::Add => limiter.bucket(policy, key).add_tokens(tokens).await?,
+        }
+        let after = Inspection::of(limiter, policy, key).await?;
+        Ok((before.unwrap_or_else(|_| after.clone()), after))
+    }
+
+    /// Where the control address serves it to the commands and the status page.
+    pub(crate) fn path(self) -> &'static str {
+        match self {
+            Self::Inspect => "/status/inspect",
+            Self::Reset => "/status/reset",
+            Self::Add => "/status/add",
+        }
+    }
+}

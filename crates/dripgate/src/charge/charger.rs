@@ -1,0 +1,64 @@
+//! What the charges under one set of rules share, and who observes them.
+
+use super::target::Part;
+use super::telemetry::{Instruments, Outcome};
+use crate::rules::{Rule, Rules};
+use crate::{Decision, Key, Policy, RateLimiter};
+
+/// What became of a request under one rule.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RuleOutcome<'a> {
+    /// The rule.
+    pub rule: &'a Rule,
+    /// The key that the request had under it.
+    pub key: &'a Key,
+    /// What became of the request.
+    pub outcome: Outcome,
+    /// The decision of the rule's bucket, if it was asked and answered.
+    pub decision: Option<&'a Decision>,
+}
+
+/// Is told of each outcome that the metrics count.
+pub(crate) type Observer = fn(RuleOutcome<'_>);
+
+pub(crate) struct Charger {
+    pub(crate) limiter: RateLimiter,
+    pub(crate) rules: Rules,
+    pub(crate) observer: Option<Observer>,
+    /// One for each rule.
+    pub(super) states: Vec<RuleState>,
+}
+
+pub(super) struct RuleState {
+    /// Whether a request has more to do after the decision: a wait in a queue, or a refund.
+    pub(super) needs_reservation: bool,
+    pub(super) instruments: Instruments,
+}
+
+impl Charger {
+    pub(crate) fn new(limiter: RateLimiter, rules: Rules, observer: Option<Observer>) -> Self {
+        let state = |rule: &Rule| RuleState {
+            needs_reservation: rule.needs_response()
+                || rule.0.variants.policies.iter().any(Policy::has_queue),
+            instruments: Instruments::default(),
+        };
+        Self { states: rules.iter().map(state).collect(), limiter, rules, observer }
+    }
+
+    #[inline]
+    pub(crate) fn outcome<'a>(&'a self, part: &'a Part) -> RuleOutcome<'a> {
+        let Part { rule, key, outcome, decision, .. } = part;
+        let (rule, decision) = (self.rules.at(*rule), decision.as_ref());
+        RuleOutcome { rule, key, outcome: *outcome, decision }
+    }
+
+    #[inline]
+    pub(super) fn count(&self, part: &Part) {
+        let seen @ RuleOutcome { rule, key, outcome, decision } = self.outcome(part);
+        self.states[part.rule].instruments.count(rule.name(), key, outcome, decision);
+        if let Some(observer) = self.observer {
+            observer(seen);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The one way to charge a call under rules: the enforced ones together, then each shadow rule
+//! alone, and then every outcome is counted. Callers only supply [targets](Target) and a [`Verb`].
+
+mod charger;
+mod target;
+pub(crate) mod telemetry;
+
+use smallvec::SmallVec;
+
+pub use self::charger::RuleOutcome;
+pub(crate) use self::charger::{Charger, Observer};
+pub use self::target::Target;
+pub(crate) use self::target::{Choice, Part};
+pub use self::telemetry::Outcome;
+use crate::engine::{Operation, Step};
+use crate::limiter::{Patience, Place};
+use crate::rules::Rule;
+use crate::{Decision, Reservation, Result};
+
+/// What to do to the targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// Says what `Consume` would. Nothing is charged or counted.
+    Estimate,
+    /// Takes the costs now, for good.
+    Consume,
+    /// Takes the costs now, and holds every charge for the caller to settle.
+    Reserve,
+    /// For a request that is served: it may wait in a queue, and its response may correct it.
+    Serve,
+    /// As `Serve`, but nobody waits, so a queue charges it at once.
+    Rehearse,
+}
+
+/// Positions among the targets that have limits.
+type Group = SmallVec<[usize; 4]>;
+
+/// One call's way from its targets to its last correction.
+#[derive(Default)]
+pub(crate) struct Charge {
+    pub(crate) parts: SmallVec<[Part; 1]>,
+    /// The decision over the enforced rules, where there are several.
+    combined: Option<Box<Decision>>,
+    /// The enforced rules' reservation, while the call waits in a queue.
+    queued: Option<Box<Reservation>>,
+    /// The charges that are not final: the enforced rules' first, then each shadow rule's.
+    pub(crate) holds: Vec<(Group, Reservation)>,
+}
+
+impl Charge {
+    /// Adds a target under the rule at `position`, unless the caller is unlimited.
+    #[inline]
+    pub(crate) fn add(&mut self, position: usize, target: Target<'_>) {
+        if let Some(part) = Part::new(position, target) {
+            self.parts.push(part);
+        }
+    }
+
+    #[inline]
+    pub(crate) async fn run(&mut self, charger: &Charger, verb: Verb) -> Result<()> {
+        if self.parts.is_empty() && verb != Verb::Reserve {
+            return Ok(());
+        }
+        let started = telemetry::start_timing(charger.limiter.answers_at_once());
+        let is_final = |part: &Part| match (verb, &part.policy) {
+            (Verb::Serve, Choice::Listed(_)) => !charger.states[part.rule].needs_reservation,
+            _ => verb == Verb::Consume,
+        };
+        let asked = match &mut *self.parts {
+            [only] if is_final(only) && !only.is_shadow => {
+                let operation = Operation::Take { cost: only.cost };
+                let step = Step { policy: only.policy(&charger.rules), key: &only.key, operation };
+                charger.limiter.decide(step).await.map(|decision| only.decision = Some(decision))
+            }
+            // Boxed, so that the plain call above does not carry its state.
+            _ => Box::pin(self.ask_all(charger, verb)).await,
+        };
+        if verb == Verb::Estimate || asked.as_ref().is_err_and(|error| error.is_invalid()) {
+            return asked;
+        }
+        let elapsed = started.map(|started| started.elapsed());
+        let is_refused = self.decision().is_some_and(|decision| !decision.allowed());
+        for part in &mut self.parts {
+            part.outcome = match &part.decision {
+                Some(decision) if !(is_refused && decision.allowed()) => {
+                    Outcome::of(decision, part.is_shadow)
+                }
+                _ if is_refused => Outcome::Spared,
+                _ => Outcome::Unavailable,
+            };
+            charger.count(part);
+            if let Some(elapsed) = elapsed {
+                let name = charger.rules.at(part.rule).name();
+                charger.states[part.rule].instruments.time(name, elapsed);
+            }
+        }
+        asked
+    }
+
+    async fn ask_all(&mut self, charger: &Charger, verb: Verb) -> Result<()> {
+        let enforced = self.group(false);
+        let reservation = self.ask(charger, &enforced, verb).await?;
+        let is_charged = reservation.allowed() && verb != Verb::Estimate;
+        self.record(charger, enforced, reservation, verb);
+        // Each is asked alone, so that it can keep no other from being charged, and never waits.
+        let verb = if verb == Verb::Serve { Verb::Rehearse } else { verb };
+        for shadow in self.group(true).into_iter().filter(|_| is_charged) {
+            match self.ask(charger, &[shadow], verb).await {
+                Ok(reservation) => self.record(charger, [shadow][..].into(), reservation, verb),
+                Err(error) => telemetry::report_lost(&error),
+            }
+        }
+        Ok(())
+    }
+
+    fn group(&self, is_shadow: bool) -> Group {
+        (0..self.parts.len()).filter(|&index| self.parts[index].is_shadow == is_shadow).collect()
+    }
+
+    async fn ask(&self, charger: &Charger, group: &[usize], verb: Verb) -> Result<Reservation> {
+        let buckets = group.iter().fold(charger.limiter.buckets(), |buckets, &index| {
+            let part = &self.parts[index];
+            buckets.and(part.policy(&charger.rules), &part.key).at_cost(part.cost, part.is_estimate)
+        });
+        match verb {
+            Verb::Estimate => buckets.hold(0, |_, cost| Operation::Estimate { cost }).await,
+            Verb::Consume | Verb::Reserve => buckets.reserve(0).await,
+            Verb::Serve => buckets.queue(0).await,
+            Verb::Rehearse => buckets.hold(0, Operation::queue_or_take).await,
+        }
+    }
+
+    /// Gives each part its decision, and keeps the reservation if there is more to do with it.
+    fn record(&mut self, charger: &Charger, group: Group, reservation: Reservation, verb: Verb) {
+        for (&index, decision) in group.iter().zip(reservation.decisions()) {
+            self.parts[index].decision = Some(decision);
+        }
+        if group.len() > 1 {
+            self.combined = Some(Box::new(reservation.decision()));
+        }
+        let is_open = |&index: &usize| charger.rules.at(self.parts[index].rule).needs_response();
+        let is_held = match verb {
+            Verb::Serve | Verb::Rehearse => group.iter().any(is_open),
+            _ => verb == Verb::Reserve,
+        };
+        if reservation.place.is_some() {
+            self.queued = Some(Box::new(reservation));
+        } else if is_held && reservation.allowed() {
+            self.holds.push((group, reservation));
+        }
+    }
+
+    pub(crate) fn enforced(&self) -> impl Iterator<Item = (&Part, &Decision)> {
+        let enforced = self.parts.iter().filter(|part| !part.is_shadow);
+        enforced.filter_map(|part| Some((part, part.decision.as_ref()?)))
+    }
+
+    /// The decision over all the rules that were enforced. `None` if none was.
+    #[inline]
+    pub(crate) fn decision(&self) -> Option<&Decision> {
+        self.combined.as_deref().or_else(|| self.enforced().next().map(|(_, decision)| decision))
+    }
+
+    /// The call's place in a queue, until [`take_turn`](Self::take_turn).
+    #[inline]
+    pub(crate) fn place(&self) -> Option<&Place> {
+        self.queued.as_ref()?.place.as_ref()
+    }
+
+    /// How long a queue may stand still before the call gives up: the longest of their periods.
+    pub(crate) fn patience(&self, charger: &Charger) -> Patience {
+        let periods = self.parts.iter().map(|part| part.policy(&charger.rules).queue_period());
+        Patience::Pause(periods.max().unwrap_or(0))
+    }
+
+    /// Waits for the call's turn. A rule that refuses it then counts it again.
+    pub(crate) async fn take_turn(&mut self, charger: &Charger, patience: Patience) -> Result<()> {
+        let Some(mut reservation) = self.queued.take() else { return Ok(()) };
+        reservation.wait(patience).await?;
+        self.record(charger, self.group(false), *reservation, Verb::Serve);
+        for part in self.parts.iter_mut().filter(|part| !part.is_shadow) {
+            if let Some(refusal) = part.decision.as_ref().filter(|it| !it.allowed()) {
+                part.outcome = Outcome::of(refusal, false);
+                charger.count(part);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a response could still correct the charge.
+    #[inline]
+    pub(crate) fn is_open(&self, charger: &Charger) -> bool {
+        let is_open = |part: &Part| charger.rules.at(part.rule).needs_response();
+        !self.holds.is_empty() || (self.queued.is_some() && self.parts.iter().any(is_open))
+    }
+
+    /// Hands over each charge that is not final, with its rule.
+    pub(crate) fn take_holds<'a>(
+        &'a mut self,
+        charger: &'a Charger,
+    ) -> impl Iterator<Item = (&'a Rule, Reservation)> {
+        let each = self.holds.drain(..).flat_map(|(group, it)| group.into_iter().zip(it.split()));
+        each.map(|(index, hold)| (charger.rules.at(self.parts[index].rule), hold))
+    }
+}

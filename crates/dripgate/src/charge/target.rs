@@ -1,0 +1,64 @@
+//! What a call asks to have charged, and each bucket's part in the charge.
+
+use super::telemetry::Outcome;
+use crate::rules::{Rule, Rules};
+use crate::{Decision, Key, Policy};
+
+/// One bucket to charge.
+#[derive(Clone, Debug)]
+pub struct Target<'a> {
+    /// The rule that it is counted under.
+    pub rule: &'a Rule,
+    /// Who is limited.
+    pub key: Key,
+    /// The caller's tier.
+    pub tier: Option<&'a str>,
+    /// The tokens to take.
+    pub cost: u64,
+    /// Whether settling replaces the cost.
+    pub is_estimate: bool,
+    /// A policy to apply in place of the rule's own for that tier and key.
+    pub policy: Option<Policy>,
+}
+
+/// A target that has limits, and what became of it. It borrows nothing.
+pub(crate) struct Part {
+    /// The rule's position.
+    pub(crate) rule: usize,
+    pub(crate) policy: Choice,
+    pub(crate) key: Key,
+    pub(super) cost: u64,
+    pub(super) is_estimate: bool,
+    pub(crate) is_shadow: bool,
+    /// `None` until the store has answered.
+    pub(crate) decision: Option<Decision>,
+    pub(super) outcome: Outcome,
+}
+
+pub(crate) enum Choice {
+    /// A position among the rule's policies. A clone would touch a count that all threads share.
+    Listed(usize),
+    Given(Policy),
+}
+
+impl Part {
+    /// `None` if the caller is unlimited.
+    #[inline]
+    pub(super) fn new(position: usize, target: Target<'_>) -> Option<Self> {
+        let Target { rule, key, tier, cost, is_estimate, policy } = target;
+        let policy = match policy {
+            Some(policy) => Choice::Given(policy),
+            None => Choice::Listed(rule.0.variants.choose(tier, &key)?),
+        };
+        let (is_shadow, decision, outcome) = (rule.is_shadow(), None, Outcome::Unavailable);
+        Some(Self { rule: position, policy, key, cost, is_estimate, is_shadow, decision, outcome })
+    }
+
+    #[inline]
+    pub(super) fn policy<'a>(&'a self, rules: &'a Rules) -> &'a Policy {
+        match &self.policy {
+            Choice::Listed(variant) => &rules.at(self.rule).0.variants.policies[*variant],
+            Choice::Given(policy) => policy,
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Settles a ticket so that a failure of the store can be retried, on any instance.
+//!
+//! The store cannot correct a bucket on condition that a mark exists. So one caller at a time, under
+//! a lock, trades the ticket's mark for a pending mark beside each bucket. Each correction removes
+//! its pending mark in the same atomic call, and a retry makes those whose marks are left.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::ticket::{Ticket, TicketedBucket, on_mark};
+use super::{Backend, RateLimiter};
+use crate::engine::Operation;
+use crate::error::{Error, Result};
+use crate::limit::Limit;
+use crate::policy::{HOUSEKEEPING_NAME, Policy};
+use crate::time::{HOUR, Micros, SECOND, micros};
+
+/// How long a settlement that has begun can be retried.
+const RETRY_WITHIN: Duration = HOUR;
+const LOCK_POLL: Micros = 20_000;
+
+/// Corrects a ticket's charges to `actual`, or with none takes them back. `false` if the ticket is
+/// unknown, expired or spent.
+pub async fn settle_ticket(
+    limiter: &RateLimiter,
+    text: &str,
+    actual: Option<u64>,
+    policy_for: impl Fn(&TicketedBucket<'_>) -> Option<Policy>,
+) -> Result<bool> {
+    let Some(ticket) = Ticket::parse(text) else { return Ok(false) };
+    let reservation = ticket.reservation(limiter, policy_for);
+    let corrections: Vec<_> = reservation.corrections(actual).collect();
+    let deadline = match &limiter.0.backend {
+        Backend::Remote(remote) if !ticket.is_local && !corrections.is_empty() => remote.patience,
+        // Nothing can fail between the two steps.
+        _ if ticket.spend(limiter).await? => {
+            return limiter.correct(corrections).await.map(|()| true);
+        }
+        _ => return Ok(false),
+    };
+    let pending_key = |index: usize| corrections[index].0.key.beside((&ticket.mark, index));
+    let mut marks: Vec<_> = (0..corrections.len()).map(pending_key).collect();
+    marks.push(ticket.mark.clone());
+    let on_all = |operation| Vec::from_iter(marks.iter().map(|key| on_mark(key, operation)));
+    let own = corrections.len();
+
+    // The lock lapses by itself, once its holder's four calls have had their time.
+    let lease = Duration::from_micros(micros((4 * deadline).max(SECOND)));
+    let lock =
+        Policy::new(HOUSEKEEPING_NAME, [Limit::token_bucket("lock").refill_greedy(1, lease)])?;
+    let (lock, clock) = (limiter.bucket(&lock, (&ticket.mark, "lock")), limiter.clock());
+    let (found, locked_at) = loop {
+        let asked_at = clock.now();
+        let is_locked = lock.try_consume(1).await?.allowed();
+        let found = limiter.run(&on_all(Operation::Inspect)).await?;
+        if !found.iter().any(|mark| mark.existed) {
+            return Ok(false);
+        } else if is_locked {
+            break (found, asked_at);
+        }
+        clock.sleep_until(clock.now() + LOCK_POLL).await;
+    };
+
+    if found[own].existed {
+        let mut trade = on_all(Operation::HoldOff { duration: micros(RETRY_WITHIN) });
+        trade[own].operation = Operation::Reset;
+        // `redeem` takes no lock, and may have come first.
+        if !limiter.run(&trade).await?[own].existed {
+            return limiter.run(&on_all(Operation::Reset)).await.map(|_| false);
+        }
+    }
+    if clock.now() + micros(deadline) > locked_at + micros(lease) {
+        return Err(Error::unavailable("the settlement took too long; try again"));
+    }
+    let pending = (0..own).filter(|&index| found[own].existed || found[index].existed);
+    let correct = async |index: usize| {
+        limiter.run(&[corrections[index].0, on_mark(&marks[index], Operation::Reset)]).await
+    };
+    join_all(pending.map(correct)).await.into_iter().try_fold(true, |_, it| it.map(|_| true))
+}
