@@ -27,10 +27,10 @@ use crate::time::{HORIZON, Micros, micros, since_epoch, system_time};
 /// # Ok::<(), dripgate::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct ManualClock(Arc<Dial>);
+pub struct ManualClock(Arc<ManualTime>);
 
 #[derive(Debug)]
-struct Dial {
+struct ManualTime {
     now: AtomicU64,
     moved: Notify,
 }
@@ -43,7 +43,7 @@ impl ManualClock {
 
     /// A clock that stands at `time`.
     pub fn at(time: SystemTime) -> Self {
-        Self(Arc::new(Dial { now: since_epoch(time).into(), moved: Notify::new() }))
+        Self(Arc::new(ManualTime { now: since_epoch(time).into(), moved: Notify::new() }))
     }
 
     /// The time that the clock shows.

@@ -31,6 +31,7 @@ impl Action {
             Self::Add => limiter.bucket(policy, key).add_tokens(tokens).await?,
         }
         let after = Inspection::of(limiter, policy, key).await?;
+        // The change is made, so the first read must not fail the call now.
         Ok((before.unwrap_or_else(|_| after.clone()), after))
     }
 

@@ -42,8 +42,13 @@ fn three_gateways_on_a_cluster_together_admit_exactly_the_limit() {
 
 #[test]
 fn a_reservation_is_spent_once_on_whichever_server_gets_it_first() {
-    let redis = Redis::start();
-    let servers = [(); 3].map(|()| Launch::rules(crate::api::RULES).redis(&redis.url()).start());
+    let (redis, cluster) = (Redis::start(), Cluster::start());
+    race_to_settle(&redis.url());
+    race_to_settle(&cluster.url());
+}
+
+fn race_to_settle(url: &str) {
+    let servers = [(); 3].map(|()| Launch::rules(crate::api::RULES).redis(url).start());
     let alice = json!({"rule": "user", "key": "alice", "tier": "premium"});
     let reserve = json!({"buckets": [alice, {"rule": "site"}], "cost": 20});
     let reservation = &servers[0].api("reserve", reserve).json()["reservation"];

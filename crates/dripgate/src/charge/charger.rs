@@ -1,6 +1,6 @@
 //! What the charges under one set of rules share, and who observes them.
 
-use super::target::Part;
+use super::target::RuleCharge;
 use super::telemetry::{Instruments, Outcome};
 use crate::rules::{Rule, Rules};
 use crate::{Decision, Key, Policy, RateLimiter};
@@ -47,14 +47,14 @@ impl Charger {
     }
 
     #[inline]
-    pub(crate) fn outcome<'a>(&'a self, part: &'a Part) -> RuleOutcome<'a> {
-        let Part { rule, key, outcome, decision, .. } = part;
+    pub(crate) fn outcome<'a>(&'a self, part: &'a RuleCharge) -> RuleOutcome<'a> {
+        let RuleCharge { rule, key, outcome, decision, .. } = part;
         let (rule, decision) = (self.rules.at(*rule), decision.as_ref());
         RuleOutcome { rule, key, outcome: *outcome, decision }
     }
 
     #[inline]
-    pub(super) fn count(&self, part: &Part) {
+    pub(super) fn count(&self, part: &RuleCharge) {
         let seen @ RuleOutcome { rule, key, outcome, decision } = self.outcome(part);
         self.states[part.rule].instruments.count(rule.name(), key, outcome, decision);
         if let Some(observer) = self.observer {

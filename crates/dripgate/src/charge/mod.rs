@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 pub use self::charger::RuleOutcome;
 pub(crate) use self::charger::{Charger, Observer};
 pub use self::target::Target;
-pub(crate) use self::target::{Choice, Part};
+pub(crate) use self::target::{PolicySource, RuleCharge};
 pub use self::telemetry::Outcome;
 use crate::engine::{Operation, Step};
 use crate::limiter::{Patience, Place};
@@ -38,7 +38,7 @@ type Group = SmallVec<[usize; 4]>;
 /// One call's way from its targets to its last correction.
 #[derive(Default)]
 pub(crate) struct Charge {
-    pub(crate) parts: SmallVec<[Part; 1]>,
+    pub(crate) parts: SmallVec<[RuleCharge; 1]>,
     /// The decision over the enforced rules, where there are several.
     combined: Option<Box<Decision>>,
     /// The enforced rules' reservation, while the call waits in a queue.
@@ -51,7 +51,7 @@ impl Charge {
     /// Adds a target under the rule at `position`, unless the caller is unlimited.
     #[inline]
     pub(crate) fn add(&mut self, position: usize, target: Target<'_>) {
-        if let Some(part) = Part::new(position, target) {
+        if let Some(part) = RuleCharge::new(position, target) {
             self.parts.push(part);
         }
     }
@@ -62,8 +62,8 @@ impl Charge {
             return Ok(());
         }
         let started = telemetry::start_timing(charger.limiter.answers_at_once());
-        let is_final = |part: &Part| match (verb, &part.policy) {
-            (Verb::Serve, Choice::Listed(_)) => !charger.states[part.rule].needs_reservation,
+        let is_final = |part: &RuleCharge| match (verb, &part.policy) {
+            (Verb::Serve, PolicySource::Listed(_)) => !charger.states[part.rule].needs_reservation,
             _ => verb == Verb::Consume,
         };
         let asked = match &mut *self.parts {
@@ -118,6 +118,7 @@ impl Charge {
     }
 
     async fn ask(&self, charger: &Charger, group: &[usize], verb: Verb) -> Result<Reservation> {
+        // Each bucket has a cost of its own, so the call has none.
         let buckets = group.iter().fold(charger.limiter.buckets(), |buckets, &index| {
             let part = &self.parts[index];
             buckets.and(part.policy(&charger.rules), &part.key).at_cost(part.cost, part.is_estimate)
@@ -150,7 +151,7 @@ impl Charge {
         }
     }
 
-    pub(crate) fn enforced(&self) -> impl Iterator<Item = (&Part, &Decision)> {
+    pub(crate) fn enforced(&self) -> impl Iterator<Item = (&RuleCharge, &Decision)> {
         let enforced = self.parts.iter().filter(|part| !part.is_shadow);
         enforced.filter_map(|part| Some((part, part.decision.as_ref()?)))
     }
@@ -190,7 +191,7 @@ impl Charge {
     /// Whether a response could still correct the charge.
     #[inline]
     pub(crate) fn is_open(&self, charger: &Charger) -> bool {
-        let is_open = |part: &Part| charger.rules.at(part.rule).needs_response();
+        let is_open = |part: &RuleCharge| charger.rules.at(part.rule).needs_response();
         !self.holds.is_empty() || (self.queued.is_some() && self.parts.iter().any(is_open))
     }
 

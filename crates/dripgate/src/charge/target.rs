@@ -22,10 +22,10 @@ pub struct Target<'a> {
 }
 
 /// A target that has limits, and what became of it. It borrows nothing.
-pub(crate) struct Part {
+pub(crate) struct RuleCharge {
     /// The rule's position.
     pub(crate) rule: usize,
-    pub(crate) policy: Choice,
+    pub(crate) policy: PolicySource,
     pub(crate) key: Key,
     pub(super) cost: u64,
     pub(super) is_estimate: bool,
@@ -35,20 +35,20 @@ pub(crate) struct Part {
     pub(super) outcome: Outcome,
 }
 
-pub(crate) enum Choice {
+pub(crate) enum PolicySource {
     /// A position among the rule's policies. A clone would touch a count that all threads share.
     Listed(usize),
     Given(Policy),
 }
 
-impl Part {
+impl RuleCharge {
     /// `None` if the caller is unlimited.
     #[inline]
     pub(super) fn new(position: usize, target: Target<'_>) -> Option<Self> {
         let Target { rule, key, tier, cost, is_estimate, policy } = target;
         let policy = match policy {
-            Some(policy) => Choice::Given(policy),
-            None => Choice::Listed(rule.0.variants.choose(tier, &key)?),
+            Some(policy) => PolicySource::Given(policy),
+            None => PolicySource::Listed(rule.0.variants.choose(tier, &key)?),
         };
         let (is_shadow, decision, outcome) = (rule.is_shadow(), None, Outcome::Unavailable);
         Some(Self { rule: position, policy, key, cost, is_estimate, is_shadow, decision, outcome })
@@ -57,8 +57,8 @@ impl Part {
     #[inline]
     pub(super) fn policy<'a>(&'a self, rules: &'a Rules) -> &'a Policy {
         match &self.policy {
-            Choice::Listed(variant) => &rules.at(self.rule).0.variants.policies[*variant],
-            Choice::Given(policy) => policy,
+            PolicySource::Listed(variant) => &rules.at(self.rule).0.variants.policies[*variant],
+            PolicySource::Given(policy) => policy,
         }
     }
 }

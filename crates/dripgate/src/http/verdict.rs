@@ -14,7 +14,7 @@ use super::active::Active;
 use super::fields::{Fields, PolicyHeaders, whole_seconds};
 use super::rejection::report_undecided;
 use super::{Grpc, Headers, Reason, Rejection, Request, grpc};
-use crate::charge::{Charge, Choice, Part, RuleOutcome, Target, Verb, telemetry};
+use crate::charge::{Charge, PolicySource, RuleCharge, RuleOutcome, Target, Verb, telemetry};
 use crate::limiter::{Patience, Place};
 use crate::rules::Rule;
 use crate::{Decision, Error, Policy, Reservation, Result};
@@ -104,9 +104,9 @@ impl Verdict {
     /// The headers and the decision of each rule that was enforced.
     #[inline]
     fn enforced(&self) -> impl Iterator<Item = (&PolicyHeaders, &Decision)> {
-        let headers = |part: &Part| match &part.policy {
-            Choice::Listed(variant) => Some(&self.active.policy_headers[part.rule][*variant]),
-            Choice::Given(policy) => {
+        let headers = |part: &RuleCharge| match &part.policy {
+            PolicySource::Listed(variant) => Some(&self.active.policy_headers[part.rule][*variant]),
+            PolicySource::Given(policy) => {
                 self.given_headers.iter().find(|(it, _)| it.is(policy)).map(|(_, headers)| headers)
             }
         };

@@ -89,12 +89,12 @@ impl<'a> Buckets<'a> {
 
     /// Takes the cost from every bucket if each has it now, and otherwise from none.
     pub async fn try_consume(&self, cost: u64) -> Result<Decision> {
-        Ok(self.reserve(cost).await?.decision())
+        self.decide(cost, |_, cost| Operation::Take { cost }).await
     }
 
     /// Says what [`try_consume`](Self::try_consume) would, and changes nothing.
     pub async fn estimate(&self, cost: u64) -> Result<Decision> {
-        Ok(self.hold(cost, |_, cost| Operation::Estimate { cost }).await?.decision())
+        self.decide(cost, |_, cost| Operation::Estimate { cost }).await
     }
 
     /// Takes `estimate` from every bucket or none, to be corrected once the true cost is known.
@@ -109,6 +109,13 @@ impl<'a> Buckets<'a> {
         let steps = self.steps(cost, Operation::queue_or_take)?;
         let (outcomes, place) = self.limiter.join(&steps).await?;
         Ok(self.reservation(&steps, outcomes).waiting_in(place))
+    }
+
+    async fn decide(&self, cost: u64, operation: ToOperation) -> Result<Decision> {
+        let steps = self.steps(cost, operation)?;
+        let outcomes = self.limiter.run(&steps).await?;
+        let each = steps.iter().zip(&outcomes).map(|(step, o)| Decision::new(step.policy, o));
+        Ok(Decision::combine(each, self.limiter.clock()))
     }
 
     pub(crate) async fn hold(&self, cost: u64, operation: ToOperation) -> Result<Reservation> {

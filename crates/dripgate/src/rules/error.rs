@@ -216,7 +216,7 @@ impl fmt::Debug for RulesError {
 
 impl std::error::Error for RulesError {}
 
-/// The known word that `word` is likeliest to be a slip for.
+/// The known word that `word` is likeliest a misspelling of.
 pub(crate) fn closest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.chars().take(EXCERPT_CHARS).flat_map(char::to_lowercase).collect();
     known

@@ -48,14 +48,11 @@ pub fn is_same_header(one: &str, other: &str) -> bool {
 }
 
 /// A path segment decoded once, without the padding that some backends trim.
-pub(crate) fn decode_segment(raw: &str) -> Cow<'_, str> {
+pub(crate) fn decode_segment(raw: &str) -> String {
     let is_padding = |c: char| c.is_whitespace() || c.is_control();
-    if !raw.contains(|c| c == '%' || is_padding(c)) {
-        return Cow::Borrowed(raw);
-    }
     let decoded = percent_decode_str(raw).decode_utf8_lossy();
     let trimmed = decoded.trim_matches(is_padding);
-    Cow::Owned(if trimmed.is_empty() { &decoded } else { trimmed }.replace('/', INNER_SLASH))
+    (if trimmed.is_empty() { &decoded } else { trimmed }).replace('/', INNER_SLASH)
 }
 
 /// The segments of a path, without its leading and trailing slashes. The root has none.

@@ -23,7 +23,7 @@ impl Changes {
         let Self::Limits(changes) = self else { return Ok(vec![None; base.len()]) };
         let mut limits = base.to_vec();
         for (name, limit) in changes {
-            // A new name is likelier a slip than a new limit, and would leave the old one in force.
+            // A new name is likelier a misspelling than a new limit, and would leave the old one in force.
             let position =
                 names.iter().position(|known| known == name.get_ref()).ok_or_else(|| {
                     RulesError::unknown("limit", name.get_ref(), names).spanning(name.span())

@@ -10,7 +10,7 @@ const RECORD_BYTES: usize = 24;
 const REFUNDED: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
-pub(super) struct Charge {
+pub(super) struct SpooledCharge {
     pub(super) time: u64,
     pub(super) client: usize,
     /// The cost once the response was known. `None` if it was refunded.
@@ -25,7 +25,11 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    pub(super) fn push(&mut self, Charge { time, client, kept }: Charge, cost: u64) -> Result<()> {
+    pub(super) fn push(
+        &mut self,
+        SpooledCharge { time, client, kept }: SpooledCharge,
+        cost: u64,
+    ) -> Result<()> {
         if client >= self.totals.len() {
             self.totals.resize(client + 1, 0);
         }
@@ -39,7 +43,7 @@ impl Spool {
     }
 
     /// All the charges, from the first.
-    pub(super) fn charges(&mut self) -> Result<impl Iterator<Item = Result<Charge>>> {
+    pub(super) fn charges(&mut self) -> Result<impl Iterator<Item = Result<SpooledCharge>>> {
         let mut reader = None;
         if let Some(file) = &mut self.file {
             file.rewind().context(FAILURE)?;
@@ -49,12 +53,16 @@ impl Spool {
     }
 }
 
-fn read(reader: &mut BufReader<&File>) -> std::io::Result<Option<Charge>> {
+fn read(reader: &mut BufReader<&File>) -> std::io::Result<Option<SpooledCharge>> {
     if reader.fill_buf()?.is_empty() {
         return Ok(None);
     }
     let mut record = [[0; 8]; RECORD_BYTES / 8];
     reader.read_exact(record.as_flattened_mut())?;
     let [time, client, kept] = record.map(u64::from_le_bytes);
-    Ok(Some(Charge { time, client: client as usize, kept: (kept != REFUNDED).then_some(kept) }))
+    Ok(Some(SpooledCharge {
+        time,
+        client: client as usize,
+        kept: (kept != REFUNDED).then_some(kept),
+    }))
 }

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::limiter::ReplayLimiter;
-use super::spool::{Charge, Spool};
+use super::spool::{Spool, SpooledCharge};
 use super::tally::RuleTally;
 use crate::text::{calendar_unit, settings};
 
@@ -134,7 +134,7 @@ async fn refusals(
         Vec::from_iter(trials.iter().map(|trial| policies[trial.as_ref()?].as_ref()));
     let (mut refused, mut replay) = (vec![false; trials.len()], ReplayLimiter::new());
     for charge in spool.charges()? {
-        let Charge { time, client, kept } = charge?;
+        let SpooledCharge { time, client, kept } = charge?;
         let Some(policy) = on_trial[client] else { continue };
         replay.move_to(time);
         let bucket = replay.limiter.buckets().and(policy, client);

@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use super::details::Details;
 use super::limiter::ReplayLimiter;
 use super::log_line::{Entry, Kind};
-use super::spool::{Charge, Spool};
+use super::spool::{Spool, SpooledCharge};
 use super::timeline::{Span, Timeline};
 
 #[derive(Default)]
@@ -123,7 +123,7 @@ impl Tally {
             if policy.is_some_and(|policy| std::ptr::eq(policy, rule.base_policy())) {
                 let settled = rule.cost_header().and_then(|name| response.last(name)?.parse().ok());
                 let kept = (!rule.refunds(entry.status)).then(|| settled.unwrap_or(rule.cost()));
-                spool.push(Charge { time: entry.time, client, kept }, rule.cost())?;
+                spool.push(SpooledCharge { time: entry.time, client, kept }, rule.cost())?;
             }
         }
         Ok(())
