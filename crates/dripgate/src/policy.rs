@@ -67,7 +67,7 @@ pub(crate) struct Prepared {
 /// A policy as the short Redis scripts read it.
 #[cfg(feature = "redis")]
 pub(crate) struct ShortForm {
-    /// Whether it is one limit with no options, and no log.
+    /// Whether it is one limit with no options.
     pub(crate) is_bare: bool,
     /// The parts of a script that its algorithms need.
     pub(crate) parts: u8,

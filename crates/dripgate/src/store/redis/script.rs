@@ -31,12 +31,17 @@ const COMMON: [(u8, &str); 7] = [
     (REFUNDS, include_str!("lua/common/5-refund.lua")),
     (LOGS, include_str!("lua/common/6-ring.lua")),
 ];
-const UNIFORM_FILES: &[(u8, &str)] = &[(ANY, include_str!("lua/uniform/0-run.lua"))];
+const ONE_LOG: (u8, &str) = (LOGS, include_str!("lua/common/7-one_log.lua"));
+const UNIFORM_FILES: &[(u8, &str)] = &[
+    ONE_LOG,
+    (LOGS, include_str!("lua/uniform/log.lua")),
+    (TOKENS | WINDOWS | COUNTERS, include_str!("lua/uniform/counts.lua")),
+];
 const SHORT_FILES: &[(u8, &str)] = &[
+    ONE_LOG,
     (ANY, include_str!("lua/short/0-read.lua")),
-    (LOGS, include_str!("lua/short/1-log.lua")),
-    (ANY, include_str!("lua/short/2-save.lua")),
-    (ANY, include_str!("lua/short/3-run.lua")),
+    (ANY, include_str!("lua/short/1-save.lua")),
+    (ANY, include_str!("lua/short/2-run.lua")),
 ];
 const GENERAL_FILES: &[(u8, &str)] = &[
     (ANY, include_str!("lua/general/0-log.lua")),
@@ -113,6 +118,6 @@ impl Script {
     pub(super) fn all() -> impl Iterator<Item = Self> {
         let short = (1..=ANY).filter(|&parts| parts != REFUNDS && parts != REFUNDS | LOGS);
         let uniform = [TOKENS, WINDOWS, COUNTERS].into_iter().flat_map(|it| [it, it | REFUNDS]);
-        short.chain(uniform.map(|parts| parts | UNIFORM)).chain([GENERAL]).map(Self)
+        short.chain(uniform.chain([LOGS]).map(|parts| parts | UNIFORM)).chain([GENERAL]).map(Self)
     }
 }

@@ -77,7 +77,7 @@ fn pack(policy: &Policy) -> ShortForm {
         out.clear();
     }
     let script = specs.iter().fold(Script::default(), |all, it| all.and(Script::of(it.shape.kind)));
-    let is_bare = specs.len() == 1 && logs == 0 && out.len() == BARE_LIMIT_SIZE;
+    let is_bare = specs.len() == 1 && out.len() == BARE_LIMIT_SIZE;
     ShortForm { is_bare, parts: script.0, limits: out.into(), windows: windows.into(), size }
 }
 

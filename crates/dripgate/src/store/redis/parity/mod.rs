@@ -197,12 +197,13 @@ async fn rust_and_lua_agree_in_every_script_that_can_be_put_together() {
 #[tokio::test]
 async fn rust_and_lua_agree_on_long_logs() {
     let mut redis = OnRedis::start().await;
-    for seed in 0..8 {
+    for seed in 0..9 {
         let logs = |long, short| {
             let long = Limit::sliding_log("long", long, Duration::from_millis(900));
             let short = Limit::sliding_log("short", short, Duration::from_millis(short * 2));
             let limits = ["2000/2s".parse().unwrap(), long, "1000/s".parse().unwrap(), short];
-            Policy::new("a", limits.into_iter().take(4 - seed as usize % 2)).unwrap()
+            let chosen = [0..4, 0..3, 1..2][seed as usize % 3].clone();
+            Policy::new("a", limits[chosen].to_vec()).unwrap()
         };
         let other = Policy::new("a", ["1000/s".parse().unwrap()]).unwrap();
         let versions = [logs(300, 100), logs(150, 100), logs(300, 120)];
@@ -210,5 +211,6 @@ async fn rust_and_lua_agree_on_long_logs() {
         redis.check(&rounds, true, &format!("long logs, seed {seed}")).await;
     }
     assert!(redis.used.contains(&Script::of(Kind::Log).and(Script::of(Kind::Greedy)).bit()));
+    assert!(redis.used.contains(&Script::of(Kind::Log).uniform().bit()));
     assert!(redis.redis.info("cmdstat_setrange").is_some());
 }

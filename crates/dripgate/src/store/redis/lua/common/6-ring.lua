@@ -1,6 +1,6 @@
 -- The ring that holds a sliding log's records, each a time and the running total after it.
 
-local RING, RECORD, RING_SIZE, RECORD_SIZE = '<I4I4I4', '<I7I7', 12, 14
+local RECORD_SIZE = 14
 -- A value up to this size is read and written whole.
 local SMALL = 512
 -- After a refusal, one up to this size is returned whole, so that the caller can refuse any cost.

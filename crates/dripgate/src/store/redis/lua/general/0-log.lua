@@ -2,6 +2,7 @@
 -- named after their twins in algorithm/ and engine/.
 
 local MAX_SIZE, MAX_USED, MAX_LOG = 1e12, 2 ^ 51, 100000
+local RING, RECORD, RING_SIZE = '<I4I4I4', '<I7I7', 12
 local floor, min, max = math.floor, math.min, math.max
 
 -- algorithm/sliding_log.rs

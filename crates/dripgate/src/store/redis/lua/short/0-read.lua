@@ -8,3 +8,8 @@ local plain_keys, cursor = read('<I2I3', plan, 8)
 
 -- MGET takes a key of another type for a missing one. Saving finds that out.
 local found = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
+local logs = plain_keys < #KEYS and {}
+for key = plain_keys + 1, #KEYS do
+  local head = redis.pcall('GETRANGE', KEYS[key], '0', '512')
+  found[key] = head ~= '' and (head.err and UNREAD or head)
+end

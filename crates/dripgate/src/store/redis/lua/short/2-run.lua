@@ -88,8 +88,16 @@ while cursor < #plan do
         used, extra = advance_counter(period, used, extra, since, now)
         room = capacity - counter_load(period, used, extra, now)
       else
-        log = logs[key] or open_log(key, value, from, size, period, expires, used, extra)
-        logs[key], fits, from = log, log, from + RING_SIZE
+        log = logs[key]
+        if not log then
+          log = { used = 0, extra = 0, first = 0, count = 0, slots = 0, reply = false, ring_at = from, newest = 0 }
+          if value ~= MISSING then
+            log.used, log.extra, log.first, log.count, log.slots, log.reply =
+              open_log(KEYS[key], value, from, size, period, expires, used, extra)
+          end
+          logs[key], log.newest = log, expires - period
+        end
+        fits, from = log.used, from + 12
         if not fits then break end
         if not earlier then used, extra = log.used, log.extra end
         room = capacity - used
@@ -122,7 +130,11 @@ while cursor < #plan do
         end
         if full_at > life then life = full_at end
         local entry = pack(format, tag, full_at, now, used, extra)
-        if kind == LOG then entry = entry .. pack_ring(log, used) end
+        if kind == LOG then
+          local count = used > log.used and (log.count == 0 or log.newest ~= now) and log.count + 1 or log.count
+          local stays = log.reply and suits_ring(count, log.slots)
+          entry = pack('<c0I4I4I4', entry, stays and log.first or 0, count, stays and log.slots or 2 * count)
+        end
         written = written and written .. entry or entry
       end
       limit, format = next_limit, ENTRY
@@ -136,9 +148,12 @@ while cursor < #plan do
     end
   until is_final
 
-  if not is_skipped and (not fits or (log and log.is_long and passes < times and not reply_whole(log))) then
-    is_skipped, skipped = true, skipped .. pack('<I2', run)
+  local lacks_records = fits and log and log.reply and passes < times and not log.whole
+  if lacks_records then
+    log.whole = whole_log(KEYS[key], size, log.slots)
+    log.reply, lacks_records = log.whole or log.reply, not log.whole
   end
+  if not is_skipped and (not fits or lacks_records) then is_skipped, skipped = true, skipped .. pack('<I2', run) end
   if not fits then found[key] = UNREAD end
   local has_changed = (paid_at and not is_new) or (not paid_at and (most > 0 or is_new))
   if written and not is_skipped and (has_changed or (banned_until > 0 and not was_banned)) then
@@ -161,6 +176,6 @@ if pending then
   for key, change in pairs(pending) do save(key, unpack(change)) end
 end
 for key = plain_keys + 1, #found do
-  if #found[key] > 1 and logs[key].reply then found[key] = logs[key].reply end
+  if #found[key] > 1 then found[key] = logs[key].reply or found[key] end
 end
 return pack('<I7', now) .. (found[2] and table.concat(found) or found[1]) .. skipped

@@ -1,0 +1,54 @@
+-- As counts.lua, for a sliding log.
+
+local tag, _, capacity, _, period, _, cost, cursor = read('<c35BI5I5I6BI5', plan, 8)
+local SIZE, RING_AT = 75, 64
+local found, skipped = KEYS[2] and {}, ''
+
+for key = 1, #KEYS do
+  local name, times = KEYS[key], plan:byte(cursor + key - 1)
+  local head = redis.pcall('GETRANGE', name, '0', '512')
+  local reply, expires, since, used, extra, first, count, slots = '\0', 0, now, 0, 0, 0, 0, 0
+  if head ~= '' then
+    local stored_tag
+    if #head >= SIZE then stored_tag, expires, since, used, extra = read('<c35I7I7I7I7', head) end
+    reply = nil
+    if stored_tag == tag and since <= now then
+      used, extra, first, count, slots, reply = open_log(name, head, RING_AT, SIZE, period, expires, used, extra)
+      if used and not reply then
+        reply = head
+      elseif used and capacity - used < times * cost then
+        reply = whole_log(name, SIZE, slots)
+      end
+    end
+  end
+
+  if not reply then
+    reply, skipped = '\1', skipped .. pack('<I2', key)
+  elseif capacity - used >= cost then
+    local room, life, newest = capacity - used, used > 0 and expires or now, nil
+    if cost > 0 then
+      if expires - period ~= now or count == 0 then count = count + 1 end
+      used, life = used + (room < times * cost and room - room % cost or times * cost), now + period
+      newest = pack('<I7I7', now, extra + used)
+    end
+    local ttl = new_ttl(life, head ~= '' and on_redis_clock and expires, since)
+    if life <= now then
+      if head ~= '' then call('DEL', name) end
+    elseif #head > SMALL and suits_ring(count, slots) then
+      local entries = pack('<c35I7I7I7I7I4I4I4', tag, life, now, used, extra, first, count, slots)
+      write_in_place(name, entries, slots, first + count - 1, newest)
+      if ttl then call('PEXPIRE', name, ttl) end
+    else
+      local ring = new_ring(name, head, SIZE, first, count, slots, newest)
+      local value = pack('<c35I7I7I7I7I4I4I4c0', tag, life, now, used, extra, 0, count, 2 * count, ring)
+      if not ttl then
+        call('SET', name, value, 'KEEPTTL')
+      elseif not call('SET', name, value, 'PX', ttl, head == '' and 'NX' or 'XX') then
+        reply = '\2'
+      end
+    end
+  end
+  if not found then return pack('<I7c0c0', now, reply, skipped) end
+  found[key] = reply
+end
+return pack('<I7', now) .. table.concat(found) .. skipped
