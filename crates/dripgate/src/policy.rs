@@ -67,8 +67,8 @@ pub(crate) struct Prepared {
 /// A policy as the short Redis scripts read it.
 #[cfg(feature = "redis")]
 pub(crate) struct ShortForm {
-    /// Whether it is one limit with no options.
-    pub(crate) is_bare: bool,
+    /// Each limit's tag and numbers. Empty if the policy is not for a uniform script.
+    pub(crate) bare_limits: Box<[u8]>,
     /// The parts of a script that its algorithms need.
     pub(crate) parts: u8,
     /// Each limit's tag, its numbers and any options. Empty if the policy needs the general script.

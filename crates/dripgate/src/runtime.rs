@@ -48,6 +48,8 @@ pub(crate) fn sleep(duration: Duration) -> Sleep {
 pub(crate) struct Deadline {
     left: Duration,
     slice: Duration,
+    /// When the current slice began.
+    began: Instant,
 }
 
 impl Deadline {
@@ -58,7 +60,7 @@ impl Deadline {
     const TIMER_NOISE: Duration = Duration::from_millis(5);
 
     pub(crate) fn new(limit: Duration) -> Self {
-        Self { left: limit, slice: limit / Self::SLICES }
+        Self { left: limit, slice: limit / Self::SLICES, began: Instant::now() }
     }
 
     /// The one with less time left.
@@ -74,14 +76,18 @@ impl Deadline {
     pub(crate) async fn wait_for<F: Future>(&mut self, future: F) -> Option<F::Output> {
         let mut future = std::pin::pin!(future);
         loop {
-            let (slice, began) = (self.slice.min(self.left), Instant::now());
-            let output = within_a_runtime(|| tokio::time::timeout_at(began + slice, &mut future));
-            let (output, took) = (output.await.ok(), began.elapsed());
+            let (slice, began) = (self.slice.min(self.left), self.began);
+            let timeout = within_a_runtime(|| tokio::time::timeout_at(began + slice, &mut future));
+            if let Ok(output) = timeout.await {
+                return Some(output);
+            }
+            self.began = Instant::now();
+            let took = self.began - began;
             let is_late = took > slice + Self::TIMER_NOISE.max(self.slice / 2);
             let spent = if is_late { self.slice / Self::LATE_SLICES } else { took };
             self.left = self.left.saturating_sub(spent);
-            if output.is_some() || self.left.is_zero() {
-                return output;
+            if self.left.is_zero() {
+                return None;
             }
         }
     }

@@ -17,7 +17,7 @@ const COUNTERS: u8 = 4;
 const LOGS: u8 = 8;
 const REFUNDS: u8 = 16;
 const ANY: u8 = TOKENS | WINDOWS | COUNTERS | LOGS | REFUNDS;
-/// With one algorithm, and perhaps refunds.
+/// With a log alone, or with any of the other parts.
 const UNIFORM: u8 = 32;
 const GENERAL: u8 = 63;
 
@@ -117,7 +117,7 @@ impl Script {
     #[cfg(all(test, feature = "calendar"))]
     pub(super) fn all() -> impl Iterator<Item = Self> {
         let short = (1..=ANY).filter(|&parts| parts != REFUNDS && parts != REFUNDS | LOGS);
-        let uniform = [TOKENS, WINDOWS, COUNTERS].into_iter().flat_map(|it| [it, it | REFUNDS]);
-        short.chain(uniform.chain([LOGS]).map(|parts| parts | UNIFORM)).chain([GENERAL]).map(Self)
+        let uniform = short.clone().filter(|&parts| parts == LOGS || parts & LOGS == 0);
+        short.chain(uniform.map(|parts| parts | UNIFORM)).chain([GENERAL]).map(Self)
     }
 }

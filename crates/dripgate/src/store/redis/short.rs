@@ -9,7 +9,7 @@ use super::job::Task;
 use super::plan::ScriptCall;
 use super::replay::{Found, Reading};
 use super::script::Script;
-use crate::algorithm::{Kind, MAX_SIZE, Spec};
+use crate::algorithm::{Kind, MAX_SIZE, Shape, Spec};
 use crate::engine::Operation;
 use crate::engine::codec::{self, Reader, put, put_header, put_shape};
 use crate::policy::{Policy, ShortForm};
@@ -18,9 +18,6 @@ use crate::time::{HORIZON, Micros, since_epoch};
 
 /// The script reads this much of a value that holds a log, which must cover its entries.
 const LOG_HEAD: usize = 512;
-
-/// The size of a first limit that has no options.
-const BARE_LIMIT_SIZE: usize = 55;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Verb {
@@ -56,14 +53,11 @@ fn pack(policy: &Policy) -> ShortForm {
         (codec::plain_size(specs.len(), logs), Vec::new(), Vec::new());
     put_header(&mut out, specs.len(), 0);
     for (index, spec @ Spec { shape, .. }) in specs.iter().enumerate() {
-        let has_options =
-            spec.counts_calls || shape.kind == Kind::Calendar || policy.linger + policy.ban > 0;
+        let has_options = has_options(spec) || policy.linger + policy.ban > 0;
         put_shape(&mut out, *shape, false);
         put(&mut out, size as u64, 2);
         out.extend([shape.kind as u8, has_options.into()]);
-        [(shape.capacity, 5), (shape.tokens, 5), (shape.period, 6)]
-            .into_iter()
-            .for_each(|(field, width)| put(&mut out, field, width));
+        put_sizes(&mut out, shape);
         if has_options {
             out.extend([u8::from(spec.counts_calls), spec.remembers().into()]);
             put(&mut out, shape.capacity - spec.initial, 5);
@@ -77,8 +71,38 @@ fn pack(policy: &Policy) -> ShortForm {
         out.clear();
     }
     let script = specs.iter().fold(Script::default(), |all, it| all.and(Script::of(it.shape.kind)));
-    let is_bare = specs.len() == 1 && out.len() == BARE_LIMIT_SIZE;
-    ShortForm { is_bare, parts: script.0, limits: out.into(), windows: windows.into(), size }
+    ShortForm {
+        bare_limits: pack_bare(specs, policy.ban),
+        parts: script.0,
+        limits: out.into(),
+        windows: windows.into(),
+        size,
+    }
+}
+
+/// The limits for a uniform script, which takes no options, and a log only alone.
+fn pack_bare(specs: &[Spec], ban: Micros) -> Box<[u8]> {
+    let mut out = Vec::new();
+    put_header(&mut out, specs.len(), 0);
+    for spec @ Spec { shape, .. } in specs {
+        if has_options(spec) || ban > 0 || (shape.kind == Kind::Log && specs.len() > 1) {
+            return Box::default();
+        }
+        put_shape(&mut out, *shape, false);
+        out.push(shape.kind as u8);
+        put_sizes(&mut out, shape);
+    }
+    out.into()
+}
+
+fn has_options(spec: &Spec) -> bool {
+    spec.counts_calls || spec.remembers() || spec.shape.kind == Kind::Calendar
+}
+
+fn put_sizes(out: &mut Vec<u8>, shape: &Shape) {
+    put(out, shape.capacity, 5);
+    put(out, shape.tokens, 5);
+    put(out, shape.period, 6);
 }
 
 /// The verb, its cost, and when a refunded charge was made.

@@ -22,7 +22,7 @@ fn tasks<'a>(call: &ScriptCall<'a>, run: &Run) -> &'a [Task] {
     &call.members[run.member].job.tasks
 }
 
-/// Whether the call has one run for each key, all under one bare policy. Without refunds, they must
+/// Whether the call has one run for each key, all under one policy with no options. Without refunds, they must
 /// also have one cost.
 pub(super) fn serves(call: &ScriptCall<'_>) -> bool {
     let first = call.buckets[0].task;
@@ -35,24 +35,23 @@ pub(super) fn serves(call: &ScriptCall<'_>) -> bool {
     };
     call.script != Script::GENERAL
         && call.runs.len() == call.buckets.len()
-        && packed(&first.policy).is_bare
+        && !packed(&first.policy).bare_limits.is_empty()
         && call.runs.iter().all(is_alike)
 }
 
 pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
-    const TAG_SIZE: usize = 35;
     let (mut command, first) = (call.command(), call.buckets[0].task);
-    let (shape, has_refunds) = (first.policy.specs()[0].shape, call.script.has_refunds());
+    let (policy, has_refunds) = (packed(&first.policy), call.script.has_refunds());
     let work = |task: &Task| work_of(task.operation).expect("the call suits a uniform script");
-    let mut plan = Vec::with_capacity(80 + call.runs.len());
+    let mut plan = Vec::with_capacity(32 + policy.bare_limits.len() + call.runs.len());
     call.put_clock(&mut plan);
-    plan.extend_from_slice(&packed(&first.policy).limits[..TAG_SIZE]);
-    plan.push(shape.kind as u8);
-    put(&mut plan, shape.capacity, 5);
-    put(&mut plan, shape.tokens, 5);
-    put(&mut plan, shape.period, 6);
+    put(&mut plan, policy.size as u64, 2);
     plan.push(has_refunds.into());
     put(&mut plan, work(first).0.min(MAX_SIZE), 5);
+    // Where the runs start. Lua counts from 1.
+    let runs_at = plan.len() + 2 + policy.bare_limits.len() + 1;
+    put(&mut plan, runs_at as u64, 2);
+    plan.extend_from_slice(&policy.bare_limits);
     for (bucket, run) in call.buckets.iter().zip(&call.runs) {
         command.arg(&bucket.task.key);
         plan.push(run.times as u8);

@@ -180,14 +180,12 @@ async fn rust_and_lua_agree_in_every_script_that_can_be_put_together() {
         // The second has no log if it can do without, so that it takes refunds.
         let others: Vec<_> =
             families.iter().copied().filter(|&it| it != 2 || families.len() == 1).collect();
-        let policies = match *script {
-            Script::GENERAL => continue,
-            _ if script.is_uniform() => {
-                [("a", &[families[seed as usize % families.len()]][..]), ("b", &families[..1])]
-                    .map(|(name, families)| vec![generator.policy(name, families)])
-            }
-            _ => [vec![generator.policy("a", &families)], vec![generator.policy("b", &others)]],
-        };
+        if *script == Script::GENERAL {
+            continue;
+        }
+        generator.has_options = !script.is_uniform();
+        let policies =
+            [vec![generator.policy("a", &families)], vec![generator.policy("b", &others)]];
         redis.check(&generator.rounds(&policies), seed % 5 > 0, &format!("seed {seed}")).await;
     }
     assert_eq!(redis.used, scripts.iter().map(|script| script.bit()).collect());

@@ -32,6 +32,8 @@ pub(super) struct Generator {
     steps_back: bool,
     /// Whether it also makes the calls that only the general script serves.
     has_rare_calls: bool,
+    /// Whether its policies may have bans, and limits that a uniform script does not serve.
+    pub(super) has_options: bool,
     reference: Reference,
     now: Micros,
     charges: Vec<(OwnedStep, Outcome)>,
@@ -46,6 +48,7 @@ impl Generator {
             has_calendars: rng.u8(..4) == 0,
             steps_back: rng.u8(..4) == 0,
             has_rare_calls: true,
+            has_options: true,
             reference: Reference::default(),
             now: 1_800_000_000_000_000 + rng.u64(..1_000_000_000_000),
             charges: Vec::new(),
@@ -64,7 +67,7 @@ impl Generator {
         let period = if rng.bool() { self.period } else { rng.u64(self.period / 2..=self.period) };
         let period = Duration::from_micros(period);
         let bucket = Limit::token_bucket(&name).capacity(capacity).refill_greedy(count, period);
-        let limit = match (family % 5, rng.u8(..4)) {
+        let limit = match (family % 5, if self.has_options { rng.u8(..4) } else { 3 }) {
             (0, 0) => bucket.refill_intervally(count, period),
             (0, 1) => bucket.initial_tokens(rng.u64(..=capacity)),
             (0, _) => bucket,
@@ -77,7 +80,7 @@ impl Generator {
             (3, _) => Limit::sliding_counter(name, count, period),
             _ => Limit::leaky_bucket(name, count, period).queue(rng.u64(..=self.size)),
         };
-        if rng.u8(..8) == 0 { limit.counts_calls() } else { limit }
+        if self.has_options && rng.u8(..8) == 0 { limit.counts_calls() } else { limit }
     }
 
     pub(super) fn policy(&mut self, name: &str, families: &[u8]) -> Policy {
@@ -85,7 +88,8 @@ impl Generator {
         if !self.has_rare_calls {
             self.rng.shuffle(&mut limits);
         }
-        let ban = (self.rng.u8(..5) == 0).then(|| Duration::from_micros(self.period / 2));
+        let ban = (self.has_options && self.rng.u8(..5) == 0)
+            .then(|| Duration::from_micros(self.period / 2));
         ban.into_iter()
             .fold(Policy::builder(name, limits), |policy, ban| policy.ban(ban))
             .build()

@@ -2,7 +2,9 @@
 
 -- `used` and `extra` after `elapsed`.
 local function advance_tokens(by_interval, tokens, period, used, extra, elapsed)
-  local arrived, progress = mul_div(elapsed, by_interval and 1 or tokens, extra, period)
+  local rate = by_interval and 1 or tokens
+  local arrived, progress = 0, elapsed * rate + extra
+  if progress >= period then arrived, progress = mul_div(elapsed, rate, extra, period) end
   if by_interval then arrived = arrived * tokens end
   if arrived < used then return used - arrived, progress end
   return 0, by_interval and progress or 0

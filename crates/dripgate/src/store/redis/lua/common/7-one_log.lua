@@ -38,19 +38,20 @@ do
         local aged_at
         aged_at, extra = stored_record(nil, aged - 1)
         if extra > total then return end
-        records = is_long and pack('<I7I7', aged_at, extra)
+        if is_long then records = pack('<I7I7', aged_at, extra) end
       end
       if is_long then
         local oldest_at, oldest_total = stored_record(nil, aged)
         if oldest_at > now then return end
-        local format = aged + 1 < count and '<c0I7I7I7I7' or '<c0I7I7'
-        records = pack(format, records, oldest_at, oldest_total, expires - period, total)
+        local format = aged + 1 < count and '<I7I7I7I7' or '<I7I7'
+        records = records .. pack(format, oldest_at, oldest_total, expires - period, total)
       end
     else
       total, extra = 0, 0
     end
-    local reply = is_long and pack('<Bc0I4I4I4c0c0', 3, sub(head, 1, ring_at - 1), 0, #records / RECORD_SIZE,
-      #records / RECORD_SIZE, size < ring_at + 12 and '' or sub(head, ring_at + 12, size), records)
+    local given = #records / RECORD_SIZE
+    local reply = is_long and '\3' .. sub(head, 1, ring_at - 1) .. pack('<I4I4I4', 0, given, given)
+      .. (size < ring_at + 12 and '' or sub(head, ring_at + 12, size)) .. records
     return total - extra, extra, slots > 0 and (first + aged) % slots or 0, count - aged, slots, reply
   end
 end
@@ -67,9 +68,9 @@ local function write_in_place(key, entries, slots, last, newest)
   if newest then call('SETRANGE', key, string.format('%d', #entries + last % slots * RECORD_SIZE), newest) end
 end
 
--- The records of a ring that is laid out anew, with as many empty slots again to grow into.
-local function new_ring(key, head, size, first, count, slots, newest)
+-- The value with its ring laid out anew, and as many empty slots again to grow into.
+local function with_new_ring(key, head, entries, first, count, slots, newest)
   local value = #head > SMALL and call('GET', key) or head
-  local kept = ring_records(value, size, slots, first, newest and count - 1 or count)
-  return kept .. (newest or '') .. string.rep('\0', count * RECORD_SIZE)
+  local kept = ring_records(value, #entries, slots, first, newest and count - 1 or count)
+  return entries .. kept .. (newest or '') .. string.rep('\0\0\0\0\0\0\0\0\0\0\0\0\0\0', count)
 end

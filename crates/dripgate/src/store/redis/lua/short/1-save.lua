@@ -12,7 +12,7 @@ local function save(key, value, life, old_life, old_at)
       write_in_place(name, value, log.slots, first + count - 1, newest)
       return ttl and call('PEXPIRE', name, ttl)
     end
-    value = value .. new_ring(name, found[key], #value, log.first, count, log.slots, newest)
+    value = with_new_ring(name, found[key], value, log.first, count, log.slots, newest)
   end
   if not ttl and key <= plain_keys then return call('SETRANGE', name, '0', value) end
   if not ttl then return call('SET', name, value, 'KEEPTTL') end

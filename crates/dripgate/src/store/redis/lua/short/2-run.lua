@@ -6,15 +6,12 @@
 local TAKE, FORGO, TRIAL, SURCHARGE, REFUND, CANCEL = 1, 3, 4, 5, 6, 7
 -- What a visit adds to its verb.
 local CONTINUES_RUN, SHARES_KEY = 8, 16
--- A limit in the plan starts with the tag that its entry starts with. The first includes the header.
-local FIRST_LIMIT, LIMIT = '<c35I2BBI5I5I6', '<c24I2BBI5I5I6'
-local FIRST_ENTRY, ENTRY = '<c35I7I7I7I7', '<c24I7I7I7I7'
-local OPTIONS, OPTIONS_SIZE = '<BBI5I7I7I7I7I7', 42
 
 local run, most, is_skipped, skipped = 0, 0, false, ''
 -- The values of the keys that several visits change, until all have.
 local pending
--- The limit that was read last. Most batches have only one.
+-- The limits that have been read, if there are keys enough to make that pay, and the last of them.
+local limits = KEYS[3] and {}
 local limit_at, next_limit, tag, size, kind, has_options, capacity, tokens, period
 local counts_calls, remembers, initial_used, start, finish, linger, grace, ban
 
@@ -40,18 +37,27 @@ while cursor < #plan do
 
   -- Charges `most` calls, and starts again if that turns out wrong.
   repeat
-    local from, limit, format, is_final = 1, policy, FIRST_ENTRY, true
-    passes, written, life = times, nil, now
+    local from, limit, is_final = 1, policy, true
+    passes, written, life = times, '', now
     repeat
       if limit ~= limit_at then
         limit_at = limit
-        tag, size, kind, has_options, capacity, tokens, period, next_limit =
-          read(from == 1 and FIRST_LIMIT or LIMIT, plan, limit)
-        counts_calls, remembers, initial_used, start, finish, linger, ban = 0, 0, 0, nil, nil, 0, 0
+        local known = limits and limits[limit]
+        if known then
+          tag, size, kind, has_options, capacity, tokens, period, next_limit =
+            known[1], known[2], known[3], known[4], known[5], known[6], known[7], known[8]
+        else
+          -- A limit in the plan starts with the tag that its entry starts with. The first has the header too.
+          tag, size, kind, has_options, capacity, tokens, period, next_limit =
+            read(from == 1 and '<c35I2BBI5I5I6' or '<c24I2BBI5I5I6', plan, limit)
+          if limits then limits[limit] = { tag, size, kind, has_options, capacity, tokens, period, next_limit } end
+        end
         if has_options == 1 then
-          counts_calls, remembers, initial_used, start, finish, linger, grace, ban = read(OPTIONS, plan, next_limit)
-          next_limit = next_limit + OPTIONS_SIZE
+          counts_calls, remembers, initial_used, start, finish, linger, grace, ban, next_limit =
+            read('<BBI5I7I7I7I7I7', plan, next_limit)
           if kind ~= CALENDAR then start, finish = nil, nil end
+        elseif linger ~= 0 or counts_calls + ban > 0 or start then
+          counts_calls, remembers, initial_used, start, finish, linger, ban = 0, 0, 0, nil, nil, 0, 0
         end
       end
 
@@ -60,7 +66,7 @@ while cursor < #plan do
         fits = #value == size or (#value > size and key > plain_keys)
         if not fits then break end
         local stored_tag
-        stored_tag, expires, since, used, extra = read(format, value, from)
+        stored_tag, expires, since, used, extra = read(from == 1 and '<c35I7I7I7I7' or '<c24I7I7I7I7', value, from)
         if stored_tag ~= tag and from == 1 then
           local stored_ban = read('<I7', value, 5)
           if stored_ban > now then was_banned, banned_until = true, stored_ban end
@@ -76,8 +82,8 @@ while cursor < #plan do
       if expires <= now then since, used, extra, is_new = now, initial_used, 0, is_new or remembers == 1 end
       from = from + #tag + 28
 
-      local amount, room = counts_calls == 1 and (verb < SURCHARGE or verb == CANCEL) and 1 or 0
-      if counts_calls == 0 then amount = cost end
+      local amount, room = cost
+      if counts_calls == 1 then amount = (verb < SURCHARGE or verb == CANCEL) and 1 or 0 end
       if kind <= LEAKY then
         used, extra = advance_tokens(kind == INTERVAL, tokens, period, used, extra, now - since)
         room = kind ~= LEAKY and capacity - used or used == 0 and amount or -1
@@ -125,19 +131,18 @@ while cursor < #plan do
         if linger > 0 then
           -- A limit that must be remembered lasts as long as anything in the bucket, and its grace.
           local needed = math.max(now + linger, banned_until, full_at)
-          if needed > lasts then lasts, is_final = needed, is_final and not written end
+          if needed > lasts then lasts, is_final = needed, is_final and written == '' end
           if remembers == 1 then full_at = math.min(lasts + grace, HORIZON) end
         end
         if full_at > life then life = full_at end
-        local entry = pack(format, tag, full_at, now, used, extra)
+        written = written .. tag .. pack('<I7I7I7I7', full_at, now, used, extra)
         if kind == LOG then
           local count = used > log.used and (log.count == 0 or log.newest ~= now) and log.count + 1 or log.count
           local stays = log.reply and suits_ring(count, log.slots)
-          entry = pack('<c0I4I4I4', entry, stays and log.first or 0, count, stays and log.slots or 2 * count)
+          written = written .. pack('<I4I4I4', stays and log.first or 0, count, stays and log.slots or 2 * count)
         end
-        written = written and written .. entry or entry
       end
-      limit, format = next_limit, ENTRY
+      limit = next_limit
     until from > size
     if not fits then break end
 
@@ -156,7 +161,7 @@ while cursor < #plan do
   if not is_skipped and (not fits or lacks_records) then is_skipped, skipped = true, skipped .. pack('<I2', run) end
   if not fits then found[key] = UNREAD end
   local has_changed = (paid_at and not is_new) or (not paid_at and (most > 0 or is_new))
-  if written and not is_skipped and (has_changed or (banned_until > 0 and not was_banned)) then
+  if verb ~= TRIAL and not is_skipped and (has_changed or (banned_until > 0 and not was_banned)) then
     if banned_until > 0 then
       written = written:sub(1, 4) .. pack('<I7', banned_until) .. written:sub(12)
       life = math.max(life, banned_until)

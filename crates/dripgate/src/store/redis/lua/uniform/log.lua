@@ -1,6 +1,6 @@
 -- As counts.lua, for a sliding log.
 
-local tag, _, capacity, _, period, _, cost, cursor = read('<c35BI5I5I6BI5', plan, 8)
+local cost, cursor, tag, capacity, period = read('<I5I2c35xI5xxxxxI6', plan, 11)
 local SIZE, RING_AT = 75, 64
 local found, skipped = KEYS[2] and {}, ''
 
@@ -39,8 +39,8 @@ for key = 1, #KEYS do
       write_in_place(name, entries, slots, first + count - 1, newest)
       if ttl then call('PEXPIRE', name, ttl) end
     else
-      local ring = new_ring(name, head, SIZE, first, count, slots, newest)
-      local value = pack('<c35I7I7I7I7I4I4I4c0', tag, life, now, used, extra, 0, count, 2 * count, ring)
+      local entries = tag .. pack('<I7I7I7I7I4I4I4', life, now, used, extra, 0, count, 2 * count)
+      local value = with_new_ring(name, head, entries, first, count, slots, newest)
       if not ttl then
         call('SET', name, value, 'KEEPTTL')
       elseif not call('SET', name, value, 'PX', ttl, head == '' and 'NX' or 'XX') then
@@ -48,7 +48,7 @@ for key = 1, #KEYS do
       end
     end
   end
-  if not found then return pack('<I7c0c0', now, reply, skipped) end
+  if not found then return pack('<I7', now) .. reply .. skipped end
   found[key] = reply
 end
 return pack('<I7', now) .. table.concat(found) .. skipped
