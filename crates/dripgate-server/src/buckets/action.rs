@@ -12,7 +12,8 @@ pub(crate) enum Action {
 }
 
 impl Action {
-    /// Gives the bucket as it was before, and as it is after. Only `Add` reads `tokens`.
+    /// Fails if the change does. The inner result is the bucket before and after, which can fail to
+    /// be read though the change was made. Only `Add` reads `tokens`.
     pub(crate) async fn apply<'a>(
         self,
         limiter: &'a RateLimiter,
@@ -20,19 +21,19 @@ impl Action {
         key: &'a Key,
         tier: Option<&str>,
         tokens: u64,
-    ) -> Result<(Inspection<'a>, Inspection<'a>)> {
+    ) -> Result<Result<(Inspection<'a>, Inspection<'a>)>> {
         // All of a rule's policies share the bucket, so any of them resets it.
         let policy = rule.policy(tier, key).unwrap_or(rule.base_policy());
         // The change is tried even if this fails, since it then holds here while the outage lasts.
         let before = Inspection::of(limiter, policy, key).await;
         match self {
-            Self::Inspect => return before.map(|before| (before.clone(), before)),
+            Self::Inspect => return Ok(before.map(|before| (before.clone(), before))),
             Self::Reset => limiter.bucket(policy, key).reset().await?,
             Self::Add => limiter.bucket(policy, key).add_tokens(tokens).await?,
         }
-        let after = Inspection::of(limiter, policy, key).await?;
+        let after = Inspection::of(limiter, policy, key).await;
         // The change is made, so the first read must not fail the call now.
-        Ok((before.unwrap_or_else(|_| after.clone()), after))
+        Ok(after.map(|after| (before.unwrap_or_else(|_| after.clone()), after)))
     }
 
     /// Where the control address serves it to the commands and the status page.

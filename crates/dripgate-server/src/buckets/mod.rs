@@ -66,7 +66,7 @@ impl Caller {
         let (mut buckets, mut found_usage, tokens) = (Vec::new(), false, self.tokens);
         for (found @ FoundBucket { rule, key, label }, tier) in all {
             let listed = tier.listed_in(rule);
-            let (before, after) = action.apply(limiter, rule, key, listed, tokens).await?;
+            let (before, after) = action.apply(limiter, rule, key, listed, tokens).await??;
             let mut report = BucketReport::of(found, listed, &after)?;
             match action {
                 Action::Inspect => {}

@@ -51,22 +51,23 @@ async fn act(config: &Config, call: &Call, action: Action) -> Result<Reply, Prob
     let (Target { rule, key, cost, .. }, tier) = call.target(call, config)?;
     tier.check(action, rule, ["`tier`", "an empty one"])?;
     let (limiter, tier) = (config.gate.limiter(), tier.listed_in(rule));
-    let (before, after) = match action.apply(limiter, rule, &key, tier, cost).await {
-        Ok(inspections) => inspections,
-        // The rule's `on_outage` can still say whether a call would pass.
-        Err(error) if error.is_unavailable() && action == Action::Inspect => {
-            let target =
-                Target { rule, key: key.clone(), tier, cost: 1, is_estimate: true, policy: None };
-            return decide(config, &[target], Verb::Estimate).await;
-        }
-        Err(error) => return Err(error.into()),
-    };
+    let inspections = action.apply(limiter, rule, &key, tier, cost).await?;
     match action {
         Action::Inspect => {}
         Action::Reset => tracing::debug!(rule = rule.name(), %key, "bucket reset"),
         Action::Add => tracing::debug!(rule = rule.name(), %key, tokens = cost, "tokens added"),
     }
-    let next = rule.policy(tier, &key).map(|_| after.estimate(1));
+    let policy = rule.policy(tier, &key);
+    let (before, after) = match inspections {
+        // The rule's `on_outage` answers. An error would have the caller repeat a change that is made.
+        Err(error) if error.is_unavailable() => {
+            let Some(policy) = policy else { return Ok(Answer::new(None, tier).query_reply()) };
+            let next = limiter.bucket(policy, &key).estimate(1).await?;
+            return Ok(Answer::new(Some(&next), tier).query_reply());
+        }
+        inspections => inspections?,
+    };
+    let next = policy.map(|_| after.estimate(1));
     let limits = if next.is_some() { LimitReport::of_each(&after)? } else { Vec::new() };
     Ok(Answer::new(next.as_ref(), tier).inspected(limits, before.exists()).query_reply())
 }

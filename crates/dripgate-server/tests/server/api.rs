@@ -316,3 +316,33 @@ fn a_reservation_over_many_long_keys_can_be_settled() {
     assert_eq!(server.api("settle", json!({"reservation": id, "cost": 3})).status, 200);
     assert!(buckets.into_iter().all(|bucket| left(&server, bucket) == 7));
 }
+
+#[test]
+fn a_shadow_rule_is_inspected_as_degraded_during_an_outage() {
+    let url = format!("redis://127.0.0.1:{}", testkit::free_port());
+    let server = Launch::rules(RULES).args(&["--redis", &url]).start();
+    let trial = json!({"rule": "trial", "key": "alice"});
+    server.api("consume", trial.clone());
+    let answer = server.api("inspect", trial).json();
+    assert_eq!([&answer["degraded"], &answer["remaining"]], [&json!(true), &json!(1)]);
+}
+
+#[test]
+fn tokens_that_were_added_are_not_reported_as_a_failure_if_redis_then_stalls() {
+    let redis = testkit::Redis::start();
+    let proxy = testkit::Proxy::start(redis.address());
+    let direct = Launch::rules(RULES).redis(&redis.url()).start();
+    let slow =
+        Launch::rules(RULES).args(&["--redis", &proxy.url(), "--redis-timeout", "3s"]).start();
+    let site = |cost| json!({"rule": "site", "cost": cost});
+    slow.api("consume", site(20));
+
+    // Redis stalls while its answer to the change is on its way.
+    proxy.set_delay(dripgate::SECOND);
+    let mut adding = slow.call("add", &site(5)).begin();
+    wait_until("the tokens are added", || left(&direct, site(1)) == 15);
+    redis.freeze();
+    assert_eq!(adding.reply().status, 200);
+    redis.thaw();
+    assert_eq!(left(&direct, site(1)), 15);
+}
