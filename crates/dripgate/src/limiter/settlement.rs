@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 
 use super::ticket::{Ticket, TicketedBucket, on_mark};
 use super::{Backend, RateLimiter};
-use crate::engine::Operation;
+use crate::engine::{Operation, Step};
 use crate::error::{Error, Result};
 use crate::limit::Limit;
 use crate::policy::{HOUSEKEEPING_NAME, Policy};
@@ -39,11 +39,12 @@ pub async fn settle_ticket(
         }
         _ => return Ok(false),
     };
-    let pending_key = |index: usize| corrections[index].0.key.beside((&ticket.mark, index));
-    let mut marks: Vec<_> = (0..corrections.len()).map(pending_key).collect();
+    // Named for the bucket rather than its position, which shifts if a reload removes a rule.
+    let pending_key = |step: &Step<'_>| step.key.beside((&ticket.mark, step.policy.name()));
+    let mut marks: Vec<_> = corrections.iter().map(|(step, _)| pending_key(step)).collect();
     marks.push(ticket.mark.clone());
     let on_all = |operation| Vec::from_iter(marks.iter().map(|key| on_mark(key, operation)));
-    let own = corrections.len();
+    let ticket_mark = corrections.len();
 
     // The lock lapses by itself, once its holder's four calls have had their time.
     let lease = Duration::from_micros(micros((4 * deadline).max(SECOND)));
@@ -52,28 +53,29 @@ pub async fn settle_ticket(
     let (lock, clock) = (limiter.bucket(&lock, (&ticket.mark, "lock")), limiter.clock());
     let (found, locked_at) = loop {
         let asked_at = clock.now();
-        let is_locked = lock.try_consume(1).await?.allowed();
+        let has_lock = lock.try_consume(1).await?.allowed();
         let found = limiter.run(&on_all(Operation::Inspect)).await?;
         if !found.iter().any(|mark| mark.existed) {
             return Ok(false);
-        } else if is_locked {
+        } else if has_lock {
             break (found, asked_at);
         }
         clock.sleep_until(clock.now() + LOCK_POLL).await;
     };
 
-    if found[own].existed {
+    if found[ticket_mark].existed {
         let mut trade = on_all(Operation::HoldOff { duration: micros(RETRY_WITHIN) });
-        trade[own].operation = Operation::Reset;
+        trade[ticket_mark].operation = Operation::Reset;
         // `redeem` takes no lock, and may have come first.
-        if !limiter.run(&trade).await?[own].existed {
+        if !limiter.run(&trade).await?[ticket_mark].existed {
             return limiter.run(&on_all(Operation::Reset)).await.map(|_| false);
         }
     }
     if clock.now() + micros(deadline) > locked_at + micros(lease) {
         return Err(Error::unavailable("the settlement took too long; try again"));
     }
-    let pending = (0..own).filter(|&index| found[own].existed || found[index].existed);
+    let pending =
+        (0..ticket_mark).filter(|&index| found[ticket_mark].existed || found[index].existed);
     let correct = async |index: usize| {
         limiter.run(&[corrections[index].0, on_mark(&marks[index], Operation::Reset)]).await
     };

@@ -145,7 +145,7 @@ fn write_receipt(out: &mut Vec<u8>, Receipt { policy, key, outcome, is_estimate 
     write_text(out, policy.name().as_bytes());
     write_text(out, key.as_bytes());
     out.extend([outcome.source as u8, u8::from(*is_estimate)]);
-    // The last is the time of the call's turn, which is when it was charged.
+    // The format has a field for the time of the call's turn. A call is charged at its turn.
     for number in [outcome.taken, outcome.at, outcome.at] {
         put(out, number, 8);
     }

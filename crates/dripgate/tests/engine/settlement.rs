@@ -54,3 +54,27 @@ fn a_retry_settles_a_ticket_once_whichever_call_failed() {
         assert_eq!(left, [45, 45], "{failing} {applies_it}");
     }
 }
+
+#[test]
+fn a_retry_finds_its_correction_after_another_rule_is_removed() {
+    let (gone, kept) = (policy("gone", rate("100/day")), policy("kept", rate("100/day")));
+    let (store, countdown) = (MemoryStore::new(), Arc::new(AtomicI32::new(-1)));
+    let calls_until_failure = countdown.clone();
+    let f =
+        Fixture::new(RateLimiter::new(FailsOnce { store, calls_until_failure, applies_it: false }));
+    let hold = f.limiter.bucket(&gone, "alice").and(&kept, "alice").blocking().reserve(40).unwrap();
+    let ticket = block_on(hold.into_ticket(MINUTE, "")).unwrap();
+    let settle = |policies: &[&dripgate::Policy]| {
+        let policy_for = |bucket: &dripgate::TicketedBucket<'_>| {
+            policies.iter().copied().find(|it| it.name() == bucket.policy).cloned()
+        };
+        block_on(dripgate::internal::settle_ticket(&f.limiter, &ticket, Some(15), policy_for))
+    };
+
+    // The second bucket's correction.
+    countdown.store(4, Relaxed);
+    assert!(settle(&[&gone, &kept]).unwrap_err().is_unavailable());
+    f.clock.advance(SECOND);
+    assert_eq!([settle(&[&kept]), settle(&[&kept])], [Ok(true), Ok(false)]);
+    assert_eq!(f.limiter.bucket(&kept, "alice").left(), 85);
+}
