@@ -1,20 +1,18 @@
 //! A tree of path segments that finds the few rules worth testing against a request.
 
-use std::cmp::Ordering;
-
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::rules::Rules;
 use crate::rules::pattern::Segment;
-use crate::rules::spelling::Segments;
 
 /// Positions of rules in their file.
 pub(super) type Candidates = SmallVec<[usize; 8]>;
 
 #[derive(Default)]
 pub(super) struct Index {
-    /// Sorted by [`compare`].
-    literals: Vec<(String, Index)>,
+    /// By [`caseless_hash`]. A collision only adds candidates, which then fail their test.
+    literals: HashMap<u64, Index>,
     wildcard: Option<Box<Index>>,
     /// Rules with a pattern that ends here.
     closed: Vec<usize>,
@@ -24,46 +22,38 @@ pub(super) struct Index {
 
 impl Index {
     pub(super) fn of(rules: &Rules) -> Self {
-        let mut patterns: Vec<_> = (rules.iter().enumerate())
-            .flat_map(|(position, rule)| rule.patterns().iter().map(move |it| (position, it)))
-            .collect();
-        // In this order each new literal goes at the end of its list, and moves no others.
-        patterns.sort_by(|(_, one), (_, other)| {
-            let mut pairs = one.segments.iter().zip(&other.segments).map(compare_segments);
-            pairs.find(|it| it.is_ne()).unwrap_or(one.segments.len().cmp(&other.segments.len()))
-        });
         let mut root = Self::default();
-        for (position, pattern) in patterns {
-            let node = pattern.segments.iter().fold(&mut root, Self::child);
-            if pattern.is_open { &mut node.open } else { &mut node.closed }.push(position);
+        for (position, rule) in rules.iter().enumerate() {
+            for pattern in rule.patterns() {
+                let node = pattern.segments.iter().fold(&mut root, Self::child);
+                if pattern.is_open { &mut node.open } else { &mut node.closed }.push(position);
+            }
         }
         root
     }
 
     fn child(&mut self, segment: &Segment) -> &mut Self {
-        let Segment::Literal { folded, .. } = segment else {
-            return self.wildcard.get_or_insert_default();
-        };
-        let at = self.find(folded).unwrap_or_else(|at| {
-            self.literals.insert(at, (folded.clone(), Self::default()));
-            at
-        });
-        &mut self.literals[at].1
+        match segment {
+            Segment::Literal { folded, .. } => {
+                self.literals.entry(caseless_hash(folded)).or_default()
+            }
+            Segment::Any(_) => self.wildcard.get_or_insert_default(),
+        }
     }
 
-    fn find(&self, segment: &str) -> Result<usize, usize> {
-        self.literals.binary_search_by(|(folded, _)| compare(folded, segment))
-    }
-
-    /// Adds each rule with a pattern whose path fits, keeping `found` sorted and free of repeats.
-    pub(super) fn collect(&self, mut rest: Segments<'_>, found: &mut Candidates) {
+    /// Adds each rule with a pattern whose path may fit, keeping `found` sorted and free of repeats.
+    pub(super) fn collect<'a>(
+        &self,
+        mut rest: impl Iterator<Item = &'a str> + Clone,
+        found: &mut Candidates,
+    ) {
         add(&self.open, found);
         let Some(segment) = rest.next() else { return add(&self.closed, found) };
         if let Some(wildcard) = &self.wildcard {
             wildcard.collect(rest.clone(), found);
         }
-        if let Ok(at) = self.find(segment) {
-            self.literals[at].1.collect(rest, found);
+        if let Some(child) = self.literals.get(&caseless_hash(segment)) {
+            child.collect(rest, found);
         }
     }
 }
@@ -78,16 +68,8 @@ fn add(rules: &[usize], found: &mut Candidates) {
     }
 }
 
-fn compare_segments(pair: (&Segment, &Segment)) -> Ordering {
-    let is_any = |segment| matches!(segment, &Segment::Any(_));
-    match pair {
-        (Segment::Literal { folded: a, .. }, Segment::Literal { folded: b, .. }) => compare(a, b),
-        (one, other) => is_any(one).cmp(&is_any(other)),
-    }
-}
-
-/// By length and then from the end, because sibling segments often start alike.
-fn compare(folded: &str, segment: &str) -> Ordering {
-    let lowered = segment.bytes().rev().map(|byte| byte.to_ascii_lowercase());
-    folded.len().cmp(&segment.len()).then_with(|| folded.bytes().rev().cmp(lowered))
+/// A lower-case copy of the segment would cost each request an allocation.
+fn caseless_hash(segment: &str) -> u64 {
+    let lowered = segment.bytes().map(|byte| u64::from(byte.to_ascii_lowercase()));
+    lowered.fold(0, |hash, byte| hash.wrapping_mul(257).wrapping_add(byte))
 }

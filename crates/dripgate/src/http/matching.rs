@@ -15,7 +15,7 @@ use super::{Reason, Rejection, Request};
 use crate::Key;
 use crate::charge::{Charge, Target, telemetry};
 use crate::rules::pattern::{Methods, host_fits};
-use crate::rules::spelling::{Segments, may_be_trimmed};
+use crate::rules::spelling::{may_be_trimmed, segments_of};
 use crate::rules::{KeyPart, Pattern, Rule, Rules};
 
 /// Frameworks such as Rails and Symfony let a POST name another method in these.
@@ -137,7 +137,7 @@ impl<'a> Matcher<'a> {
     pub(super) fn rules(&self) -> Candidates {
         let mut found = Candidates::new();
         for reading in self.path.readings() {
-            self.routes.index.collect(Segments::of(reading), &mut found);
+            self.routes.index.collect(segments_of(reading), &mut found);
         }
         found.retain(|position| self.skip(self.routes.rules.at(*position)).is_none());
         for at in 0..found.len() {
@@ -200,7 +200,7 @@ impl<'a> Matcher<'a> {
     fn capture<'r>(&self, rule: &Rule, reading: &'r str, name: &str) -> Option<&'r str> {
         let mut patterns = rule.patterns().iter();
         let pattern = patterns.find(|p| self.has_method_of(p) && p.fits(reading))?;
-        Segments::of(reading).nth(pattern.position_of(name)?)
+        segments_of(reading).nth(pattern.position_of(name)?)
     }
 
     fn key_header(&self, rule: &Rule, name: &str) -> SmallVec<[&'a [u8]; 2]> {

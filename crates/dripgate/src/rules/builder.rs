@@ -1,18 +1,15 @@
 //! The settings of a whole set of rules, and the checks that span rules.
 
-use std::sync::Arc;
-
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use toml::Spanned;
 
 use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
 use super::network::{ClientIp, Networks};
-use super::set::Set;
 use super::{
     HeaderStyle, KeyPart, Result, Rule, RuleBuilder, Rules, RulesError, parse_header_name,
 };
+use crate::key::address::IPV6_PREFIX;
 
-pub(super) const DEFAULT_IPV6_PREFIX: u8 = crate::key::address::IPV6_PREFIX;
 const MAX_TIERS: usize = 256;
 /// Each override gets a policy for each tier, so a small file could otherwise fill the memory.
 const MAX_OVERRIDE_POLICIES: usize = 500_000;
@@ -34,7 +31,7 @@ impl RulesBuilder {
             rules: Vec::new(),
             trusted_proxies: Vec::new(),
             client_ip_header: unplaced(ClientIp::default().header),
-            ipv6_prefix: unplaced(DEFAULT_IPV6_PREFIX),
+            ipv6_prefix: unplaced(IPV6_PREFIX),
             header_style: HeaderStyle::default(),
         }
     }
@@ -81,27 +78,18 @@ impl RulesBuilder {
             return Err(RulesError::at(self.ipv6_prefix.span(), message));
         }
         self.check_sizes()?;
-        let mut set = Set {
-            rules: Vec::new(),
-            positions: HashMap::default(),
-            guards: HashSet::default(),
-            client_ip: self.client_ip()?,
-            header_style: self.header_style,
-            needs_identity: false,
-        };
+        let client_ip = self.client_ip()?;
+        let (mut rules, mut names) = (Vec::new(), HashSet::default());
         for settings in &self.rules {
             let name = settings.name.get_ref();
-            let rule = settings.check(ipv6_prefix).map_err(|error| error.in_rule(name))?;
+            rules.push(settings.check(ipv6_prefix).map_err(|error| error.in_rule(name))?);
             // The RateLimit header compares names without case.
-            if set.positions.insert(name.to_ascii_lowercase(), set.rules.len()).is_some() {
+            if !names.insert(name.to_ascii_lowercase()) {
                 let message = format!("two rules are named {name:?}");
                 return Err(RulesError::at(settings.name.span(), message));
             }
-            set.needs_identity |= rule.needs_identity();
-            set.guards.extend(rule.guard().map(str::to_ascii_lowercase));
-            set.rules.push(rule);
         }
-        let rules = Rules(Arc::new(set));
+        let rules = Rules::new(rules, client_ip, self.header_style);
         for (rule, settings) in rules.iter().zip(&self.rules) {
             if let Some(guard) = &settings.guard {
                 parse(guard, |guard| check_guard(rule, guard, &rules))

@@ -18,7 +18,7 @@ const MESSAGE_CHARS: usize = 400;
 #[derive(Clone)]
 pub struct RulesError(Box<Report>);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Report {
     message: String,
     help: Option<String>,
@@ -42,16 +42,7 @@ struct Excerpt {
 
 impl RulesError {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self(Box::new(Report {
-            message,
-            help: None,
-            span: None,
-            word: None,
-            secret_from: None,
-            file: None,
-            excerpt: None,
-        }))
+        Self(Box::new(Report { message: message.into(), ..Report::default() }))
     }
 
     pub(crate) fn at(span: Range<usize>, message: impl Into<String>) -> Self {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::spelling::{Segments, decode_segment, fold, host_name};
+use super::spelling::{decode_segment, fold, host_name, segments_of};
 use super::{Result, RulesError, is_name};
 
 const MAX_SEGMENTS: usize = 64;
@@ -155,17 +155,13 @@ impl Pattern {
         };
         let (methods, path) = text.split_at(slash);
         let methods = Methods::parse(methods)?;
-        let mut segments: Vec<_> = Segments::of(path).collect();
+        let mut segments: Vec<_> = segments_of(path).collect();
         let is_open = segments.pop_if(|last| *last == "**").is_some();
         if segments.len() > MAX_SEGMENTS {
             return Err(RulesError::new(format!("a pattern has at most {MAX_SEGMENTS} segments")));
         }
         let segments = segments.into_iter().map(Segment::parse).collect::<Result<_>>()?;
         Ok(Self { text: text.to_owned(), methods, segments, is_open })
-    }
-
-    pub(super) fn everything() -> Self {
-        Self { text: "/**".to_owned(), methods: Methods::ANY, segments: Vec::new(), is_open: true }
     }
 
     /// Whether a decoded path fits, in any letter case and with or without a trailing slash.
@@ -180,7 +176,7 @@ impl Pattern {
     }
 
     fn fits_by(&self, path: &str, is_same: impl Fn(&str, &str, &str) -> bool) -> bool {
-        let mut segments = Segments::of(path);
+        let mut segments = segments_of(path);
         self.segments.iter().all(|expected| match (segments.next(), expected) {
             (None, _) => false,
             (Some(segment), Segment::Literal { folded, exact }) => is_same(segment, folded, exact),

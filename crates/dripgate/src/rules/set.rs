@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::builder::DEFAULT_IPV6_PREFIX;
 use super::error::closest;
 use super::key_part::KeyRecipe;
 use super::network::ClientIp;
 use super::rule::Checked;
 use super::variants::Variants;
 use super::{KeyPart, Pattern, Result, Rule, RulesBuilder, RulesError, RulesFile};
+use crate::key::address::IPV6_PREFIX;
 use crate::{OnOutage, Policy};
 
 /// Which headers tell callers how their limits stand. A refusal has `Retry-After` under all of them.
@@ -36,14 +36,14 @@ pub struct Rules(pub(crate) Arc<Set>);
 
 #[derive(Debug)]
 pub(crate) struct Set {
-    pub(crate) rules: Vec<Rule>,
+    rules: Vec<Rule>,
     /// By name in lower case.
-    pub(super) positions: HashMap<String, usize>,
+    positions: HashMap<String, usize>,
     /// The names, in lower case, of the rules that guard others.
-    pub(super) guards: HashSet<String>,
+    guards: HashSet<String>,
     pub(crate) client_ip: ClientIp,
     pub(crate) header_style: HeaderStyle,
-    pub(super) needs_identity: bool,
+    needs_identity: bool,
 }
 
 impl Rules {
@@ -72,18 +72,18 @@ impl Rules {
             }
             _ => policy,
         };
-        let positions = [(policy.name().to_ascii_lowercase(), 0)].into_iter().collect();
-        let recipe = KeyRecipe::new(vec![KeyPart::Ip], DEFAULT_IPV6_PREFIX);
-        let patterns = vec![Pattern::everything()];
+        let recipe = KeyRecipe::new(vec![KeyPart::Ip], IPV6_PREFIX);
+        let patterns = vec![Pattern::parse("/**").expect("the pattern is valid")];
         let rule = Checked { patterns, ..Checked::new(recipe, Variants::only(policy)) };
-        Self(Arc::new(Set {
-            rules: vec![Rule(Arc::new(rule))],
-            positions,
-            guards: HashSet::default(),
-            client_ip: ClientIp::default(),
-            header_style: HeaderStyle::default(),
-            needs_identity: false,
-        }))
+        Self::new(vec![Rule(Arc::new(rule))], ClientIp::default(), HeaderStyle::default())
+    }
+
+    pub(super) fn new(rules: Vec<Rule>, client_ip: ClientIp, header_style: HeaderStyle) -> Self {
+        let positions =
+            rules.iter().map(|rule| rule.name().to_ascii_lowercase()).zip(0..).collect();
+        let guards = rules.iter().filter_map(Rule::guard).map(str::to_ascii_lowercase).collect();
+        let needs_identity = rules.iter().any(Rule::needs_identity);
+        Self(Arc::new(Set { rules, positions, guards, client_ip, header_style, needs_identity }))
     }
 
     /// The rules, in the order in which they were written.

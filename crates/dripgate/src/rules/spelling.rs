@@ -56,27 +56,8 @@ pub(crate) fn decode_segment(raw: &str) -> String {
 }
 
 /// The segments of a path, without its leading and trailing slashes. The root has none.
-#[derive(Clone)]
-pub(crate) struct Segments<'a>(&'a str);
-
-impl<'a> Segments<'a> {
-    pub(crate) fn of(path: &'a str) -> Self {
-        let end = path.bytes().rposition(|byte| byte != b'/').map_or(0, |last| last + 1);
-        let path = &path[..end];
-        Self(path.strip_prefix('/').unwrap_or(path))
-    }
-}
-
-impl<'a> Iterator for Segments<'a> {
-    type Item = &'a str;
-
-    fn next(&mut self) -> Option<&'a str> {
-        if self.0.is_empty() {
-            return None;
-        }
-        let end = self.0.bytes().position(|byte| byte == b'/').unwrap_or(self.0.len());
-        let segment = &self.0[..end];
-        self.0 = self.0.get(end + 1..).unwrap_or_default();
-        Some(segment)
-    }
+pub(crate) fn segments_of(path: &str) -> impl Iterator<Item = &str> + Clone {
+    let path = path.trim_end_matches('/');
+    // Against an array each character is compared in place, which suits parts this short.
+    path.strip_prefix('/').unwrap_or(path).split_terminator(['/'])
 }
