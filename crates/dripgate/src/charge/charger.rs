@@ -1,23 +1,9 @@
 //! What the charges under one set of rules share, and who observes them.
 
 use super::target::RuleCharge;
-use super::telemetry::{Instruments, Outcome};
+use super::telemetry::{Instruments, RuleOutcome};
 use crate::rules::{Rule, Rules};
-use crate::{Decision, Key, Policy, RateLimiter};
-
-/// What became of a request under one rule.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct RuleOutcome<'a> {
-    /// The rule.
-    pub rule: &'a Rule,
-    /// The key that the request had under it.
-    pub key: &'a Key,
-    /// What became of the request.
-    pub outcome: Outcome,
-    /// The decision of the rule's bucket, if it was asked and answered.
-    pub decision: Option<&'a Decision>,
-}
+use crate::{Policy, RateLimiter};
 
 /// Is told of each outcome that the metrics count.
 pub(crate) type Observer = fn(RuleOutcome<'_>);
@@ -55,8 +41,8 @@ impl Charger {
 
     #[inline]
     pub(super) fn count(&self, part: &RuleCharge) {
-        let seen @ RuleOutcome { rule, key, outcome, decision } = self.outcome(part);
-        self.states[part.rule].instruments.count(rule.name(), key, outcome, decision);
+        let seen = self.outcome(part);
+        self.states[part.rule].instruments.count(seen);
         if let Some(observer) = self.observer {
             observer(seen);
         }

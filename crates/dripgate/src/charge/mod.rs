@@ -7,11 +7,10 @@ pub(crate) mod telemetry;
 
 use smallvec::SmallVec;
 
-pub use self::charger::RuleOutcome;
 pub(crate) use self::charger::{Charger, Observer};
 pub use self::target::Target;
 pub(crate) use self::target::{PolicySource, RuleCharge};
-pub use self::telemetry::Outcome;
+pub use self::telemetry::{Outcome, RuleOutcome};
 use crate::engine::{Operation, Step};
 use crate::limiter::{Patience, Place};
 use crate::rules::Rule;
@@ -51,9 +50,13 @@ impl Charge {
     /// Adds a target under the rule at `position`, unless the caller is unlimited.
     #[inline]
     pub(crate) fn add(&mut self, position: usize, target: Target<'_>) {
-        if let Some(part) = RuleCharge::new(position, target) {
-            self.parts.push(part);
-        }
+        let Target { rule, key, tier, cost, is_estimate, policy } = target;
+        let listed = || rule.0.variants.choose(tier, &key).map(PolicySource::Listed);
+        let Some(policy) = policy.map(PolicySource::Given).or_else(listed) else { return };
+        let (rule, is_shadow, outcome) = (position, rule.is_shadow(), Outcome::Unavailable);
+        let part =
+            RuleCharge { rule, policy, key, cost, is_estimate, is_shadow, decision: None, outcome };
+        self.parts.push(part);
     }
 
     #[inline]

@@ -42,18 +42,6 @@ pub(crate) enum PolicySource {
 }
 
 impl RuleCharge {
-    /// `None` if the caller is unlimited.
-    #[inline]
-    pub(super) fn new(position: usize, target: Target<'_>) -> Option<Self> {
-        let Target { rule, key, tier, cost, is_estimate, policy } = target;
-        let policy = match policy {
-            Some(policy) => PolicySource::Given(policy),
-            None => PolicySource::Listed(rule.0.variants.choose(tier, &key)?),
-        };
-        let (is_shadow, decision, outcome) = (rule.is_shadow(), None, Outcome::Unavailable);
-        Some(Self { rule: position, policy, key, cost, is_estimate, is_shadow, decision, outcome })
-    }
-
     #[inline]
     pub(super) fn policy<'a>(&'a self, rules: &'a Rules) -> &'a Policy {
         match &self.policy {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use metrics::{Counter, Histogram, counter, histogram};
 
+use crate::rules::Rule;
 use crate::{Decision, Key, Refusal};
 
 const EVENTS_PER_WINDOW: u64 = 10;
@@ -73,6 +74,20 @@ impl fmt::Display for Outcome {
     }
 }
 
+/// An [`Outcome`], with the rule and the key that it is about.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RuleOutcome<'a> {
+    /// The rule.
+    pub rule: &'a Rule,
+    /// The key that the request had under it.
+    pub key: &'a Key,
+    /// What became of the request.
+    pub outcome: Outcome,
+    /// The decision of the rule's bucket, if it was asked and answered.
+    pub decision: Option<&'a Decision>,
+}
+
 /// One rule's instruments. They are registered at first use, so a recorder may be installed late.
 #[derive(Default)]
 pub(super) struct Instruments {
@@ -84,14 +99,8 @@ pub(super) struct Instruments {
 
 impl Instruments {
     #[inline]
-    pub(super) fn count(
-        &self,
-        rule: &str,
-        key: &Key,
-        outcome: Outcome,
-        decision: Option<&Decision>,
-    ) {
-        let label = || rule.to_owned();
+    pub(super) fn count(&self, RuleOutcome { rule, key, outcome, decision }: RuleOutcome<'_>) {
+        let label = || rule.name().to_owned();
         let register = || counter!("dripgate_requests_total", "rule" => label(), "outcome" => outcome.as_str());
         self.requests[outcome as usize].get_or_init(register).increment(1);
         let Some(decision) = decision else { return };
@@ -100,7 +109,7 @@ impl Instruments {
             self.degraded.get_or_init(register).increment(1);
         }
         if outcome.is_violation() {
-            self.log_violation(rule, key, outcome, decision);
+            self.log_violation(rule.name(), key, outcome, decision);
         }
     }
 

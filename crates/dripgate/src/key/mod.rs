@@ -57,10 +57,7 @@ impl Key {
         if self.is_global() {
             *self = parts;
         } else if !parts.is_global() {
-            let mut joined = SmallVec::<[u8; INLINE]>::from_slice(self.as_bytes());
-            joined.push(SEPARATOR);
-            joined.extend_from_slice(parts.as_bytes());
-            *self = Self::from_bytes(&joined);
+            *self = self.beside(parts);
         }
     }
 
@@ -70,9 +67,12 @@ impl Key {
     }
 
     /// A longer key with the same first part, and so in the same slot of a Cluster.
-    #[cfg(feature = "http")]
+    #[inline]
     pub(crate) fn beside(&self, parts: impl Into<Key>) -> Self {
-        Self::from_bytes(&[self.as_bytes(), &[SEPARATOR], parts.into().as_bytes()].concat())
+        let mut joined = SmallVec::<[u8; INLINE]>::from_slice(self.as_bytes());
+        joined.push(SEPARATOR);
+        joined.extend_from_slice(parts.into().as_bytes());
+        Self::from_bytes(&joined)
     }
 
     fn digest(bytes: &[u8]) -> Self {

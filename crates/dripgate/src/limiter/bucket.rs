@@ -59,7 +59,7 @@ impl<'a> Bucket<'a> {
 
     /// Adds another bucket, for one decision over both.
     pub fn and(self, policy: &'a Policy, key: impl Into<Key>) -> Buckets<'a> {
-        Buckets::of(self.limiter, self.policy, self.key).and(policy, key)
+        Buckets::new(self.limiter).with(self.policy, self.key).and(policy, key)
     }
 
     #[inline]

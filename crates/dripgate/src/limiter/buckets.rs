@@ -51,15 +51,11 @@ struct Member<'a> {
 }
 
 impl<'a> Buckets<'a> {
-    pub(crate) fn new(limiter: &'a RateLimiter) -> Self {
-        Self { limiter: Cow::Borrowed(limiter), members: SmallVec::new() }
+    pub(super) fn new(limiter: Cow<'a, RateLimiter>) -> Self {
+        Self { limiter, members: SmallVec::new() }
     }
 
-    pub(crate) fn of(limiter: Cow<'a, RateLimiter>, policy: Cow<'a, Policy>, key: Key) -> Self {
-        Self { limiter, members: SmallVec::new() }.with(policy, key)
-    }
-
-    fn with(mut self, policy: Cow<'a, Policy>, key: Key) -> Self {
+    pub(super) fn with(mut self, policy: Cow<'a, Policy>, key: Key) -> Self {
         self.members.push(Member { policy, key, own_cost: None, is_estimate: true });
         self
     }
@@ -108,7 +104,7 @@ impl<'a> Buckets<'a> {
     pub async fn queue(&self, cost: u64) -> Result<Reservation> {
         let steps = self.steps(cost, Operation::queue_or_take)?;
         let (outcomes, place) = self.limiter.join(&steps).await?;
-        Ok(self.reservation(&steps, outcomes).waiting_in(place))
+        Ok(Reservation { place, ..self.reservation(&steps, outcomes) })
     }
 
     async fn decide(&self, cost: u64, operation: ToOperation) -> Result<Decision> {

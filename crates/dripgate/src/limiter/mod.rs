@@ -16,6 +16,7 @@ mod ticket;
 mod waiting;
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Waker};
@@ -195,7 +196,7 @@ impl RateLimiter {
 
     /// An empty group of buckets, to fill with [`and`](Buckets::and).
     pub fn buckets(&self) -> Buckets<'_> {
-        Buckets::new(self)
+        Buckets::new(Cow::Borrowed(self))
     }
 
     /// How the store has fared, as seen by the calls so far.

@@ -80,10 +80,6 @@ impl Reservation {
         Self { limiter: limiter.clone(), receipts, allowed, place: None }
     }
 
-    pub(crate) fn waiting_in(self, place: Option<Place>) -> Self {
-        Self { place, ..self }
-    }
-
     /// Whether the call may go ahead.
     pub fn allowed(&self) -> bool {
         self.allowed
