@@ -15,6 +15,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use dripgate::rules::Rules;
 
+use crate::buckets::Action;
 use crate::config::{Document, ServeOptions};
 use crate::files::Files;
 
@@ -43,9 +44,18 @@ pub(crate) enum Command {
     /// Show which rules apply to a request, and why the others do not
     Explain(explain::Explain),
     /// Show how a caller's buckets stand
-    Inspect(buckets::Inspect),
+    #[command(after_help = "\
+Examples:
+  dripgate inspect alice --tier premium
+  dripgate inspect 203.0.113.7 --rule login --control 10.0.0.5:8081
+  dripgate inspect acme alice --rules limits.toml --redis redis://cache:6379")]
+    Inspect(buckets::BucketOptions),
     /// Forget a caller's usage, and lift any ban
-    Reset(buckets::Reset),
+    #[command(after_help = "\
+Examples:
+  dripgate reset 203.0.113.7 --rule login
+  dripgate reset alice --rules limits.toml --redis redis://cache:6379")]
+    Reset(buckets::BucketOptions),
     /// Give a caller tokens, up to each limit's capacity
     Add(buckets::Add),
     /// Write the public limits as a Markdown table
@@ -70,8 +80,8 @@ impl Command {
             Self::Check(check) => return check.run(),
             Self::Serve(options) => serve::run(*options)?,
             Self::Explain(explain) => explain.run()?,
-            Self::Inspect(inspect) => inspect.run()?,
-            Self::Reset(reset) => reset.run()?,
+            Self::Inspect(options) => options.run(Action::Inspect)?,
+            Self::Reset(options) => options.run(Action::Reset)?,
             Self::Add(add) => add.run()?,
             Self::Docs(docs) => docs.run()?,
             Self::ApiKey(new_key) => new_key.run()?,

@@ -91,7 +91,7 @@ fn callers_are_found_and_unblocked_straight_on_redis() {
 }
 
 #[test]
-fn mending_needs_the_admin_token() {
+fn changing_a_bucket_needs_the_admin_token() {
     let server = Launch::rules(RULES)
         .env("DRIPGATE_TOKEN", "look")
         .env("DRIPGATE_ADMIN_TOKEN", "mend")

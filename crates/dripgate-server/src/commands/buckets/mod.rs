@@ -19,27 +19,6 @@ use crate::net::parse_address;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Examples:
-  dripgate inspect alice --tier premium
-  dripgate inspect 203.0.113.7 --rule login --control 10.0.0.5:8081
-  dripgate inspect acme alice --rules limits.toml --redis redis://cache:6379")]
-pub(crate) struct Inspect {
-    #[command(flatten)]
-    options: BucketOptions,
-}
-
-#[derive(clap::Args)]
-#[command(after_help = "\
-Examples:
-  dripgate reset 203.0.113.7 --rule login
-  dripgate reset alice --rules limits.toml --redis redis://cache:6379")]
-pub(crate) struct Reset {
-    #[command(flatten)]
-    options: BucketOptions,
-}
-
-#[derive(clap::Args)]
-#[command(after_help = "\
 A ban stays; `reset` lifts it. A rule with tiers needs --tier or --no-tier.
 
 Examples:
@@ -54,18 +33,6 @@ pub(crate) struct Add {
     options: BucketOptions,
 }
 
-impl Inspect {
-    pub(crate) fn run(self) -> Result<()> {
-        self.options.run(Action::Inspect)
-    }
-}
-
-impl Reset {
-    pub(crate) fn run(self) -> Result<()> {
-        self.options.run(Action::Reset)
-    }
-}
-
 impl Add {
     pub(crate) fn run(mut self) -> Result<()> {
         self.options.caller.tokens = self.tokens;
@@ -74,7 +41,7 @@ impl Add {
 }
 
 #[derive(clap::Args)]
-struct BucketOptions {
+pub(crate) struct BucketOptions {
     #[command(flatten)]
     caller: Caller,
 
@@ -127,7 +94,7 @@ impl clap::Args for RedisFlag {
 }
 
 impl BucketOptions {
-    fn run(self, action: Action) -> Result<()> {
+    pub(super) fn run(self, action: Action) -> Result<()> {
         let report = block_on(self.act(action))?;
         if self.json {
             return print_json(&report);

@@ -14,21 +14,21 @@ use crate::text::{counted, length, listed};
 const BARS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 pub(super) fn display(report: &Report) -> Table {
-    let mut table = Table::default();
+    let (mut table, totals) = (Table::default(), &report.totals);
     let (from, to) = (time(report.from), time(report.to));
-    table.line(format!("{} from {from} to {to} UTC", counted(report.requests, "request")));
+    table.line(format!("{} from {from} to {to} UTC", counted(totals.requests, "request")));
     table.line(format!(
         "{} refused, {} skipped",
-        share(report.refused, report.requests),
+        share(totals.refused, totals.requests),
         counted(report.skipped, "line")
     ));
     for (count, what) in [
-        (report.would_refuse, "more would be refused by shadow rules"),
-        (report.rejected, "rejected for an ambiguous key or an overlong path"),
-        (report.unmatched, "under no rule"),
+        (totals.would_refuse, "more would be refused by shadow rules"),
+        (totals.rejected, "rejected for an ambiguous key or an overlong path"),
+        (totals.unmatched, "under no rule"),
     ] {
         if count > 0 {
-            table.line(format!("{} {what}", share(count, report.requests)));
+            table.line(format!("{} {what}", share(count, totals.requests)));
         }
     }
     report.notes.iter().for_each(|note| table.line(note));

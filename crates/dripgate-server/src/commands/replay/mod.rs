@@ -89,10 +89,10 @@ impl Replay {
         let report = block_on(self.replay(rules))?;
         if self.json { print_json(&report) } else { display::display(&report).print() }?;
         let Some(most) = self.max_refused else { return Ok(Exit::Success) };
-        if report.refused + report.would_refuse > most {
+        if report.totals.refused + report.totals.would_refuse > most {
             return Ok(Exit::CheckFailed);
         }
-        let (lost, all) = (report.lost_requests, report.lost_requests + report.requests);
+        let (lost, all) = (report.lost_requests, report.lost_requests + report.totals.requests);
         ensure!(
             lost * 100 <= all,
             "--max-refused cannot pass, as {} of {} were skipped: the report says why",

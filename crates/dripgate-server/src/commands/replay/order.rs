@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::log_line::Entry;
-use super::skipped::{Reason, Skipped};
+use super::skipped::{SkipReason, Skipped};
 use super::source::Source;
 use super::timeline::timestamp;
 
@@ -76,7 +76,7 @@ impl Ordered {
             // The query may hold a credential.
             let path = target.split('?').next().unwrap_or_default();
             let text = || format!("{} {address} {method} {path}", timestamp(time)).into();
-            return self.source.skipped.add(Reason::Late, line, text);
+            return self.source.skipped.add(SkipReason::Late, line, text);
         }
         self.reading_at = entry.time;
         self.held_bytes += weight(&entry);

@@ -6,7 +6,7 @@ use dripgate::Key;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::skipped::{Reason, Sample, Skipped};
+use super::skipped::{SkipReason, Skipped, SkippedLines};
 use super::suggest::Suggestion;
 use super::tally::{ClientTally, RuleTally, Tally, Totals};
 use super::timeline::{Slice, timestamp};
@@ -14,12 +14,9 @@ use crate::text::counted;
 
 #[derive(Serialize)]
 pub(super) struct Report {
-    pub(super) requests: u64,
-    pub(super) refused: u64,
+    #[serde(flatten)]
+    pub(super) totals: Totals,
     pub(super) skipped: u64,
-    pub(super) would_refuse: u64,
-    pub(super) rejected: u64,
-    pub(super) unmatched: u64,
     pub(super) from: Timestamp,
     pub(super) to: Timestamp,
     pub(super) slice_seconds: u64,
@@ -57,36 +54,16 @@ pub(super) struct RefusedClient {
     pub(super) last_refused: Timestamp,
 }
 
-#[derive(Serialize)]
-pub(super) struct SkippedLines {
-    reason: &'static str,
-    #[serde(skip)]
-    pub(super) phrase: &'static str,
-    pub(super) count: u64,
-    pub(super) samples: Vec<Sample>,
-}
-
 impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize) -> Self {
-        let Totals { requests, refused, would_refuse, rejected, unmatched, .. } = tally.totals;
         let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
         let lost_requests = lost.map(|(_, lines)| lines.count).sum();
         let mut notes = notes_on_proxies(&tally.totals);
-        notes.extend(skipped.0.get(&Reason::Late).map(|lines| note_on_late(lines.count)));
-        let skipped_lines =
-            Vec::from_iter(skipped.0.into_iter().map(|(reason, lines)| SkippedLines {
-                reason: reason.name(),
-                phrase: reason.phrase(),
-                count: lines.count,
-                samples: lines.samples,
-            }));
+        notes.extend(skipped.0.get(&SkipReason::Late).map(|lines| note_on_late(lines.count)));
+        let skipped_lines = Vec::from_iter(skipped.0.into_values());
         Self {
-            requests,
-            refused,
+            totals: tally.totals,
             skipped: skipped_lines.iter().map(|lines| lines.count).sum(),
-            would_refuse,
-            rejected,
-            unmatched,
             from: timestamp(tally.span.first),
             to: timestamp(tally.span.last),
             slice_seconds: tally.span.step().as_secs(),

@@ -11,36 +11,29 @@ const SAMPLES_KEPT: usize = 3;
 const SAMPLE_BYTES: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reason {
-    Flawed(ParseError),
+pub(super) enum SkipReason {
+    Unparsed(ParseError),
     TooLong,
     Late,
 }
 
-impl Reason {
-    /// Its name in JSON.
-    pub(super) fn name(self) -> &'static str {
-        self.words().0
-    }
-
-    /// What follows "the line".
-    pub(super) fn phrase(self) -> &'static str {
-        self.words().1
-    }
-
+impl SkipReason {
     /// Whether the line told of a request, which a rule might have refused.
     pub(super) fn loses_a_request(self) -> bool {
-        matches!(self, Self::Late | Self::Flawed(ParseError::NoTime | ParseError::NoAddress))
+        matches!(self, Self::Late | Self::Unparsed(ParseError::NoTime | ParseError::NoAddress))
     }
 
+    /// Its name in JSON, and the phrase that follows "the line".
     fn words(self) -> (&'static str, &'static str) {
         match self {
-            Self::Flawed(ParseError::UnknownFormat) => ("unknown_format", "is in no known format"),
-            Self::Flawed(ParseError::NoRequest) => ("no_request", "holds no HTTP request"),
-            Self::Flawed(ParseError::NoTime) => {
+            Self::Unparsed(ParseError::UnknownFormat) => {
+                ("unknown_format", "is in no known format")
+            }
+            Self::Unparsed(ParseError::NoRequest) => ("no_request", "holds no HTTP request"),
+            Self::Unparsed(ParseError::NoTime) => {
                 ("no_time", "has no readable time with its offset from UTC")
             }
-            Self::Flawed(ParseError::NoAddress) => {
+            Self::Unparsed(ParseError::NoAddress) => {
                 ("no_address", "has no IP address for its client")
             }
             Self::TooLong => ("too_long", "is longer than 1 MiB"),
@@ -56,23 +49,32 @@ pub(super) struct Sample {
     pub(super) text: String,
 }
 
-#[derive(Default)]
-pub(super) struct Lines {
+#[derive(Serialize)]
+pub(super) struct SkippedLines {
+    reason: &'static str,
+    #[serde(skip)]
+    pub(super) phrase: &'static str,
     pub(super) count: u64,
     pub(super) samples: Vec<Sample>,
 }
 
 #[derive(Default)]
-pub(super) struct Skipped(pub(super) BTreeMap<Reason, Lines>);
+pub(super) struct Skipped(pub(super) BTreeMap<SkipReason, SkippedLines>);
 
 impl Skipped {
+    fn lines(&mut self, reason: SkipReason) -> &mut SkippedLines {
+        let (name, phrase) = reason.words();
+        let none = SkippedLines { reason: name, phrase, count: 0, samples: Vec::new() };
+        self.0.entry(reason).or_insert(none)
+    }
+
     pub(super) fn add<'a>(
         &mut self,
-        reason: Reason,
+        reason: SkipReason,
         line: u64,
         text: impl FnOnce() -> Cow<'a, str>,
     ) {
-        let lines = self.0.entry(reason).or_default();
+        let lines = self.lines(reason);
         lines.count += 1;
         if lines.samples.len() < SAMPLES_KEPT {
             let text = text();
@@ -85,7 +87,7 @@ impl Skipped {
     /// Takes in the lines of a part, once `place` has said where each sample stands in the whole.
     pub(super) fn absorb(&mut self, part: Self, place: impl Fn(&mut Sample)) {
         for (reason, mut theirs) in part.0 {
-            let lines = self.0.entry(reason).or_default();
+            let lines = self.lines(reason);
             theirs.samples.iter_mut().for_each(&place);
             lines.count += theirs.count;
             lines.samples.append(&mut theirs.samples);
@@ -93,9 +95,8 @@ impl Skipped {
         }
     }
 
-    pub(super) fn first(&self) -> Option<(Reason, &Sample)> {
-        let firsts =
-            self.0.iter().filter_map(|(reason, lines)| Some((*reason, lines.samples.first()?)));
-        firsts.min_by_key(|(_, sample)| sample.line)
+    /// The lines that have the same reason as the first one that was skipped.
+    pub(super) fn earliest(&self) -> Option<(&SkipReason, &SkippedLines)> {
+        self.0.iter().min_by_key(|(_, lines)| lines.samples[0].line)
     }
 }

@@ -12,7 +12,7 @@ use indicatif::ProgressBar;
 use memchr::{memchr2_iter, memrchr};
 
 use super::log_line::{Detail, Entry, KNOWN_FORMATS, ParseError, Parser};
-use super::skipped::{Reason, Skipped};
+use super::skipped::{SkipReason, Skipped};
 use crate::commands::output::printable;
 
 const BLOCK_BYTES: usize = 256 * 1024;
@@ -80,8 +80,8 @@ fn parse(block: &[u8], wanted: &[Detail]) -> Batch {
         (start, lines) = (end + 1, lines + 1);
         let parsed = match line.len() {
             0 => continue,
-            1..=LONGEST_LINE => parser.parse(line).map_err(Reason::Flawed),
-            _ => Err(Reason::TooLong),
+            1..=LONGEST_LINE => parser.parse(line).map_err(SkipReason::Unparsed),
+            _ => Err(SkipReason::TooLong),
         };
         match parsed {
             Ok(entry) => entries.push((lines, entry)),
@@ -150,11 +150,12 @@ impl Source {
             }
             bytes += source.accept(filled.map(|_| parse(&block, &source.wanted)))?;
         }
-        match source.skipped.first() {
+        match source.skipped.earliest() {
             _ if source.entries.len() > 0 => Ok(Some(source)),
             None => Ok(None),
-            Some((reason, sample)) => {
-                let is_binary = reason == Reason::Flawed(ParseError::UnknownFormat)
+            Some((reason, lines)) => {
+                let sample = &lines.samples[0];
+                let is_binary = *reason == SkipReason::Unparsed(ParseError::UnknownFormat)
                     && sample.text.contains('\0');
                 let hint =
                     if is_binary { "\nA log must be UTF-8 text, plain or gzipped." } else { "" };
@@ -162,7 +163,7 @@ impl Source {
                     "{} has no line that can be replayed. Line {} {}:\n  {}\nDripgate reads {KNOWN_FORMATS}.{hint}",
                     source.name,
                     sample.line,
-                    reason.phrase(),
+                    lines.phrase,
                     printable(&sample.text),
                 )
             }

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use http::StatusCode;
 use indexmap::IndexMap;
+use serde::Serialize;
 
 use super::details::Details;
 use super::limiter::ReplayLimiter;
@@ -33,7 +34,7 @@ pub(super) struct RuleTally {
     pub(super) spool: Option<Spool>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Serialize)]
 pub(super) struct Totals {
     pub(super) requests: u64,
     pub(super) refused: u64,
@@ -42,8 +43,10 @@ pub(super) struct Totals {
     /// Turned away as malformed, such as for giving two values for a key.
     pub(super) rejected: u64,
     pub(super) unmatched: u64,
+    #[serde(skip)]
     pub(super) from_untrusted_proxies: u64,
     /// From a trusted proxy, on a line that does not say for whom.
+    #[serde(skip)]
     pub(super) from_unnamed_clients: u64,
 }
 
