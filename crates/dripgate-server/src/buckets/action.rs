@@ -22,13 +22,16 @@ impl Action {
         tier: Option<&str>,
         tokens: u64,
     ) -> Result<Result<(Inspection<'a>, Inspection<'a>)>> {
+        let own_policy = rule.policy(tier, key);
         // All of a rule's policies share the bucket, so any of them resets it.
-        let policy = rule.policy(tier, key).unwrap_or(rule.base_policy());
+        let policy = own_policy.unwrap_or(rule.base_policy());
         // The change is tried even if this fails, since it then holds here while the outage lasts.
         let before = Inspection::of(limiter, policy, key).await;
         match self {
             Self::Inspect => return Ok(before.map(|before| (before.clone(), before))),
             Self::Reset => limiter.bucket(policy, key).reset().await?,
+            // An unlimited caller has no limit to add to.
+            Self::Add if own_policy.is_none() => {}
             Self::Add => limiter.bucket(policy, key).add_tokens(tokens).await?,
         }
         let after = Inspection::of(limiter, policy, key).await;

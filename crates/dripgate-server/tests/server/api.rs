@@ -346,3 +346,12 @@ fn tokens_that_were_added_are_not_reported_as_a_failure_if_redis_then_stalls() {
     redis.thaw();
     assert_eq!(left(&direct, site(1)), 15);
 }
+
+#[test]
+fn adding_under_an_unlimited_tier_leaves_the_base_limits_alone() {
+    let server = Launch::rules(RULES).start();
+    server.api("consume", alice(6));
+    let staff = json!({"rule": "user", "key": "alice", "tier": "staff", "cost": 4});
+    assert_eq!(outcome(&server, "add", staff), (200, Value::Null));
+    assert_eq!(left(&server, alice(1)), 4);
+}
