@@ -139,15 +139,12 @@ async fn refusals(
         replay.move_to(time);
         let bucket = replay.limiter.buckets().and(policy, client);
         let hold = dripgate::internal::rehearse(&bucket, rule.cost()).await?;
-        let is_allowed = hold.allowed();
-        match kept {
-            // The gate too keeps the first charge if the true cost is beyond all bounds.
-            Some(cost) if cost != rule.cost() => drop(hold.settle(cost).await),
-            Some(_) => {}
-            None => hold.cancel().await?,
-        }
-        if !is_allowed {
+        if !hold.allowed() {
             (refused[client], on_trial[client]) = (true, None);
+        }
+        match kept {
+            Some(cost) => hold.settle(cost).await?,
+            None => hold.cancel().await?,
         }
     }
     Ok(refused)
