@@ -162,7 +162,9 @@ impl Outcome {
             outcome.remaining = outcome.remaining.min(remaining);
             outcome.full_at = outcome.full_at.max(full_at);
 
-            let rank = (blocks_until, Reverse(remaining), full_at);
+            // A ban holds every limit up alike, so the one that earned it breaks the tie.
+            let is_exhausted = is_banned && limit.room() < amount as i64;
+            let rank = (blocks_until, Reverse(remaining), is_exhausted, full_at);
             if tightest.is_none_or(|tightest| rank > tightest) {
                 tightest = Some(rank);
                 let refill_at =

@@ -63,3 +63,14 @@ fn only_the_bucket_that_refused_bans() {
         f.limiter.bucket(&strict, "key").take(1).leaves(0);
     });
 }
+
+#[test]
+fn the_refusal_that_starts_a_ban_names_the_limit_that_was_hit() {
+    on_every_store(|f| {
+        let policy =
+            Policy::builder("api", [rate("2/s"), rate("100/day")]).ban(HOUR).build().unwrap();
+        let bucket = f.limiter.bucket(&policy, ());
+        assert_eq!(bucket.passes_of(2), 2);
+        assert_eq!(bucket.take(1).tightest().unwrap().name(), "second");
+    });
+}

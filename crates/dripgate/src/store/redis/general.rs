@@ -18,15 +18,14 @@ use crate::time::{HORIZON, Micros, since_epoch};
 pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let (mut command, clock) = (call.command(), call.members[0].job.clock);
     let (mut plan, mut policies) = (Vec::new(), SmallVec::<[&Policy; 2]>::new());
-    call.put_clock(&mut plan);
     for task in call.buckets.iter().map(|bucket| bucket.task) {
         command.arg(&task.key);
         let index = policies.iter().position(|known| known.is(&task.policy)).unwrap_or_else(|| {
             policies.push(&task.policy);
             policies.len() - 1
         });
-        // The plan is ARGV[1].
-        put(&mut plan, index as u64 + 2, 2);
+        // The plan and the clock come first, and Lua counts from 1.
+        put(&mut plan, index as u64 + 3, 2);
     }
     for run in &call.runs {
         let member = &call.members[run.member];
@@ -37,7 +36,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
             put_operation(&mut plan, task.operation);
         }
     }
-    command.arg(plan);
+    command.arg(plan).arg(clock.map(|now| now.to_string()).unwrap_or_default());
 
     let asked = call.members.iter().flat_map(|member| member.job.hints.instants.iter().copied());
     let instants = asked.chain([clock.unwrap_or_else(|| since_epoch(SystemTime::now()))]);

@@ -7,7 +7,6 @@ use super::job::{Job, Task};
 use super::script::Script;
 use super::uniform;
 use crate::engine::Operation;
-use crate::engine::codec::put;
 
 /// Keeps one script call to a few milliseconds, and within what Lua can unpack.
 const MAX_KEYS: usize = 512;
@@ -47,8 +46,9 @@ pub(super) struct Run {
 
 /// Groups the jobs. Those on one bucket keep their order, if they are sent in the same way.
 pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall<'_>> {
-    let mut calls: Vec<ScriptCall<'_>> = Vec::new();
-    let mut open_calls = HashMap::new();
+    let most_calls = if jobs[0].slot.is_some() { jobs.len() } else { 1 };
+    let mut calls: Vec<ScriptCall<'_>> = Vec::with_capacity(most_calls);
+    let mut open_calls = HashMap::with_capacity(most_calls);
     // The number of each key's bucket in each call.
     let mut known: HashMap<(usize, &str), u16> = HashMap::with_capacity(jobs.len());
     for (number, job) in jobs.iter().enumerate() {
@@ -112,9 +112,10 @@ impl<'a> ScriptCall<'a> {
         self.members[0].job.hints.asking
     }
 
-    /// Every plan starts with this.
-    pub(super) fn put_clock(&self, plan: &mut Vec<u8>) {
-        put(plan, self.members[0].job.clock.unwrap_or(u64::MAX), 7);
+    /// Ends the command of a uniform or a short script.
+    pub(super) fn finish(&self, mut command: redis::Cmd, plan: &[u8]) -> redis::Cmd {
+        command.arg(plan).arg(self.members[0].job.clock);
+        command
     }
 
     /// The command up to its keys.

@@ -159,7 +159,6 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let (mut command, (order, plain_keys)) = (call.command(), key_order(call));
     let mut plan = Vec::with_capacity(160 + 16 * call.runs.len());
     let clock = call.members[0].job.clock;
-    call.put_clock(&mut plan);
     put(&mut plan, plain_keys as u64, 2);
     let visits_start = plan.len();
     put(&mut plan, 0, 3);
@@ -202,8 +201,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
             paid_at.into_iter().for_each(|at| put(&mut plan, at, 7));
         }
     }
-    command.arg(&plan[..]);
-    command
+    call.finish(command, &plan)
 }
 
 /// A calendar's window is the one that this process is in. If Redis is not, the general script asks.

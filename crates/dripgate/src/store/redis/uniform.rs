@@ -44,7 +44,6 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let (policy, has_refunds) = (packed(&first.policy), call.script.has_refunds());
     let work = |task: &Task| work_of(task.operation).expect("the call suits a uniform script");
     let mut plan = Vec::with_capacity(32 + policy.bare_limits.len() + call.runs.len());
-    call.put_clock(&mut plan);
     put(&mut plan, policy.size as u64, 2);
     plan.push(has_refunds.into());
     put(&mut plan, work(first).0.min(MAX_SIZE), 5);
@@ -52,15 +51,15 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let runs_at = plan.len() + 2 + policy.bare_limits.len() + 1;
     put(&mut plan, runs_at as u64, 2);
     plan.extend_from_slice(&policy.bare_limits);
+    let has_times = has_refunds || call.members.len() > call.runs.len();
     for (bucket, run) in call.buckets.iter().zip(&call.runs) {
         command.arg(&bucket.task.key);
-        plan.push(run.times as u8);
+        plan.extend(has_times.then_some(run.times as u8));
         if has_refunds {
             let (cost, paid_at) = work(bucket.task);
             put(&mut plan, cost.min(MAX_SIZE), 5);
             put(&mut plan, paid_at.map_or(0, |at| at + 1), 7);
         }
     }
-    command.arg(plan);
-    command
+    call.finish(command, &plan)
 }

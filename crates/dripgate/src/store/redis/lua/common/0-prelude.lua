@@ -1,20 +1,17 @@
 -- Every script starts with this. script.rs puts them together from the files of these folders.
 --
 -- A script only changes state. It returns each bucket as it was, and the time, and the caller works
--- out every answer from those. ARGV[1] is its plan, which starts with a manual clock's time, or with
--- seven bytes of 255.
+-- out every answer from those. ARGV[1] is its plan, and ARGV[2] the time of any manual clock.
 
 local GREEDY, INTERVAL, LEAKY, FIXED, CALENDAR, COUNTER, LOG = 1, 2, 3, 4, 5, 6, 7
 local HORIZON = 8800000000000000
 
 local pack, read, call = struct.pack, struct.unpack, redis.call
-local plan = ARGV[1]
-local on_redis_clock, now = plan:byte(7) == 255
+local plan, now = ARGV[1], ARGV[2] and tonumber(ARGV[2])
+local on_redis_clock = not now
 if on_redis_clock then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
-else
-  now = read('<I7', plan)
 end
 
 -- The TTL for a bucket that matters until `life`, or nothing if the one will do that it got when it was

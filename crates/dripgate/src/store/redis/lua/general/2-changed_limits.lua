@@ -84,7 +84,8 @@ local function tell_other_versions(spec, usage, others)
   for _, other in ipairs(others) do
     if other.id == spec.id then
       other.unseen = max(min(other.unseen + usage.used - usage.used_before, MAX_USED), -MAX_USED)
-      other.expires = max(other.expires, min(other.at + fill_time(other.kind, other.capacity, other.tokens, other.period), HORIZON))
+      local one_fill_on = other.at + fill_time(other.kind, other.capacity, other.tokens, other.period)
+      other.expires = max(other.expires, min(one_fill_on, HORIZON))
       usage.expires = max(usage.expires, other.expires)
     end
   end

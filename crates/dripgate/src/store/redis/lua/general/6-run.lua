@@ -72,7 +72,7 @@ end
 
 -- The plan has a policy for each key, and then runs of operations.
 
-local policies, buckets, replies, cursor = {}, {}, {}, 8
+local policies, buckets, replies, cursor = {}, {}, {}, 1
 for key = 1, #KEYS do
   local number
   number, cursor = read('<I2', plan, cursor)

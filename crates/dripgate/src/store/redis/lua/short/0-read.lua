@@ -4,7 +4,7 @@
 -- runs that were left for the general script.
 
 local MISSING, UNREAD, FOREIGN = '\0', '\1', '\2'
-local plain_keys, cursor = read('<I2I3', plan, 8)
+local plain_keys, cursor = read('<I2I3', plan)
 
 -- MGET takes a key of another type for a missing one. Saving finds that out.
 local found = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}

@@ -6,15 +6,15 @@
 
 -- A limit starts with the tag that its entry starts with. The first has the header too.
 local size, has_refunds, cost, cursor, first_tag, kind, capacity, tokens, period, next_limit =
-  read('<I2BI5I2c35BI5I5I6', plan, 8)
+  read('<I2BI5I2c35BI5I5I6', plan)
 local found, skipped, tag = KEYS[2] and call('MGET', unpack(KEYS)), '', first_tag
 local value = not found and redis.pcall('GET', KEYS[1])
 
 for key = 1, #KEYS do
-  local times, paid_at = nil, 0
+  local times, paid_at = 1, 0
   if has_refunds == 1 then
     times, cost, paid_at, cursor = read('<BI5I7', plan, cursor)
-  else
+  elseif cursor <= #plan then
     times = plan:byte(cursor + key - 1)
   end
   if found then value = found[key] end
@@ -25,7 +25,7 @@ for key = 1, #KEYS do
     if from > 1 then
       tag, kind, capacity, tokens, period, next_limit = read('<c24BI5I5I6', plan, next_limit)
     elseif tag ~= first_tag then
-      tag, kind, capacity, tokens, period, next_limit = read('<c35BI5I5I6', plan, 18)
+      tag, kind, capacity, tokens, period, next_limit = read('<c35BI5I5I6', plan, 11)
     end
     local since, used, extra, room = now, 0, 0
     if value then

@@ -1,11 +1,11 @@
 -- As counts.lua, for a sliding log.
 
-local cost, cursor, tag, capacity, period = read('<I5I2c35xI5xxxxxI6', plan, 11)
+local cost, cursor, tag, capacity, period = read('<I5I2c35xI5xxxxxI6', plan, 4)
 local SIZE, RING_AT = 75, 64
 local found, skipped = KEYS[2] and {}, ''
 
 for key = 1, #KEYS do
-  local name, times = KEYS[key], plan:byte(cursor + key - 1)
+  local name, times = KEYS[key], cursor > #plan and 1 or plan:byte(cursor + key - 1)
   local head = redis.pcall('GETRANGE', name, '0', '512')
   local reply, expires, since, used, extra, first, count, slots = '\0', 0, now, 0, 0, 0, 0, 0
   if head ~= '' then
