@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 
 pub(crate) use action::Action;
 use dripgate::rules::{Rule, Rules};
+use http::StatusCode;
 use report::BucketReport;
 pub(crate) use report::{CallerReport, LimitReport};
 use search::{FoundBucket, Search};
@@ -66,7 +67,17 @@ impl Caller {
         let (mut buckets, mut found_usage, tokens) = (Vec::new(), false, self.tokens);
         for (found @ FoundBucket { rule, key, label }, tier) in all {
             let listed = tier.listed_in(rule);
-            let (before, after) = action.apply(limiter, rule, key, listed, tokens).await??;
+            let (before, after) = match action.apply(limiter, rule, key, listed, tokens).await? {
+                // Whoever took this for a failure would add the tokens again.
+                Err(error) if action != Action::Inspect => {
+                    let detail = format!(
+                        "the change to rule {:?} was made, but its bucket cannot be read: {error}",
+                        rule.name()
+                    );
+                    return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+                }
+                inspections => inspections?,
+            };
             let mut report = BucketReport::of(found, listed, &after)?;
             match action {
                 Action::Inspect => {}

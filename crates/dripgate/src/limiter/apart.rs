@@ -1,7 +1,7 @@
 //! All or nothing over buckets that the store cannot change in one step.
 //!
-//! The most widely shared bucket pays last, so a caller who is over its own limit never touches it. The
-//! others pay at the same time. After a refusal, those that paid are refunded and the rest pay nothing.
+//! A bucket pays after those that are less widely shared, so a caller who is over its own limit never
+//! touches it. After a refusal, those that paid are refunded and the rest pay nothing.
 
 use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
@@ -17,14 +17,13 @@ impl Remote {
         steps: &[Step<'_>],
         mut deadline: Deadline,
     ) -> Result<Outcomes> {
-        let widest = steps.iter().map(breadth).max();
-        let goes_last = |step: &Step<'_>| step.operation.charges() && Some(breadth(step)) == widest;
+        let mut order: SmallVec<[_; 4]> = steps.iter().enumerate().collect();
+        order.sort_by_key(round_of);
         let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
         let (mut failure, mut paid) = (None, SmallVec::<[usize; 4]>::new());
-        for is_last_round in [false, true] {
+        for round in order.chunk_by(|a, b| round_of(a) == round_of(b)) {
             let is_refused = has_refusal(&outcomes);
-            let due = steps.iter().enumerate().filter(|(_, step)| goes_last(step) == is_last_round);
-            let asks = due.map(|(index, step)| {
+            let asks = round.iter().map(|&(index, step)| {
                 let operation = if is_refused { step.operation.forgone() } else { step.operation };
                 let mut deadline = deadline;
                 async move {
@@ -79,6 +78,12 @@ impl Remote {
 
 fn has_refusal(outcomes: &[Outcome]) -> bool {
     outcomes.iter().any(|outcome| outcome.refusal.is_some())
+}
+
+/// Buckets of one breadth pay together. One with a ban pays alone, since a refund would not lift the ban
+/// that calls refused elsewhere had started.
+fn round_of(&(index, step): &(usize, &Step<'_>)) -> impl Ord + use<> {
+    step.operation.charges().then(|| (breadth(step), step.policy.ban().map(|_| index)))
 }
 
 /// Ranks a bucket by how many callers are likely to share it: a global key by all of them, and

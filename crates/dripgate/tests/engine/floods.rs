@@ -44,6 +44,21 @@ fn by_default_a_flood_asks_redis_every_100_ms_and_gets_the_exact_wait_for_any_co
 }
 
 #[test]
+fn a_flooded_log_gives_the_exact_wait_after_a_costly_call_has_passed() {
+    let f = Fixture::new(RateLimiter::new(connect(&STANDALONE.url())));
+    let bucket = f.bucket([Limit::sliding_log("log", 60, MINUTE)]);
+    for _ in 0..60 {
+        assert!(bucket.take(1).allowed());
+        f.clock.advance(SECOND / 2);
+    }
+    f.clock.advance(SECOND * 32 - RENEWAL);
+    (0..10).for_each(|_| bucket.take(5).waits(RENEWAL));
+    f.clock.advance(RENEWAL);
+    bucket.take(5).leaves(0);
+    bucket.take(5).waits(SECOND * 5 / 2);
+}
+
+#[test]
 fn a_log_that_is_too_long_to_remember_still_gets_exact_waits() {
     let f = Fixture::new(RateLimiter::new(connect(&STANDALONE.url())));
     let bucket = f.bucket([Limit::sliding_log("long", 3000, HOUR)]);

@@ -1,4 +1,5 @@
 use dripgate::{HOUR, Key, Policy, RateLimiter, SECOND};
+use futures_util::future::join_all;
 
 use crate::fixture::*;
 
@@ -97,5 +98,22 @@ fn a_refused_group_answers_alike_whether_or_not_it_shares_a_slot() {
         refused.decision().waits(HOUR);
         f.clock.advance(SECOND);
         f.limiter.bucket(&empty, "d").take(1).leaves(0);
+    });
+}
+
+#[test]
+fn a_spent_user_s_flood_gets_no_other_bucket_banned() {
+    on_every_store(|f| {
+        let (user, site) = (policy("user", rate("10/h")), policy("site", rate("1000/h")));
+        // The first is more widely shared than a user's bucket, and the second looks just as wide.
+        for (name, limit) in [("acme", "15/h"), ("initech", "10/h")] {
+            let tenant = Policy::builder("tenant", [rate(limit)]).ban(HOUR).build().unwrap();
+            let spent = format!("alice at {name}");
+            f.limiter.bucket(&user, &spent).take(10).leaves(0);
+            let group = f.limiter.bucket(&tenant, name).and(&user, &spent).and(&site, ());
+            let flood = join_all((0..20).map(|_| group.try_consume(1)));
+            assert!(pollster::block_on(flood).into_iter().all(|it| !it.unwrap().allowed()));
+            assert!(f.limiter.bucket(&tenant, name).take(10).allowed(), "{name}");
+        }
     });
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dripgate::Algorithm::{FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
 use dripgate::{Limit, ManualClock, Policy, SECOND};
 use futures_util::future::join_all;
 use redis::Commands;
@@ -87,10 +88,17 @@ fn a_foreign_or_newer_value_fails_only_its_own_bucket_and_is_left_alone() {
             .block_on(async { tokio::join!(bucket.try_consume(1), neighbor.try_consume(1)) });
         assert_eq!(beside.unwrap().remaining(), 9);
 
+        let groups = [
+            bucket.clone().and(&client.policy, format!("by-{key}")),
+            neighbor.clone().and(&client.policy, key),
+        ];
+        let [first, second] = groups.map(|group| group.blocking().try_consume(1));
+        assert_eq!(neighbor.blocking().estimate(1).unwrap().remaining(), 9, "{key}");
+
         let bucket = bucket.blocking();
-        for error in
-            [take.unwrap_err(), bucket.add_tokens(1).unwrap_err(), bucket.reset().unwrap_err()]
-        {
+        let errors = [take, first, second, bucket.estimate(1)].map(Result::unwrap_err);
+        let changes = [bucket.add_tokens(1), bucket.reset()].map(Result::unwrap_err);
+        for error in errors.into_iter().chain(changes) {
             assert!(error.is_unreadable(), "{key}: {error}");
             assert_says(&error, &stored_name(key));
             assert_says(&error, if key == "newer" { "newer release" } else { "did not write" });
@@ -98,6 +106,30 @@ fn a_foreign_or_newer_value_fails_only_its_own_bucket_and_is_left_alone() {
         assert_eq!(snapshot(), before, "{key}");
     }
     assert_eq!(client.limiter.health().outages, 0);
+}
+
+#[test]
+fn a_busy_key_outlives_its_usage_though_most_writes_leave_its_ttl_alone() {
+    let redis = Redis::start();
+    let limiter = Client::connect(&redis.url(), PATIENT, 1).limiter;
+    for algorithm in [TokenBucket, FixedWindow, SlidingLog, SlidingCounter] {
+        // A ban takes the policy from the uniform script to the short one.
+        for ban in [None, Some(SECOND)] {
+            let limit = Limit::new("limit", algorithm, "200/day".parse().unwrap());
+            let policy =
+                ban.into_iter().fold(Policy::builder("test", [limit]), |it, ban| it.ban(ban));
+            let (policy, key) = (policy.build().unwrap(), format!("{algorithm}-{}", ban.is_some()));
+            let bucket = limiter.bucket(&policy, &key);
+            for left in (0..200).rev() {
+                let remaining = bucket.blocking().try_consume(1).unwrap().remaining();
+                let ttl =
+                    Duration::from_millis(redis.query(&format!("PTTL {}", stored_name(&key))));
+                let full_in =
+                    bucket.blocking().estimate(200).unwrap().retry_after().unwrap_or_default();
+                assert!(remaining >= left && ttl >= full_in, "{key}: {ttl:?} of {full_in:?}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -79,7 +79,10 @@ impl LastKnown {
         if refusals >= self.flood_rule.refusals && ends > self.floods_end.load(Relaxed) {
             self.floods_end.fetch_max(ends + LULL, Relaxed);
         }
-        let only_cost = is_abridged.then(|| step.operation.least_cost().unwrap_or(0));
+        // A refusal brings the record that it waits for, and a pass only the oldest.
+        let most_known = if outcome.refusal.is_some() { u64::MAX } else { 1 };
+        let only_cost =
+            is_abridged.then(|| step.operation.least_cost().unwrap_or(0).min(most_known));
         let latency = answered.saturating_sub(sent);
         Flood { refusals, refused_at, sent, latency, is_renewing: false, only_cost }
     }

@@ -84,6 +84,8 @@ impl LastKnown {
             // What was admitted here goes on counting until the store has been charged for it.
             let is_behind = match bucket.note.fallback() {
                 Some(_) => outage::is_in_debt(bucket, trip.answered),
+                // Overtaken by a later answer, as opposed to timed by a clock that has stepped back.
+                None if (1..=trip.answered.saturating_sub(trip.sent)).contains(&lead) => true,
                 None => (1..LONGEST_OVERTAKING).contains(&lead) && !step.operation.frees(),
             };
             if is_behind || (bucket.is_new && !is_wanted) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::queues::{Id, Number, Part, Patience, Queue, Queues, Stage, line_of};
+use super::queues::{Id, Number, Part, Patience, Queue, Queues, Stage, Waiter, line_of};
 use crate::clock::{Clock, RoundTrip};
 use crate::engine::claim::{GRACE, LEASE, UNRANKED, rank_at};
 use crate::engine::{Operation, Outcome, Outcomes, Refusal, Step, Turn};
@@ -249,7 +249,11 @@ impl Queues {
         let is_alike =
             |(a, b): (&Part, &Part)| a.id == b.id && a.cost == b.cost && a.policy.is(&b.policy);
         let next = self.lines.get(&line_of(parts)).and_then(|line| line.awaited.first());
-        match next.filter(|next| self.waiters[next].parts.iter().zip(parts).all(is_alike)) {
+        // One that another bucket's round is paying for gets its answer from there.
+        let takes_it = |next: &Waiter| {
+            !matches!(next.stage, Stage::Asking) && next.parts.iter().zip(parts).all(is_alike)
+        };
+        match next.filter(|next| takes_it(&self.waiters[next])) {
             Some(&next) => self.finish(next, paid, now),
             None => self.give_back(parts, &paid),
         }
@@ -261,5 +265,42 @@ impl Queues {
         if outcomes.iter().all(|outcome| outcome.refusal.is_none()) {
             self.refunds.extend(parts.iter().cloned().zip(outcomes.iter().copied()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Key, Policy};
+
+    #[test]
+    fn a_turn_is_not_handed_to_a_waiter_that_another_round_is_paying_for() {
+        let policy = Policy::new("api", ["1/s".parse().unwrap()]).unwrap();
+        let part = |id| Part { id, policy: policy.clone(), key: Key::from("alice"), cost: 1 };
+        let (parts, clock) = (Arc::<[Part]>::from([part(1), part(2)]), Clock::Monotonic);
+        let (mut queues, now) = (Queues::default(), clock.now());
+        let ask = |queues: &mut Queues, counted_on| {
+            let (parts, woken) = (parts.clone(), Arc::default());
+            let (patience, stage) = (Patience::Never, Stage::Admitted);
+            let waiter = Waiter { parts, counted_on, arrived: now, patience, woken, stage };
+            let number = queues.admit(waiter, 0, now);
+            queues.begin_waiting(number, Patience::Never, now);
+            let Next::Ask(round) = queues.next(number, &clock) else { panic!("it is first") };
+            (number, round)
+        };
+        let (leaver, first_round) = ask(&mut queues, 0);
+        queues.finish(leaver, Ok(Outcomes::new()), now);
+        queues.waiters.remove(&leaver);
+        let (stayer, second_round) = ask(&mut queues, 1);
+
+        let pass = Outcome::blank(now);
+        let refusal =
+            Outcome { refusal: Some(Refusal::Exhausted), ready_at: now + 60_000_000, ..pass };
+        for (round, outcomes) in [(first_round, [pass, pass]), (second_round, [pass, refusal])] {
+            let trip = RoundTrip::since(now, &clock);
+            queues.end_round(&round, vec![Ok(outcomes.into_iter().collect())], trip);
+        }
+        assert_eq!(queues.refunds.len(), 2);
+        assert!(matches!(queues.next(stayer, &clock), Next::Sleep(_) | Next::Ask(_)));
     }
 }

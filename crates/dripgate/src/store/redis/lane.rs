@@ -53,7 +53,7 @@ impl Lane {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        self.is_connected.load(Relaxed)
+        self.is_connected.load(Relaxed) && !self.has_ended()
     }
 
     pub(super) fn submit(&self, job: Job, address: &Address) -> Result<()> {
@@ -100,8 +100,11 @@ impl Traffic {
     }
 
     /// Returns the calls that a connection which has ended will not send.
-    fn hand_back(self, ending: &Ending) {
-        let (Ending::Lost(error) | Ending::Down(error)) = ending else { return };
+    fn hand_back(self, ending: &Ending, address: &Address) {
+        let error = match ending {
+            Ending::Lost(error) | Ending::Down(error) => error.clone(),
+            Ending::Retired => unavailable(address, "it is no longer a primary"),
+        };
         for job in self.gathered {
             job.finish(JobResult::NotRun(Obstacle::Down(error.clone())));
         }
@@ -118,7 +121,7 @@ impl Driver {
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             if let Some(ending) = ending.take_if(|_| batches.is_empty()) {
-                traffic.hand_back(&ending);
+                traffic.hand_back(&ending, &self.peer.address);
                 return ending;
             }
             let now = Instant::now();

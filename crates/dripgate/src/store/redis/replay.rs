@@ -50,9 +50,8 @@ impl Found {
 impl Reading {
     /// Puts each job's result at its place in the batch.
     pub(super) fn answer(mut self, call: &ScriptCall<'_>, results: &mut [Option<JobResult>]) {
-        let is_general = call.script == super::script::Script::GENERAL;
         for member in &call.members {
-            results[member.number] = Some(self.replay(member, is_general));
+            results[member.number] = Some(self.replay(member));
         }
         // Of the calls that passed, only the last one on a bucket needs its state.
         for member in call.members.iter().rev().filter(|member| !member.job.done.is_closed()) {
@@ -73,26 +72,17 @@ impl Reading {
         }
     }
 
-    fn replay(&mut self, member: &Member<'_>, is_general: bool) -> JobResult {
+    fn replay(&mut self, member: &Member<'_>) -> JobResult {
         if self.skipped.binary_search(&member.run).is_ok() {
             return JobResult::NotRun(Obstacle::NeedsGeneralScript);
         }
         let fault =
             member.buckets.iter().find_map(|&it| self.buckets[usize::from(it)].fault.as_deref());
-        let failure = fault.map(|fault| match fault {
-            Fault::Unreadable(error) => JobResult::Failed(error.clone()),
-            Fault::NeedsWindow(instant) => JobResult::NotRun(Obstacle::NeedsWindow(*instant)),
-        });
-        match failure {
+        match fault {
+            Some(Fault::Unreadable(error)) => JobResult::Failed(error.clone()),
+            Some(Fault::NeedsWindow(instant)) => JobResult::NotRun(Obstacle::NeedsWindow(*instant)),
             None => {
                 JobResult::Done(Answer { outcomes: self.apply(member), snapshots: SmallVec::new() })
-            }
-            Some(failure) => {
-                // A short script finds a foreign key only after it has charged the call's other buckets.
-                if !is_general {
-                    self.apply(member);
-                }
-                failure
             }
         }
     }

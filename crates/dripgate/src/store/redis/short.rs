@@ -160,6 +160,8 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     let mut plan = Vec::with_capacity(160 + 16 * call.runs.len());
     let clock = call.members[0].job.clock;
     put(&mut plan, plain_keys as u64, 2);
+    let has_trials = plan.len();
+    plan.push(0);
     let visits_start = plan.len();
     put(&mut plan, 0, 3);
 
@@ -190,6 +192,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
             let (verb, cost, paid_at) =
                 verb_of(task.operation).expect("the job suits a short script");
             let (verb, paid_at) = if is_trial { (Verb::Trial, None) } else { (verb, paid_at) };
+            plan[has_trials] |= u8::from(verb == Verb::Trial);
             let ((key, policy_at), bucket) =
                 (places[usize::from(bucket)], &call.buckets[usize::from(bucket)]);
             let shares_key = if bucket.first_run == bucket.last_run { 0 } else { SHARES_KEY };

@@ -156,3 +156,42 @@ impl Topology {
         routes.nodes[usize::from(place)].clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::future::join_all;
+    use testkit::{Proxy, Redis};
+
+    use super::{Address, Layout};
+    use crate::store::RedisStore;
+    use crate::{MINUTE, Policy, RateLimiter};
+
+    #[tokio::test]
+    async fn a_call_that_waits_at_a_retired_node_goes_to_its_successor() {
+        let redis = Redis::start();
+        let proxy = Proxy::start(redis.address());
+        let store = RedisStore::builder(&proxy.url()).unwrap().deadline(MINUTE);
+        let store = store.connect().await.unwrap();
+        let limiter = RateLimiter::new(store.clone());
+        let policy = Policy::new("api", ["100/day".parse().unwrap()]).unwrap();
+        let bucket = limiter.bucket(&policy, "alice");
+        let pause = |milliseconds| tokio::time::sleep(Duration::from_millis(milliseconds));
+
+        proxy.set_delay(Duration::from_millis(300));
+        let in_flight = join_all((0..12).map(|_| bucket.try_consume(1)));
+        // One call is too few to follow twelve, so it gathers.
+        let gathered = async {
+            pause(50).await;
+            bucket.try_consume(1).await
+        };
+        let retire = async {
+            pause(100).await;
+            store.topology.install(&Layout::Single(Address::Tcp("127.0.0.1".into(), redis.port())));
+        };
+        let (_, gathered, ()) = tokio::join!(in_flight, gathered, retire);
+        assert!(gathered.unwrap().allowed());
+        assert_eq!(bucket.estimate(1).await.unwrap().remaining(), 87);
+    }
+}

@@ -4,10 +4,17 @@
 -- runs that were left for the general script.
 
 local MISSING, UNREAD, FOREIGN = '\0', '\1', '\2'
-local plain_keys, cursor = read('<I2I3', plan)
+local plain_keys, has_trials, cursor = read('<I2BI3', plan)
 
--- MGET takes a key of another type for a missing one. Saving finds that out.
 local found = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
+-- MGET takes a key of another type for a missing one. Saving finds that out, which is too late for a trial.
+if has_trials == 1 then
+  local stored = 0
+  for key = 1, plain_keys do stored = found[key] and stored + 1 or stored end
+  if stored < plain_keys and call('EXISTS', unpack(KEYS, 1, plain_keys)) > stored then
+    for key = 1, plain_keys do found[key] = found[key] or (call('EXISTS', KEYS[key]) == 1 and UNREAD) end
+  end
+end
 local logs = plain_keys < #KEYS and {}
 for key = plain_keys + 1, #KEYS do
   local head = redis.pcall('GETRANGE', KEYS[key], '0', '512')
