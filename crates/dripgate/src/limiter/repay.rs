@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed, Ordering::SeqC
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use super::last_known::{Debt, Paid};
@@ -52,9 +53,14 @@ impl Remote {
         let begin = |step: &Step<'_>| {
             let (paid, debt) = self.known.begin_payment(step, self.clock.now())?;
             if let Some((policy, debt)) = debt {
-                // On a task of its own, since a caller who hangs up must not take the debt along.
                 let payment = self.clone().pay(policy, step.key.clone(), debt, paid.clone());
-                runtime::background().spawn(payment);
+                let (mut payment, background) = (Box::pin(payment), runtime::background());
+                let _entered = background.enter();
+                // While the store is down it fails at once. Otherwise it goes on as a task of its own,
+                // since a caller who hangs up must not take the debt along.
+                if payment.as_mut().now_or_never().is_none() {
+                    background.spawn(payment);
+                }
             }
             Some(paid)
         };

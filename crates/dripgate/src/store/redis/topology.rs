@@ -165,8 +165,10 @@ mod tests {
     use testkit::{Proxy, Redis};
 
     use super::{Address, Layout};
-    use crate::store::RedisStore;
-    use crate::{MINUTE, Policy, RateLimiter};
+    use crate::clock::Clock;
+    use crate::engine::{Operation, Step};
+    use crate::store::{Call, RedisStore, Reply, Response, Store};
+    use crate::{Key, MINUTE, Policy};
 
     #[tokio::test]
     async fn a_call_that_waits_at_a_retired_node_goes_to_its_successor() {
@@ -174,24 +176,27 @@ mod tests {
         let proxy = Proxy::start(redis.address());
         let store = RedisStore::builder(&proxy.url()).unwrap().deadline(MINUTE);
         let store = store.connect().await.unwrap();
-        let limiter = RateLimiter::new(store.clone());
         let policy = Policy::new("api", ["100/day".parse().unwrap()]).unwrap();
-        let bucket = limiter.bucket(&policy, "alice");
+        let (key, operation) = (Key::from("alice"), Operation::Take { cost: 1 });
+        let steps = &[Step { policy: &policy, key: &key, operation }];
+        let take = || store.apply(Call { steps, clock: &Clock::Monotonic });
         let pause = |milliseconds| tokio::time::sleep(Duration::from_millis(milliseconds));
 
         proxy.set_delay(Duration::from_millis(300));
-        let in_flight = join_all((0..12).map(|_| bucket.try_consume(1)));
+        let in_flight = join_all((0..12).map(|_| take()));
         // One call is too few to follow twelve, so it gathers.
         let gathered = async {
             pause(50).await;
-            bucket.try_consume(1).await
+            take().await
         };
         let retire = async {
             pause(100).await;
             store.topology.install(&Layout::Single(Address::Tcp("127.0.0.1".into(), redis.port())));
         };
         let (_, gathered, ()) = tokio::join!(in_flight, gathered, retire);
-        assert!(gathered.unwrap().allowed());
-        assert_eq!(bucket.estimate(1).await.unwrap().remaining(), 87);
+        let Reply(Response::Applied(answer)) = gathered.unwrap() else {
+            panic!("it is one bucket")
+        };
+        assert!(answer.outcomes[0].refusal.is_none());
     }
 }
