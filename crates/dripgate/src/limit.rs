@@ -63,7 +63,7 @@ impl fmt::Display for Algorithm {
 /// let minute: Limit = "100/min".parse()?;
 /// # Ok::<(), dripgate::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Limit {
     name: String,

@@ -96,6 +96,12 @@ impl RulesError {
         self
     }
 
+    /// Moves the span from an excerpt of a file to the file itself.
+    pub(super) fn moved(mut self, place: impl Fn(Range<usize>) -> Range<usize>) -> Self {
+        self.0.span = self.0.span.take().map(place);
+        self
+    }
+
     /// Adds the way out, which the report shows beside the fault.
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {

@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::{fmt, fs, io};
 
-use serde_core::de::DeserializeOwned;
-use toml::Spanned;
+use serde_core::de::{DeserializeOwned, IgnoredAny};
 use toml::de::{DeTable, Deserializer};
 
 use super::error::line_at;
+use super::override_batches::{Batch, Split};
+use super::read::OverrideReader;
 use super::spelling::is_invisible;
-use super::{Result, Rules, RulesError, read};
+use super::{Result, Rules, RulesBuilder, RulesError, read};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -47,20 +48,29 @@ impl RulesFile {
 
     /// Reads the rules. Any other section is an error.
     pub fn parse(&self) -> Result<Rules> {
-        self.document().and_then(|document| self.rules(document.get_ref(), &[]))
+        self.parse_with(&[]).map(|(rules, IgnoredAny)| rules)
     }
 
     /// Reads the rules, and the top-level `sections` as an `S`.
     ///
     /// `S` is given a table of just those sections. Its errors are reported like the rules' own.
     pub fn parse_with<S: DeserializeOwned>(&self, sections: &[&str]) -> Result<(Rules, S)> {
-        let mut document = self.document()?;
-        let rules = self.rules(document.get_ref(), sections)?;
+        self.check_size()?;
+        let split = Split::of(&self.text);
+        let text = split.as_ref().map_or(&self.text, |split| &split.rest);
+        let mut document =
+            DeTable::parse(text).map_err(|error| self.toml_error(&error, error.span()))?;
+        let (mut rules, readers) =
+            read::document(document.get_ref(), sections).map_err(|error| self.place(error))?;
         for section in read::SECTIONS {
             document.get_mut().remove(section);
         }
         let own = S::deserialize(Deserializer::from(document));
-        Ok((rules, own.map_err(|error| self.toml_error(&error))?))
+        if let Some(split) = split {
+            self.read_overrides(split, readers, &mut rules)?;
+        }
+        let rules = rules.build().map_err(|error| self.place(error))?;
+        Ok((rules, own.map_err(|error| self.toml_error(&error, error.span()))?))
     }
 
     /// An error about the bytes `span` of the text.
@@ -75,22 +85,32 @@ impl RulesFile {
         }
     }
 
-    fn document(&self) -> Result<Spanned<DeTable<'_>>> {
-        self.check_size()?;
-        DeTable::parse(&self.text).map_err(|error| self.toml_error(&error))
+    fn read_overrides(
+        &self,
+        split: Split,
+        readers: Vec<OverrideReader>,
+        rules: &mut RulesBuilder,
+    ) -> Result<()> {
+        let key_parts: Vec<_> = readers.iter().map(|reader| reader.key_parts).collect();
+        let batches = split.into_batches(&self.text, &key_parts);
+        for ((rule, mut reader), batches) in rules.rules.iter_mut().zip(readers).zip(batches) {
+            rule.overrides.reserve_exact(batches.iter().map(Batch::statements).sum());
+            for batch in batches {
+                let (text, place) = batch.document(&self.text);
+                let document = DeTable::parse(&text)
+                    .map_err(|error| self.toml_error(&error, error.span().map(&place)))?;
+                let overrides = reader.read_batch(document.get_ref(), place);
+                rule.overrides.extend(overrides.map_err(|error| self.place(error))?);
+            }
+        }
+        Ok(())
     }
 
-    fn rules(&self, document: &DeTable<'_>, sections: &[&str]) -> Result<Rules> {
-        read::document(document, sections)
-            .and_then(|rules| rules.build())
-            .map_err(|error| self.place(error))
-    }
-
-    fn toml_error(&self, error: &toml::de::Error) -> RulesError {
+    fn toml_error(&self, error: &toml::de::Error, at: Option<Range<usize>>) -> RulesError {
         let message = error.message();
         // Serde has only a sentence for this: "unknown field `x`, expected one of `a`, `b`".
         let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
-        let span = error.span().unwrap_or_default();
+        let span = at.clone().unwrap_or_default();
         // A value that was not expected could be anything, a secret included.
         let report = match (quoted.split_first(), message.rsplit_once(", expected ")) {
             (Some((field, known)), _) if message.starts_with("unknown field") => {
@@ -101,7 +121,7 @@ impl RulesFile {
             }
             _ => RulesError::new(message),
         };
-        let Some(span) = error.span() else { return self.place(report) };
+        let Some(span) = at else { return self.place(report) };
         let report = match lookalike(line_at(&self.text, span.start).1) {
             Some(cause) if report.help().is_none() => report.with_help(cause),
             _ => report,

@@ -26,6 +26,7 @@ mod field;
 mod file;
 mod key_part;
 pub(crate) mod network;
+mod override_batches;
 pub(crate) mod pattern;
 mod read;
 mod read_limit;

@@ -1,11 +1,15 @@
 //! Reads a TOML document into the builders that code uses too.
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashSet;
 use toml::Spanned;
 use toml::de::DeTable;
 
 use super::field::{Field, fields_of, parse};
 use super::read_limit::{self, Written};
-use super::variants::Changes;
+use super::variants::{Changes, Override};
 use super::{HeaderStyle, Result, Rule, RuleBuilder, Rules, RulesBuilder, RulesError};
 use crate::OnOutage;
 use crate::limit::check_period;
@@ -34,11 +38,17 @@ const RULE_FIELDS: [&str; 18] = [
     "shadow",
 ];
 
-pub(super) fn document(table: &DeTable<'_>, other_sections: &[&str]) -> Result<RulesBuilder> {
-    let mut rules = Rules::builder();
+/// Also gives a reader for any further overrides of each rule.
+pub(super) fn document(
+    table: &DeTable<'_>,
+    other_sections: &[&str],
+) -> Result<(RulesBuilder, Vec<OverrideReader>)> {
+    let (mut rules, mut readers) = (Rules::builder(), Vec::new());
     for section in fields_of(table) {
         match section.name {
-            "rule" => rules.rules = section.items().iter().map(rule).collect::<Result<_>>()?,
+            "rule" => {
+                (rules.rules, readers) = section.items().iter().map(rule).collect::<Result<_>>()?
+            }
             "client_ip" => client_ip(&section, &mut rules)?,
             "response" => response(&section, &mut rules)?,
             name if other_sections.contains(&name) => {}
@@ -48,7 +58,7 @@ pub(super) fn document(table: &DeTable<'_>, other_sections: &[&str]) -> Result<R
             _ => return Err(section.unknown(&[&SECTIONS, other_sections].concat())),
         }
     }
-    Ok(rules)
+    Ok((rules, readers))
 }
 
 fn client_ip(section: &Field<'_>, rules: &mut RulesBuilder) -> Result<()> {
@@ -78,7 +88,7 @@ fn response(section: &Field<'_>, rules: &mut RulesBuilder) -> Result<()> {
     Ok(())
 }
 
-fn rule(table: &Field<'_>) -> Result<RuleBuilder> {
+fn rule(table: &Field<'_>) -> Result<(RuleBuilder, OverrideReader)> {
     let fields = table.fields("[[rule]]")?;
     let mut rule = Rule::builder("");
     for field in &fields {
@@ -137,35 +147,68 @@ fn rule(table: &Field<'_>) -> Result<RuleBuilder> {
         rule.limits.push(written.limit.clone());
         base.push(written);
     }
-    if named("tiers").or(named("overrides")).is_some() {
-        // Each change searches the limits, so too many of those are refused first.
-        rule.base_policy()?;
-    }
+    // Each tier and override searches the limits, so too many of those are refused first.
+    rule.base_policy()?;
     for tier in inner("tiers", "tiers.premium.minute = \"1000/min\"")? {
         rule.tiers.push((tier.name_text(), changes(&tier, &base)?));
     }
-    for first in inner("overrides", "overrides.alice.minute = \"1000/min\"")? {
-        overrides(&first, Vec::new(), &base, &mut rule)?;
-    }
-    Ok(rule)
+    let mut reader = OverrideReader { base, key_parts: rule.key.len(), seen: HashSet::default() };
+    reader.read_rule(&fields, &mut rule.overrides)?;
+    Ok((rule, reader))
 }
 
-/// Descends through one table for each part of the rule's key.
-fn overrides(
-    field: &Field<'_>,
-    mut values: Vec<String>,
-    base: &[Written],
-    rule: &mut RuleBuilder,
-) -> Result<()> {
-    values.push(field.name.to_owned());
-    if values.len() >= rule.key.len() {
-        let changes = changes(field, base)?;
-        rule.overrides.push((Spanned::new(field.name_span.clone(), values), changes));
-        return Ok(());
+/// Reads the overrides of one rule, and keeps equal changes once.
+pub(super) struct OverrideReader {
+    base: Vec<Written>,
+    pub(super) key_parts: usize,
+    seen: HashSet<Arc<Changes>>,
+}
+
+impl OverrideReader {
+    /// Reads a document of only overrides. `place` tells where a span of it lies in the file.
+    pub(super) fn read_batch(
+        &mut self,
+        batch: &DeTable<'_>,
+        place: impl Fn(Range<usize>) -> Range<usize>,
+    ) -> Result<impl Iterator<Item = Override>> {
+        let mut found = Vec::new();
+        for rule in fields_of(batch).iter().flat_map(Field::items) {
+            let read = rule.fields("[[rule]]").and_then(|it| self.read_rule(&it, &mut found));
+            read.map_err(|error| error.moved(&place))?;
+        }
+        let placed = move |(key, changes): Override| {
+            (Spanned::new(place(key.span()), key.into_inner()), changes)
+        };
+        Ok(found.into_iter().map(placed))
     }
-    let next =
-        field.fields("overrides.acme.alice.minute, with a value for each part of the key")?;
-    next.iter().try_for_each(|next| overrides(next, values.clone(), base, rule))
+
+    fn read_rule(&mut self, fields: &[Field<'_>], found: &mut Vec<Override>) -> Result<()> {
+        let Some(table) = fields.iter().find(|it| it.name == "overrides") else { return Ok(()) };
+        let firsts = table.fields("overrides.alice.minute = \"1000/min\"")?;
+        firsts.iter().try_for_each(|first| self.descend(first, &[], found))
+    }
+
+    /// Goes through one table for each part of the rule's key.
+    fn descend(
+        &mut self,
+        field: &Field<'_>,
+        outer: &[String],
+        found: &mut Vec<Override>,
+    ) -> Result<()> {
+        let values = [outer, &[field.name.to_owned()]].concat();
+        if values.len() < self.key_parts {
+            let example = "overrides.acme.alice.minute, with a value for each part of the key";
+            return field
+                .fields(example)?
+                .iter()
+                .try_for_each(|it| self.descend(it, &values, found));
+        }
+        let changes = changes(field, &self.base)?;
+        let shared = self.seen.get(&changes).cloned().unwrap_or_else(|| changes.into());
+        self.seen.insert(Arc::clone(&shared));
+        found.push((Spanned::new(field.name_span.clone(), values), shared));
+        Ok(())
+    }
 }
 
 fn changes(field: &Field<'_>, base: &[Written]) -> Result<Changes> {

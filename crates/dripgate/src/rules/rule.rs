@@ -150,7 +150,7 @@ impl Rule {
     }
 
     /// Each overridden key with its policy for no tier, which is `None` if it is unlimited.
-    pub fn overrides(&self) -> impl Iterator<Item = (&Key, Option<&Policy>)> {
+    pub fn overrides(&self) -> impl Iterator<Item = (Key, Option<&Policy>)> {
         self.0.variants.overrides()
     }
 

@@ -10,7 +10,7 @@ use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
 use super::key_part::KeyRecipe;
 use super::pattern::parse_host;
 use super::rule::Checked;
-use super::variants::{Changes, Variants, build_policy};
+use super::variants::{Changes, Override, Variants, build_policy};
 use super::{KeyPart, Pattern, Result, Rule, RulesError, is_name, parse_header_name};
 use crate::error::quoted;
 use crate::{Limit, OnOutage, Policy};
@@ -43,7 +43,7 @@ pub struct RuleBuilder {
     pub(super) trusted_headers: Vec<Text>,
     pub(super) limits: Vec<Limit>,
     pub(super) tiers: Vec<(Text, Changes)>,
-    pub(super) overrides: Vec<(Spanned<Vec<String>>, Changes)>,
+    pub(super) overrides: Vec<Override>,
     pub(super) allow: Vec<Text>,
     pub(super) cost: Spanned<u64>,
     pub(super) cost_header: Option<Text>,
@@ -134,7 +134,7 @@ impl RuleBuilder {
         limits: impl IntoIterator<Item = Limit>,
     ) -> Self {
         let values = key.into_iter().map(|value| value.to_string()).collect();
-        self.overrides.push((unplaced(values), replacing(limits)));
+        self.overrides.push((unplaced(values), replacing(limits).into()));
         self
     }
 

@@ -1,8 +1,11 @@
 //! A rule's policy for each tier and each overridden key, all prepared at load.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
 use toml::Spanned;
 
 use super::field::Text;
@@ -11,12 +14,15 @@ use super::{KeyPart, Result, RulesError};
 use crate::{Key, Limit, OnOutage, Policy, PolicyBuilder};
 
 /// What a tier or an override does to a rule's limits.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Changes {
     Unlimited,
     /// The limit of each name is replaced, or lifted.
     Limits(Vec<(Text, Option<Limit>)>),
 }
+
+/// The values of a key, and what changes for it. Many keys may share the changes.
+pub(super) type Override = (Spanned<Vec<String>>, Arc<Changes>);
 
 impl Changes {
     fn applied_to(&self, base: &[Option<Limit>], names: &[&str]) -> Result<Vec<Option<Limit>>> {
@@ -42,67 +48,84 @@ pub(crate) struct Variants {
     /// The rule's base policy comes first.
     pub(crate) policies: Vec<Policy>,
     tiers: Vec<String>,
-    /// The variant for callers of no tier, then one for each tier.
-    ordinary: Vec<Variant>,
-    overrides: HashMap<Key, Vec<Variant>>,
+    /// Rows of the variant for callers of no tier, then one for each tier. The first row is for
+    /// keys with no override.
+    rows: Vec<Variant>,
+    /// Where the row of each key begins. A key's bytes take a third of the room of a `Key`.
+    overrides: IndexMap<Box<[u8]>, usize, RandomState>,
 }
 
 impl Variants {
     pub(super) fn only(policy: Policy) -> Self {
-        let overrides = HashMap::default();
-        Self { policies: vec![policy], tiers: Vec::new(), ordinary: vec![Some(0)], overrides }
+        let overrides = IndexMap::default();
+        Self { policies: vec![policy], tiers: Vec::new(), rows: vec![Some(0)], overrides }
     }
 
     pub(super) fn new(
         base: Policy,
         tiers: &[(Text, Changes)],
-        overrides: &[(Spanned<Vec<String>>, Changes)],
+        overrides: &[Override],
         recipe: &KeyRecipe,
     ) -> Result<Self> {
         let names: Vec<_> = base.limits().iter().map(Limit::name).collect();
         let mut variants = Self::only(base.clone());
         let mut tier_limits = vec![base.limits().iter().cloned().map(Some).collect::<Vec<_>>()];
+        let mut known = IndexSet::from([base.limits().to_vec()]);
         for (tier, changes) in tiers {
             if variants.tiers.iter().any(|known| known.eq_ignore_ascii_case(tier.get_ref())) {
                 let message = format!("two tiers are named {:?}", tier.get_ref());
                 return Err(RulesError::at(tier.span(), message));
             }
             let limits = changes.applied_to(&tier_limits[0], &names)?;
-            let variant = variants.add(&limits).map_err(|error| error.spanning(tier.span()))?;
+            let variant =
+                variants.add(&limits, &mut known).map_err(|error| error.spanning(tier.span()))?;
             variants.tiers.push(tier.get_ref().clone());
-            variants.ordinary.push(variant);
+            variants.rows.push(variant);
             tier_limits.push(limits);
         }
+        let mut row_of = HashMap::<&Changes, usize>::default();
+        variants.overrides.reserve_exact(overrides.len());
         for (values, changes) in overrides {
             let placed = |error: RulesError| error.spanning(values.span());
             let key = override_key(values.get_ref(), recipe).map_err(placed)?;
-            let by_tier = tier_limits
-                .iter()
-                .map(|limits| variants.add(&changes.applied_to(limits, &names)?).map_err(placed))
-                .collect::<Result<_>>()?;
-            if variants.overrides.insert(key, by_tier).is_some() {
+            let row = *row_of.entry(changes).or_insert(variants.rows.len());
+            if row == variants.rows.len() {
+                for limits in &tier_limits {
+                    let variant = variants.add(&changes.applied_to(limits, &names)?, &mut known);
+                    variants.rows.push(variant.map_err(placed)?);
+                }
+            }
+            if variants.overrides.insert(key.as_bytes().into(), row).is_some() {
                 return Err(placed(RulesError::new("an earlier override has the same key")));
             }
         }
         Ok(variants)
     }
 
-    fn add(&mut self, limits: &[Option<Limit>]) -> Result<Variant> {
+    /// Equal limits share one policy. `known` holds the limits of each policy so far.
+    fn add(
+        &mut self,
+        limits: &[Option<Limit>],
+        known: &mut IndexSet<Vec<Limit>>,
+    ) -> Result<Variant> {
         if limits.iter().all(Option::is_none) {
             return Ok(None);
         }
-        let base = &self.policies[0];
-        let limits: Vec<_> = limits.iter().flatten().cloned().collect();
-        let policy = build_policy(base.name(), &limits, base.ban(), base.on_outage())?;
-        self.policies.push(policy);
-        Ok(Some(self.policies.len() - 1))
+        let (position, is_new) = known.insert_full(limits.iter().flatten().cloned().collect());
+        if is_new {
+            let base = &self.policies[0];
+            let policy = build_policy(base.name(), &known[position], base.ban(), base.on_outage())?;
+            self.policies.push(policy);
+        }
+        Ok(Some(position))
     }
 
     #[inline]
     pub(crate) fn choose(&self, tier: Option<&str>, key: &Key) -> Variant {
         let tier =
             tier.and_then(|tier| self.tiers.iter().position(|t| t.eq_ignore_ascii_case(tier)));
-        self.overrides.get(key).unwrap_or(&self.ordinary)[tier.map_or(0, |tier| tier + 1)]
+        let row = self.overrides.get(key.as_bytes()).map_or(0, |row| *row);
+        self.rows[row + tier.map_or(0, |tier| tier + 1)]
     }
 
     pub(super) fn policy(&self, variant: Variant) -> Option<&Policy> {
@@ -110,14 +133,14 @@ impl Variants {
     }
 
     pub(super) fn tiers(&self) -> impl Iterator<Item = (&str, Option<&Policy>)> {
-        let policies = self.ordinary[1..].iter().map(|variant| self.policy(*variant));
+        let policies = self.rows[1..].iter().map(|variant| self.policy(*variant));
         self.tiers.iter().map(String::as_str).zip(policies)
     }
 
-    pub(super) fn overrides(&self) -> impl Iterator<Item = (&Key, Option<&Policy>)> {
+    pub(super) fn overrides(&self) -> impl Iterator<Item = (Key, Option<&Policy>)> {
         let mut overrides: Vec<_> = self.overrides.iter().collect();
         overrides.sort();
-        overrides.into_iter().map(|(key, by_tier)| (key, self.policy(by_tier[0])))
+        overrides.into_iter().map(|(key, row)| (Key::from_bytes(key), self.policy(self.rows[*row])))
     }
 }
 

@@ -46,3 +46,51 @@ fn too_many_limits_are_refused_before_any_tier_searches_them() {
     let message = refusal(&format!("{RULE}{limits}tiers.gold.unknown = '2/s'"));
     assert!(message.contains("more than 32 limits"), "{message}");
 }
+
+/// The size of the first limit for a key.
+fn size_for(rules: &Rules, rule: &str, key: &[&str]) -> u64 {
+    let rule = rules.get(rule).unwrap();
+    rule.policy(None, &rule.key(key)).unwrap().limits()[0].settings().unwrap().capacity
+}
+
+#[test]
+fn equal_limits_share_one_policy() {
+    let rules: Rules = (rule_with(2, 2) + "overrides.other.main = '2/s'").parse().unwrap();
+    let rule = rules.get("api").unwrap();
+    let policy = |tier, key| rule.policy(tier, &rule.key(&[key])).unwrap();
+    assert!(std::ptr::eq(policy(None, "u0"), policy(Some("t1"), "u1")));
+    assert!(std::ptr::eq(policy(None, "other"), policy(Some("t0"), "anyone")));
+}
+
+#[test]
+fn thousands_of_overrides_are_read_in_every_spelling() {
+    let pairs: String = (1..5000).map(|n| format!("u{n}.main = '{n}/s' # [\r\n")).collect();
+    let text = format!(
+        "{RULE}limits.day = '9/day'\noverrides.far.main = '7/s'\n{}\
+         \"overrides\" . 'f\u{61}r'.day = {{\n rate = '8/day' }}\n\
+         [[rule]]\nname = 'pairs'\nkey = ['identity.org', 'identity.user']\n\
+         [rule.overrides.acme]\n{pairs}[rule.limits]\nmain = '1/s'\n\
+         [rule.overrides.other.bob]\nmain = '6/s'",
+        rule_with(0, 5000).replace(RULE, "")
+    );
+    let rules: Rules = text.parse().unwrap();
+    assert_eq!(rules.iter().map(|it| it.overrides().count()).collect::<Vec<_>>(), [5001, 5000]);
+    assert!((1..5000).all(|n| size_for(&rules, "pairs", &["acme", &format!("u{n}")]) == n));
+    assert_eq!(size_for(&rules, "pairs", &["other", "bob"]), 6);
+    let api = rules.get("api").unwrap();
+    let far = api.policy(None, &api.key(&["far"])).unwrap().limits();
+    assert_eq!(Vec::from_iter(far.iter().map(|it| it.settings().unwrap().capacity)), [7, 8]);
+}
+
+#[test]
+fn a_fault_among_thousands_of_overrides_is_reported_as_among_a_few() {
+    for fault in ["u1.main = '4/s'", "x.main = '4/sek'", "x.mian = '4/s'", "x.main = '4/s", "x = ["]
+    {
+        let [few, many] = [2, 5000].map(|count| {
+            let text = format!("{}overrides.{fault}\n", rule_with(0, count));
+            let error = text.parse::<Rules>().unwrap_err();
+            (error.message().to_owned(), error.line().unwrap() - count, error.column())
+        });
+        assert_eq!(few, many, "{fault}");
+    }
+}
