@@ -251,7 +251,14 @@ impl Verdict {
     #[inline]
     pub fn response_for(&self, request_headers: &impl Headers) -> Option<Response<Bytes>> {
         self.rejection()?;
-        if Grpc::of(request_headers).is_some() { self.grpc_response() } else { self.response() }
+        let Some(kind) = Grpc::of(request_headers) else { return self.response() };
+        let mut response = self.grpc_response()?;
+        // A gRPC-Web client accepts only the type that it sent.
+        let sent = (request_headers as &dyn Headers).last("content-type");
+        if let (Grpc::Web, Some(Ok(sent))) = (kind, sent.map(HeaderValue::from_str)) {
+            response.headers_mut().insert(CONTENT_TYPE, sent);
+        }
+        Some(response)
     }
 }
 
