@@ -76,7 +76,14 @@ impl ControlTokens {
     pub(crate) fn admit(&self, head: &Parts, access: Access) -> Result<(), Problem> {
         let needed = match access {
             Access::Anyone => return Ok(()),
-            Access::Admin => self.admin.or(self.caller),
+            // Whoever only scrapes metrics or asks for decisions must not be able to lift a limit.
+            Access::Admin if self.admin.is_none() && self.caller.is_some() => {
+                self.admit(head, Access::Caller)?;
+                let detail = "this call needs the admin token, and the server has none: \
+                              start it with DRIPGATE_ADMIN_TOKEN or --admin-token-file";
+                return Err(Problem::new(StatusCode::FORBIDDEN, detail));
+            }
+            Access::Admin => self.admin,
             Access::Caller | Access::Proxy => self.caller,
         };
         let Some(needed) = needed else { return refuse_web_pages(head, access) };

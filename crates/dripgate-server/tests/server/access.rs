@@ -18,7 +18,7 @@ fn beyond_loopback_the_server_refuses_to_start_without_a_token() {
 fn a_token_guards_everything_but_the_health_checks() {
     let launch = Launch::rules(&rule("9/day")).file("token", "\u{feff}sesame\r\n");
     let server = launch.args(&["--token-file", "token", "--log-level", "trace"]).start();
-    let calls = ["consume", "estimate", "inspect", "reserve", "add", "reset"]
+    let calls = ["consume", "estimate", "inspect", "reserve"]
         .map(|verb| server.call(verb, &alice()))
         .into_iter()
         .chain(["/metrics", "/v1/openapi.json"].map(|path| server.control(path)));
@@ -43,6 +43,16 @@ fn changing_state_can_have_its_own_token() {
     for (verb, as_caller) in [("consume", 200), ("add", 403), ("reset", 403)] {
         let status = |token| server.call(verb, &alice()).bearer(token).send().status;
         assert_eq!([status("caller"), status("admin"), status("other")], [as_caller, 200, 401]);
+    }
+}
+
+#[test]
+fn a_control_token_alone_allows_no_changes() {
+    let server = Launch::rules(&rule("9/day")).env("DRIPGATE_TOKEN", "caller").start();
+    for path in ["/v1/add", "/v1/reset", "/status/add", "/status/reset"] {
+        let call = server.control(path).method("POST");
+        call.send().problem(401);
+        assert_says(&call.bearer("caller").send().problem(403).to_string(), "DRIPGATE_ADMIN_TOKEN");
     }
 }
 
