@@ -7,6 +7,7 @@ mod call;
 mod forward_auth;
 mod reservation;
 mod status;
+mod unsettled;
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -2,6 +2,7 @@
 //!
 //! An id is the ticket of the enforced rules, then a dot and a ticket for each shadow rule.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use dripgate::TicketedBucket;
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::answer::Answer;
 use super::call::{Call, limited};
+use super::unsettled::Unsettled;
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::Config;
@@ -47,9 +49,20 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
     let mut holds = internal::take_reservations(&mut verdict).into_iter();
     let answer = Answer::of(&verdict, &targets);
     let Some((group, enforced)) = holds.next() else { return Ok(answer.charge_reply()) };
-    // A ticket names rules and keys. Its note gives the tier of each, in order.
+    let unsettled = Unsettled::of(&targets, ttl);
+    if let Err(problem) = unsettled.add(config.gate.limiter()).await {
+        for hold in holds.map(|(_, hold)| hold).chain([enforced]) {
+            hold.cancel().await?;
+        }
+        return Err(problem);
+    }
+    // A ticket names rules and keys. Its note gives the tier of each, in order, and then the count
+    // that the reservation belongs to.
+    let label = unsettled.label();
     let tiers: Vec<_> = limited(&targets).map(|target| target.tier).collect();
-    let note = |group: &[usize]| Value::from_iter(group.iter().map(|&it| tiers[it])).to_string();
+    let note = |group: &[usize]| {
+        Value::from_iter(group.iter().map(|&it| tiers[it]).chain([Some(&*label)])).to_string()
+    };
     let decided_at = enforced.decision().decided_at();
     let mut id = vec![enforced.into_ticket(ttl, &note(&group)).await?];
     for (group, shadow) in holds {
@@ -73,8 +86,10 @@ fn given(id: Option<String>) -> Result<String, Problem> {
 }
 
 async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, Problem> {
+    let unsettled = Cell::new(None);
     let policy_for = |bucket: &TicketedBucket<'_>| {
         let tiers: Vec<Option<String>> = serde_json::from_str(bucket.note).ok()?;
+        unsettled.set(tiers.last()?.as_deref().and_then(Unsettled::from_label));
         let tier = tiers.get(bucket.index)?.as_deref();
         config.rules.get(bucket.policy)?.policy(tier, bucket.key).cloned()
     };
@@ -82,6 +97,9 @@ async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, 
         |ticket| internal::settle_ticket(config.gate.limiter(), ticket, actual, policy_for);
     let mut tickets = id.split('.');
     let is_settled = settle(tickets.next().unwrap_or_default()).await?;
+    if let Some(unsettled) = unsettled.take().filter(|_| is_settled) {
+        unsettled.remove(config.gate.limiter()).await;
+    }
     // Also on a retry whose first try got no further. A shadow rule must not fail a call.
     for shadow in tickets {
         let Ok(true) = settle(shadow).await else { break };

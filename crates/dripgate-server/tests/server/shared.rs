@@ -164,3 +164,28 @@ fn clients_that_hang_up_leave_a_gateways_queue_and_cost_the_others_nothing() {
     wait_until("the next client waits", || wait(&gateways[1]) == 2);
     assert_eq!(upstream.ask("/seen").as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn unsettled_reservations_of_one_key_are_capped_over_all_instances() {
+    let redis = testkit::Redis::start();
+    let rules = crate::support::rule("99999/day");
+    let servers = [(); 2].map(|()| Launch::rules(&rules).redis(&redis.url()).start());
+    let call = |key, ttl_ms| json!({"rule": "all", "key": key, "ttl_ms": ttl_ms});
+    let reserve = servers[0].call("reserve", &call("alice", 86_400_000));
+    let first = reserve.send().json();
+    let mut wires = [(); 99].map(|()| crate::support::Wire::to(servers[0].control));
+    wires.iter_mut().for_each(|wire| wire.write(reserve.to_text().repeat(101)));
+    for wire in &mut wires {
+        (0..101).for_each(|_| assert_eq!(wire.reply().status, 200));
+    }
+
+    // One more fits for every nine seconds that this has taken.
+    let on_other = || servers[1].api("reserve", call("alice", 86_400_000));
+    let refusal = (0..50).map(|_| on_other()).find(|reply| reply.status != 200).unwrap();
+    assert!(refusal.problem(409).to_string().contains("10000 unsettled reservations"));
+    for other in [call("bob", 86_400_000), call("alice", 60_000)] {
+        assert_eq!(servers[1].api("reserve", other).status, 200);
+    }
+    assert_eq!(servers[1].api("cancel", json!({"reservation": first["reservation"]})).status, 200);
+    assert_eq!(on_other().status, 200);
+}
