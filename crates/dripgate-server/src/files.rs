@@ -24,6 +24,10 @@ impl Files {
         text
     }
 
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().map(|(path, _)| path.as_path())
+    }
+
     /// The same files, as they are now.
     pub(crate) fn reread(&self) -> Self {
         let mut now = Self::default();
@@ -36,11 +40,14 @@ impl Files {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    let file = File::open(path)?;
+    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(MAX_FILE_BYTES) as usize);
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);
-    let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let mut text =
+        String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")?;
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    Ok(text)
 }
 
 fn hash(text: &str) -> u64 {

@@ -8,18 +8,21 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::line_writer::LineWriter;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
     Text,
     Json,
 }
 
-pub(crate) fn install(format: Format, level: LevelFilter) {
+pub(crate) fn install(format: Format, level: LevelFilter) -> io::Result<()> {
+    let writer = LineWriter::to_stream("events", io::stderr())?;
     // The debug logs of HTTP libraries can hold request headers, and so credentials.
     let filter =
         Targets::new().with_target("dripgate", level).with_default(level.min(LevelFilter::WARN));
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(move || writer.clone())
         .with_target(false)
         .log_internal_errors(false);
     let logs = tracing_subscriber::registry().with(filter);
@@ -27,6 +30,7 @@ pub(crate) fn install(format: Format, level: LevelFilter) {
         Format::Text => logs.with(lines.with_ansi(io::stderr().is_terminal())).init(),
         Format::Json => logs.with(lines.json().flatten_event(true)).init(),
     }
+    Ok(())
 }
 
 /// When one place last logged, so that clients cannot flood the log through it.

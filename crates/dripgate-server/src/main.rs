@@ -1,5 +1,6 @@
 //! The `dripgate` command.
 
+mod access_log;
 mod buckets;
 mod commands;
 mod config;
@@ -7,6 +8,7 @@ mod control;
 mod files;
 mod gateway;
 mod identity;
+mod line_writer;
 mod logging;
 mod net;
 mod problem;

@@ -37,12 +37,18 @@ pub(crate) struct ServeOptions {
 
     /// Threads that serve requests [default: one for each core]
     #[arg(long, env = "DRIPGATE_THREADS", value_name = "N")]
-    pub(crate) threads: Option<NonZeroU16>,
+    threads: Option<NonZeroU16>,
 
-    /// The most open connections on each address [default: 10000, if the open-file limit allows]
+    /// The most open connections on each address, where each further open request of an HTTP/2
+    /// connection counts as one more [default: 10000, if the open-file limit allows]
     #[arg(long, env = "DRIPGATE_MAX_CONNECTIONS", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     pub(crate) max_connections: Option<u32>,
+
+    /// The most memory on each address for large headers, bodies in transit and HTTP/2 streams
+    #[arg(long, env = "DRIPGATE_MAX_BUFFER_MIB", value_name = "N", default_value = "192")]
+    #[arg(value_parser = clap::value_parser!(u32).range(4..=1_000_000))]
+    pub(crate) max_buffer_mib: u32,
 
     #[command(flatten)]
     pub(crate) store: StoreOptions,
@@ -102,7 +108,7 @@ pub(crate) struct ControlOptions {
     #[arg(long, env = "DRIPGATE_TOKEN_FILE", value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
 
-    /// A file with a separate token for add and reset; or set DRIPGATE_ADMIN_TOKEN to the token
+    /// A file with the token for add and reset; or set DRIPGATE_ADMIN_TOKEN to the token
     #[arg(long, env = "DRIPGATE_ADMIN_TOKEN_FILE", value_name = "FILE")]
     pub(crate) admin_token_file: Option<PathBuf>,
 }
@@ -117,9 +123,18 @@ pub(crate) struct LogOptions {
     /// The least severe logs to write: error, warn, info, debug or off
     #[arg(long, env = "DRIPGATE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub(crate) log_level: LevelFilter,
+
+    /// Append a JSON line for each request to this file, or with `-` to standard output
+    #[arg(long, env = "DRIPGATE_ACCESS_LOG", value_name = "FILE")]
+    pub(crate) access_log: Option<PathBuf>,
 }
 
 impl ServeOptions {
+    pub(crate) fn threads(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or_else(cores, |threads| threads.get().into())
+    }
+
     /// `--limit`, under `--algorithm`.
     pub(crate) fn limit(&self) -> Option<Limit> {
         let limit = self.limit.as_ref()?;

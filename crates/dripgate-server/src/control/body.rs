@@ -6,9 +6,10 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use serde::de::DeserializeOwned;
 
+use crate::net::RequestBody;
 use crate::problem::Problem;
 
 pub(super) const MAX_BYTES: usize = 64 * 1024;
@@ -17,7 +18,7 @@ pub(super) const MAX_BYTES_WITH_ID: usize = 256 * 1024;
 
 pub(super) async fn read(
     headers: &HeaderMap,
-    body: Incoming,
+    body: RequestBody,
     max_bytes: usize,
     max_wait: Duration,
 ) -> Result<Bytes, Problem> {

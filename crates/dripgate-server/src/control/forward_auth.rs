@@ -5,7 +5,9 @@ use dripgate::rules::Rule;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
+use crate::access_log::{Asked, Entry};
 use crate::logging::warn_throttled;
+use crate::net;
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::Config;
@@ -14,14 +16,22 @@ use crate::text::needs_a_response;
 const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
 
 /// For Caddy and Traefik, which relay a refusal as it is.
-pub(super) async fn forward_auth(config: &Config, headers: &HeaderMap) -> Reply {
-    decide(config, headers).await.unwrap_or_else(failure)
+pub(super) async fn forward_auth(
+    config: &Config,
+    headers: &HeaderMap,
+    proxy: &net::Client,
+) -> Reply {
+    decide(config, headers, proxy).await.unwrap_or_else(failure)
 }
 
 /// For nginx, which takes only 401 and 403 as refusals, and drops a connection whose reply has a
 /// body. The real status travels in a header.
-pub(super) async fn auth_request(config: &Config, headers: &HeaderMap) -> Reply {
-    let mut head = match decide(config, headers).await {
+pub(super) async fn auth_request(
+    config: &Config,
+    headers: &HeaderMap,
+    proxy: &net::Client,
+) -> Reply {
+    let mut head = match decide(config, headers, proxy).await {
         Ok(allowed) if allowed.status().is_success() => return allowed,
         Ok(refusal) => refusal.into_parts().0,
         Err(problem) => return failure(problem),
@@ -40,7 +50,11 @@ fn failure(problem: Problem) -> Reply {
 /// Gives the answer for the client, or else a fault in how the proxy or the rules are set up.
 ///
 /// Reads nothing from this call's own URL, to which Caddy adds the client's query.
-async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> {
+async fn decide(
+    config: &Config,
+    headers: &HeaderMap,
+    proxy: &net::Client,
+) -> Result<Reply, Problem> {
     let Config { gate, rules, identities, .. } = config;
     let request = Request::new("GET", "/", Client::Proxy).with_headers(headers);
     if gate.client_address(&request).is_none() {
@@ -51,9 +65,15 @@ async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> 
     if rules.iter().any(|rule| !rule.hosts().is_empty()) {
         forwarded(headers, "X-Forwarded-Host", "the request's host")?;
     }
+    let mut entry = Entry::begin(|| Asked {
+        client: gate.client_address(&request),
+        method: &method,
+        host: crate::identity::only_value(headers, "x-forwarded-host"),
+        target: &target,
+    });
     let identity = match identities.of(headers) {
         Ok(identity) => identity,
-        Err(problem) => return Ok(problem.into()),
+        Err(problem) => return Ok(entry.answered(problem.into())),
     };
     let request = Request::new(&method, &target, Client::Proxy)
         .with_headers(headers)
@@ -66,6 +86,7 @@ async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> 
         for unfit in applying.filter(|it| it.rule.needs_response()) {
             let detail = needs_a_response(&unfit.rule);
             if !unfit.rule.is_shadow() {
+                entry.answered(reply::empty(StatusCode::NOT_IMPLEMENTED));
                 return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
             }
             warn_throttled!("{detail}");
@@ -73,10 +94,12 @@ async fn decide(config: &Config, headers: &HeaderMap) -> Result<Reply, Problem> 
     }
 
     let mut verdict = gate.check(&request).await;
-    verdict.wait_or_reject().await;
+    proxy.unless_hung_up(verdict.wait_or_reject()).await;
+    entry.judged(identity.as_deref(), &verdict);
     if let Some(refusal) = verdict.response() {
-        return Ok(refusal.map(reply::body));
+        return Ok(entry.answered(refusal.map(reply::body)));
     }
+    entry.passed_on();
     let mut reply = reply::empty(StatusCode::OK);
     verdict.write_headers(reply.headers_mut());
     Ok(reply)

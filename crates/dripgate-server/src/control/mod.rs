@@ -16,12 +16,11 @@ use std::sync::atomic::Ordering;
 use api::Endpoint;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
-use hyper::body::Incoming;
 use serde_json::json;
 
 use crate::buckets::{Action, Caller};
 use crate::identity::Access;
-use crate::net::{Client, Handler};
+use crate::net::{Client, Handler, RequestBody};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::{ConfigCache, Server};
@@ -80,7 +79,11 @@ impl Control {
         Self { cache: ConfigCache::new(&server, |_| ()), server }
     }
 
-    async fn route(&self, request: Request<Incoming>) -> Result<Reply, Problem> {
+    async fn route(
+        &self,
+        request: Request<RequestBody>,
+        client: &Client,
+    ) -> Result<Reply, Problem> {
         let (head, body) = request.into_parts();
         let Some((route, access, method)) = find(head.uri.path()) else {
             let detail = "there is nothing here; /v1/openapi.json describes the API";
@@ -105,8 +108,12 @@ impl Control {
         Ok(match route {
             Route::Api(endpoint) => api::answer(endpoint, config, &read_body().await?).await?,
             // Boxed, so that their larger state does not slow the decision API.
-            Route::ForwardAuth => Box::pin(forward_auth::forward_auth(config, &head.headers)).await,
-            Route::AuthRequest => Box::pin(forward_auth::auth_request(config, &head.headers)).await,
+            Route::ForwardAuth => {
+                Box::pin(forward_auth::forward_auth(config, &head.headers, client)).await
+            }
+            Route::AuthRequest => {
+                Box::pin(forward_auth::auth_request(config, &head.headers, client)).await
+            }
             Route::OpenApi => {
                 reply::content(StatusCode::OK, "application/json", include_str!("openapi.json"))
             }
@@ -131,9 +138,11 @@ impl Control {
 
 impl Handler for Control {
     type Body = reply::Body;
+    const REQUEST_BYTES: usize = 8 * 1024;
+    const KEEPS_BODIES: bool = true;
 
-    async fn answer(&self, request: Request<Incoming>, _: &Rc<Client>) -> Reply {
-        self.route(request).await.unwrap_or_else(Reply::from)
+    async fn answer(&self, request: Request<RequestBody>, client: &Rc<Client>) -> Reply {
+        self.route(request, client).await.unwrap_or_else(Reply::from)
     }
 }
 

@@ -5,12 +5,13 @@ use std::rc::Rc;
 use http::header::HOST;
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Version};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use hyper::upgrade::OnUpgrade;
 
 use super::headers::{self, Peer};
+use super::interim::Interim;
 use super::tunnel;
-use crate::net::Timeouts;
+use crate::net::{RequestBody, Timeouts};
 use crate::upstream::{Download, Failure, Pool, Upload, Upstream};
 
 /// An upstream, with this thread's connections to it.
@@ -24,13 +25,15 @@ impl Forwarder<'_> {
     pub(super) async fn forward(
         &self,
         mut head: Parts,
-        body: Incoming,
+        body: RequestBody,
         peer: &Peer<'_>,
     ) -> Result<Response<Download>, Failure> {
         let origin = &self.upstream.origin;
         let is_grpc = headers::is_native_grpc(&head);
         let upgrade = head.extensions.remove::<OnUpgrade>();
         let websocket = upgrade.filter(|_| headers::upgrades_to_websocket(&head.headers));
+        let takes_interim = head.version == Version::HTTP_11;
+        let expects_continue = !body.is_end_stream() && headers::expects_continue(&head.headers);
         headers::prepare_request(&mut head, peer);
         if self.upstream.rewrite_host || !head.headers.contains_key(HOST) {
             head.headers.insert(HOST, origin.host_header().clone());
@@ -48,7 +51,10 @@ impl Forwarder<'_> {
                 Box::pin(self.pool.send_http2(Request::from_parts(head, upload))).await
             } else {
                 headers::frame_for_http1(&mut head, upload.size_hint().exact());
-                self.pool.send_http1(Request::from_parts(head, upload)).await
+                let mut request = Request::from_parts(head, upload);
+                let client = peer.client.interim_sender().filter(|_| takes_interim);
+                let _interim = client.map(|it| Interim::relay(&mut request, it, expects_continue));
+                self.pool.send_http1(request).await
             }
         };
         let response = tokio::select! {
@@ -60,12 +66,15 @@ impl Forwarder<'_> {
         let mut response =
             response.map_err(|it| if progress.is_broken() { Failure::BadRequest } else { it })?;
 
+        if headers::has_transfer_coding(response.headers()) {
+            return Err(Failure::UnwantedCoding);
+        }
         headers::prepare_response(response.headers_mut());
         *response.version_mut() = Version::HTTP_11;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let downstream = websocket.ok_or(Failure::UnwantedUpgrade)?;
             let upstream = hyper::upgrade::on(&mut response);
-            tokio::task::spawn_local(tunnel::run(downstream, upstream, Rc::clone(peer.client)));
+            peer.client.spawn_tunnel(tunnel::run(downstream, upstream));
             headers::restore_websocket_upgrade(response.headers_mut());
         }
         Ok(response)

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use dripgate::http::{Grpc, is_same_header};
-use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA};
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
+};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
@@ -22,6 +24,10 @@ pub(super) fn normalize_target(head: &mut Parts) -> Result<(), Problem> {
     if head.method == Method::CONNECT {
         return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, "CONNECT is not forwarded"));
     }
+    if has_transfer_coding(&head.headers) {
+        let detail = "the only transfer coding is chunked: compress with Content-Encoding";
+        return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail).at("Transfer-Encoding"));
+    }
     let bad_host = || Problem::bad_request("a request needs one valid Host header").at("Host");
     if let Some(authority) = head.uri.authority() {
         head.headers.insert(HOST, authority.as_str().try_into().map_err(|_| bad_host())?);
@@ -36,6 +42,22 @@ pub(super) fn normalize_target(head: &mut Parts) -> Result<(), Problem> {
         (None, _) if head.version == Version::HTTP_10 => Ok(()),
         _ => Err(bad_host()),
     }
+}
+
+/// Whether a body is still encoded once hyper has undone `chunked`. HTTP/2 could not carry it on,
+/// and servers disagree on where such a body ends.
+pub(super) fn has_transfer_coding(headers: &HeaderMap) -> bool {
+    let mut codings = items(headers, TRANSFER_ENCODING).filter(|coding| !coding.is_empty());
+    codings.next().is_some_and(|it| !it.eq_ignore_ascii_case(b"chunked"))
+        || codings.next().is_some()
+}
+
+pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
+    lists(headers, EXPECT, "100-continue")
+}
+
+pub(super) fn restore_expect(headers: &mut HeaderMap) {
+    headers.insert(EXPECT, HeaderValue::from_static("100-continue"));
 }
 
 /// WebSocket is the only upgrade passed on. After one to `h2c`, a client could send the upstream
@@ -113,7 +135,7 @@ pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) {
     let headers = &mut head.headers;
     let host = headers.get(HOST).cloned();
     strip(headers, |name| {
-        // The client is told to continue as soon as its body is wanted.
+        // `Expect` is restored where the upstream's answer to it can be passed on.
         name == "expect" || !peer.is_trusted_proxy && is_proxy_header(name, peer.proxy_headers)
     });
     let address = peer.client.address_header().clone();

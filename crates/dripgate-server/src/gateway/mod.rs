@@ -2,6 +2,7 @@
 
 mod forward;
 mod headers;
+mod interim;
 mod tunnel;
 
 use std::rc::Rc;
@@ -14,13 +15,13 @@ use http::header::HOST;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use http_body_util::Either;
-use hyper::body::Incoming;
 
-use crate::net::{Client, Handler};
+use crate::access_log::{Asked, Entry};
+use crate::net::{Client, Handler, RequestBody};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
 use crate::state::{Config, ConfigCache, Server, ThreadConfig};
-use crate::upstream::{Download, Pool};
+use crate::upstream::{Download, Pool, Quota};
 
 type Body = Either<reply::Body, Download>;
 
@@ -32,9 +33,13 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub(crate) fn new(server: Arc<Server>) -> Self {
-        let pools = |config: &Config| {
-            config.upstreams.iter().map(|it| Pool::new(Arc::clone(&it.origin))).collect()
+    pub(crate) fn new(server: Arc<Server>, quota: Quota) -> Self {
+        let pools = move |config: &Config| {
+            config
+                .upstreams
+                .iter()
+                .map(|it| Pool::new(Arc::clone(&it.origin), quota.clone()))
+                .collect()
         };
         Self { cache: ConfigCache::new(&server, pools), server }
     }
@@ -59,27 +64,36 @@ impl Gateway {
 
 impl Handler for Gateway {
     type Body = Body;
+    /// Most of it is the connection to the upstream.
+    const REQUEST_BYTES: usize = 32 * 1024;
+    const KEEPS_BODIES: bool = false;
 
-    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>) -> Response<Body> {
+    async fn answer(&self, request: Request<RequestBody>, client: &Rc<Client>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         let loaded = self.cache.get(&self.server);
         let route = headers::normalize_target(&mut head).and_then(|()| self.route(&loaded, &head));
-        let route = match route {
-            Ok(route) => route,
-            Err(problem) => return Reply::from(problem).map(Either::Left),
-        };
-
         let Config { gate, rules, identities, proxy_headers, .. } = &*loaded.config;
-        let identity = match identities.of(&head.headers) {
-            Ok(identity) => identity,
-            Err(problem) => return Reply::from(problem).map(Either::Left),
-        };
         let source = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
+        let mut entry = Entry::begin(|| Asked {
+            client: gate.client_address(&request).or(Some(client.address)),
+            method: head.method.as_str(),
+            host: head.headers.get(HOST).map(|host| host.as_bytes()),
+            target: head.uri.path(),
+        });
+        let route = match route {
+            Ok(route) => route,
+            Err(problem) => return entry.answered(Reply::from(problem)).map(Either::Left),
+        };
+        let identity = match identities.of(&head.headers) {
+            Ok(identity) => identity,
+            Err(problem) => return entry.answered(Reply::from(problem)).map(Either::Left),
+        };
         let mut verdict = gate.check(&request.with_identity(identity.as_deref())).await;
-        verdict.wait_or_reject().await;
+        client.unless_hung_up(verdict.wait_or_reject()).await;
+        entry.judged(identity.as_deref(), &verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {
-            return refusal.map(reply::body).map(Either::Left);
+            return entry.answered(refusal).map(reply::body).map(Either::Left);
         }
 
         let peer = Peer { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
@@ -91,6 +105,6 @@ impl Handler for Gateway {
         if verdict.needs_response() {
             verdict.finish(reply.status().as_u16(), reply.headers()).await;
         }
-        reply
+        entry.answered(reply)
     }
 }

@@ -1,20 +1,16 @@
 //! A WebSocket, once both sides have agreed to it.
 
 use std::pin::pin;
-use std::rc::Rc;
 use std::time::Duration;
 
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::io::{self, AsyncWriteExt, ReadHalf, WriteHalf};
 
-use crate::net::Client;
-
 /// How long one side may go on after the other has closed.
 const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Holds `_client`, so that the connection still counts as open.
-pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade, _client: Rc<Client>) {
+pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade) {
     let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) else { return };
     let (from_client, to_client) = io::split(TokioIo::new(downstream));
     let (from_upstream, to_upstream) = io::split(TokioIo::new(upstream));

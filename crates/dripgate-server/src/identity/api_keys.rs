@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use dripgate::http::Identity;
 use dripgate::internal::Spanned;
 use http::HeaderName;
@@ -14,6 +14,8 @@ use crate::files::Files;
 pub(crate) const DIGEST_PREFIX: &str = "sha256:";
 /// What the keys that `dripgate api-key` makes begin with.
 pub(crate) const KEY_PREFIX: &str = "dg_";
+/// A file that was cut to nothing must not revoke every key, so having none takes this setting.
+const ALLOW_EMPTY: &str = "allow_empty";
 
 pub(super) struct ApiKeys {
     pub(super) header: HeaderName,
@@ -68,10 +70,17 @@ fn parse(text: &str) -> Result<HashMap<Digest, Identity>> {
              `dripgate api-key` makes entries"
         )
     };
-    let entries: BTreeMap<Spanned<String>, BTreeMap<String, String>> = toml::from_str(text)
+    let mut entries: BTreeMap<Spanned<String>, toml::Value> = toml::from_str(text)
         .map_err(|error| bad_entry(error.span().map_or(0, |span| span.start)))?;
+    let may_be_empty = entries.remove(ALLOW_EMPTY).and_then(|it| it.as_bool()) == Some(true);
+    ensure!(
+        may_be_empty || !entries.is_empty(),
+        "it holds no keys; if that is meant, write `{ALLOW_EMPTY} = true` in it"
+    );
     let mut owners = HashMap::with_capacity(entries.len());
     for (name, fields) in entries {
+        let fields: BTreeMap<String, String> =
+            fields.try_into().map_err(|_| bad_entry(name.span().start))?;
         let digits = name.get_ref().strip_prefix(DIGEST_PREFIX);
         let digest = digits.and_then(|digits| hex::FromHex::from_hex(digits).ok());
         let owner = fields.iter().fold(Identity::new(), |owner, (field, value)| match &**field {

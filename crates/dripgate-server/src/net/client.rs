@@ -1,44 +1,81 @@
-//! The other end of a connection, and whether it is keeping the server waiting.
+//! The other end of a connection: what it holds, and whether it is keeping the server waiting.
 //!
-//! Requests only bump counters here, and a slow timer looks at them. That costs less than a timer
-//! for each request.
+//! Requests only bump counters here. The connection's task reports them to the budget, and a slow
+//! timer looks for stalls. That costs less than a timer for each request.
 
 use std::cell::{Cell, OnceCell};
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::time::Duration;
 
 use http::HeaderValue;
-use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Timeouts, streams};
+use super::budget::{Amounts, Resource, Share};
+use super::socket::{InterimSender, SocketState};
+use super::{RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts};
 
-/// A connection counts against the cap, and delays a drain, for as long as this lives.
+/// Each buffer of an ordinary connection is within this, and is not counted.
+const USUAL_BUFFER_BYTES: usize = 16 * 1024;
+/// Memory is reported in these steps, so that small changes touch nothing that threads share.
+const STEP_BYTES: usize = 4 * 1024;
+/// The most that h2 keeps out of sight: one request's decoded headers, or the heads of a response
+/// on every stream.
+const HIDDEN_HTTP2_BYTES: usize = 256 * 1024;
+
+/// A connection counts against the budget, and delays a drain, for as long as this lives.
 pub(crate) struct Client {
     pub(crate) address: IpAddr,
     pub(crate) uses_tls: bool,
     address_header: OnceCell<HeaderValue>,
+    pub(super) is_http2: Cell<bool>,
+    pub(super) socket: Arc<SocketState>,
+    /// Wakes the task of an HTTP/1 connection.
+    pub(super) waker: OnceCell<Waker>,
     /// Grows whenever a request begins or a response moves on.
-    progress: Cell<u64>,
-    open_requests: Cell<u32>,
+    pub(super) progress: Cell<u64>,
+    pub(super) open_requests: Cell<usize>,
+    /// Open requests whose response has begun.
+    pub(super) open_responses: Cell<usize>,
     /// HTTP/1 responses that have more to give, once the client has read what it was sent.
-    unread_responses: Cell<u32>,
-    _slot: OwnedSemaphorePermit,
+    pub(super) unread_responses: Cell<usize>,
+    /// Request bodies of which more may have arrived than has been read.
+    pub(super) unread_bodies: Cell<usize>,
+    /// The memory of its requests, and of the pieces of their responses.
+    pub(super) request_bytes: Cell<usize>,
+    is_queued: Cell<bool>,
+    is_tunnel: Cell<bool>,
+    pub(super) share: Share,
+    _file: OwnedSemaphorePermit,
 }
 
 impl Client {
-    pub(super) fn new(address: IpAddr, uses_tls: bool, slot: OwnedSemaphorePermit) -> Self {
+    pub(super) fn new(
+        address: IpAddr,
+        uses_tls: bool,
+        share: Share,
+        file: OwnedSemaphorePermit,
+    ) -> Self {
         Self {
             address: address.to_canonical(),
             uses_tls,
             address_header: OnceCell::new(),
+            is_http2: Cell::new(false),
+            socket: Arc::default(),
+            waker: OnceCell::new(),
             progress: Cell::new(0),
             open_requests: Cell::new(0),
+            open_responses: Cell::new(0),
             unread_responses: Cell::new(0),
-            _slot: slot,
+            unread_bodies: Cell::new(0),
+            request_bytes: Cell::new(0),
+            is_queued: Cell::new(false),
+            is_tunnel: Cell::new(false),
+            share,
+            _file: file,
         }
     }
 
@@ -48,8 +85,74 @@ impl Client {
         })
     }
 
+    /// `None` under HTTP/2, where hyper has no way to send them.
+    pub(crate) fn interim_sender(&self) -> Option<InterimSender> {
+        let connection = self.waker.get()?.clone();
+        Some(InterimSender { state: Arc::clone(&self.socket), connection })
+    }
+
+    /// Runs what the connection does after an upgrade.
+    pub(crate) fn spawn_tunnel(self: &Rc<Self>, tunnel: impl Future<Output = ()> + 'static) {
+        self.is_tunnel.set(true);
+        let client = Rc::clone(self);
+        let task = tokio::task::spawn_local(async move {
+            tunnel.await;
+            drop(client);
+        });
+        self.share.attach(task.abort_handle());
+    }
+
+    /// Runs a wait during which a client that hangs up gives its request up. A close looks just like
+    /// a half-close, and those who have left must not hold up a queue.
+    pub(crate) async fn unless_hung_up<T>(&self, wait: impl Future<Output = T>) -> T {
+        self.is_queued.set(true);
+        let outcome = wait.await;
+        self.is_queued.set(false);
+        outcome
+    }
+
+    pub(super) fn has_left_queue(&self) -> bool {
+        self.is_queued.get() && self.socket.has_hung_up.load(Relaxed)
+    }
+
     pub(super) fn has_open_requests(&self) -> bool {
         self.open_requests.get() > 0
+    }
+
+    pub(super) fn holdings(&self) -> Amounts {
+        let socket = &*self.socket;
+        let buffers = if self.is_http2.get() {
+            let hidden = usize::from(socket.is_blocked.load(Relaxed))
+                + usize::from(socket.has_unfinished_headers.load(Relaxed));
+            hidden * HIDDEN_HTTP2_BYTES + socket.body_bytes.load(Relaxed).min(RECEIVE_WINDOW_BYTES)
+        } else {
+            // A buffer grows by doubling.
+            let counted =
+                |bytes: usize| bytes.next_power_of_two().saturating_sub(USUAL_BUFFER_BYTES);
+            counted(socket.read_buffer.load(Relaxed)) + counted(socket.write_buffer.load(Relaxed))
+        };
+        let unsent =
+            usize::from(self.uses_tls && socket.is_blocked.load(Relaxed)) * TLS_BUFFER_BYTES;
+        let bytes = (buffers + unsent + self.request_bytes.get()) / STEP_BYTES * STEP_BYTES;
+        Amounts { slots: self.open_requests.get().max(1), bytes }
+    }
+
+    /// Tells the budget how things stand, once the connection's task has done all that it can.
+    pub(super) fn report(&self) {
+        if self.unread_bodies.get() == 0 {
+            self.socket.body_bytes.store(0, Relaxed);
+        }
+        let is_sending = self.request_bytes.get() > 0 || self.socket.is_blocked.load(Relaxed);
+        self.share.set_idle(!(self.has_open_requests() || is_sending || self.is_tunnel.get()));
+        self.share.hold(self.holdings());
+    }
+
+    /// For a stream's task, whose changes need not wake that of the connection.
+    pub(super) fn report_growth(&self) {
+        let holdings = self.holdings();
+        if holdings.bytes > self.share.held(Resource::Bytes) {
+            self.share.hold(holdings);
+        }
     }
 
     /// Returns once the client has kept the server waiting for too long.
@@ -58,10 +161,11 @@ impl Client {
         let (mut seen, mut waited) = (0, Duration::ZERO);
         loop {
             tokio::time::sleep(tick).await;
+            self.report();
             let progress = self.progress.get();
             waited = if progress == seen { waited + tick } else { Duration::ZERO };
             seen = progress;
-            let max_wait = if progress == 0 || self.unread_responses.get() > 0 {
+            let max_wait = if progress == 0 || self.is_in_doubt() {
                 timeouts.client
             } else if self.has_open_requests() {
                 Duration::MAX
@@ -73,68 +177,11 @@ impl Client {
             }
         }
     }
-}
 
-/// One request, from its head to the end of its response.
-pub(super) struct OpenRequest {
-    pub(super) client: Rc<Client>,
-    unread: bool,
-}
-
-impl OpenRequest {
-    pub(super) fn begin(client: Rc<Client>) -> Self {
-        client.progress.update(|count| count + 1);
-        client.open_requests.update(|count| count + 1);
-        Self { client, unread: false }
-    }
-
-    pub(super) fn respond<B>(mut self, body: B) -> TrackedBody<B> {
-        self.note_progress(true);
-        TrackedBody { body, open_request: self }
-    }
-
-    fn note_progress(&mut self, unread: bool) {
-        self.client.progress.update(|count| count + u64::from(unread));
-        // A stream of HTTP/2 stalls alone, and must not take its connection with it.
-        let unread = !streams::note_progress(unread) && unread;
-        let was_unread = std::mem::replace(&mut self.unread, unread);
-        let responses = &self.client.unread_responses;
-        responses.update(|count| count + u32::from(unread) - u32::from(was_unread));
-    }
-}
-
-impl Drop for OpenRequest {
-    fn drop(&mut self) {
-        self.note_progress(false);
-        self.client.progress.update(|count| count + 1);
-        self.client.open_requests.update(|count| count - 1);
-    }
-}
-
-/// A response body that reports how fast it is read.
-pub(super) struct TrackedBody<B> {
-    body: B,
-    open_request: OpenRequest,
-}
-
-impl<B: Body + Unpin> Body for TrackedBody<B> {
-    type Data = B::Data;
-    type Error = B::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, Self::Error>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(context);
-        self.open_request.note_progress(frame.is_ready());
-        frame
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+    /// Whether a response is under way that the client may have stopped reading, or left behind.
+    fn is_in_doubt(&self) -> bool {
+        self.unread_responses.get() > 0
+            || !self.is_http2.get() && self.socket.is_blocked.load(Relaxed)
+            || self.open_responses.get() > 0 && self.socket.has_hung_up.load(Relaxed)
     }
 }

@@ -1,12 +1,14 @@
 //! One connection, from its first byte to its close.
 
-use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
@@ -14,6 +16,7 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -21,10 +24,13 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::{Client, OpenRequest};
+use super::client::Client;
+use super::handler::{BoxError, Handler};
 use super::listener::{Accepted, register};
+use super::request::OpenRequest;
+use super::socket::Socket;
 use super::streams::StreamExecutor;
-use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Timeouts};
+use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts};
 use crate::problem::Problem;
 
 const MAX_STREAMS: u32 = 128;
@@ -32,16 +38,7 @@ const MAX_STREAMS: u32 = 128;
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
 const MAX_LINGER: Duration = Duration::from_secs(5);
 
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
-
-/// What answers the requests of a listener.
-pub(crate) trait Handler: 'static {
-    type Body: Body<Data = Bytes, Error: Into<BoxError>> + Unpin;
-
-    async fn answer(&self, request: Request<Incoming>, client: &Rc<Client>)
-    -> Response<Self::Body>;
-}
 
 enum Interruption {
     Stalled,
@@ -51,52 +48,86 @@ enum Interruption {
 /// The task that watches a connection. It is separate, so that requests never poll its timer.
 type Watchdog = AbortOnDropHandle<Interruption>;
 
-pub(crate) async fn serve(
-    Accepted { stream, peer, slot }: Accepted,
+/// Serves a connection on this thread, until it ends or has to give way.
+pub(crate) fn serve(
+    Accepted { stream, peer, share, file }: Accepted,
     tls: Option<TlsAcceptor>,
     handler: Rc<impl Handler>,
     timeouts: Timeouts,
     draining: CancellationToken,
 ) {
     let Ok(stream) = register(stream) else { return };
-    let client = Rc::new(Client::new(peer.ip(), tls.is_some(), slot));
+    let client = Rc::new(Client::new(peer.ip(), tls.is_some(), share, file));
+    let task = spawn_local(run(stream, Rc::clone(&client), tls, handler, timeouts, draining));
+    client.share.attach(task.abort_handle());
+}
+
+async fn run<H: Handler>(
+    stream: TcpStream,
+    client: Rc<Client>,
+    tls: Option<TlsAcceptor>,
+    handler: Rc<H>,
+    timeouts: Timeouts,
+    draining: CancellationToken,
+) {
     let mut watchdog = watch(Rc::clone(&client), timeouts, draining.clone());
     let drain_deadline = async {
         draining.cancelled().await;
         tokio::time::sleep(GRACE_PERIOD).await;
     };
     let (stream, is_http2) = tokio::select! {
-        opened = timeout(timeouts.client, open(stream, tls)) => match opened {
+        opened = timeout(timeouts.client, open(stream, tls, &client)) => match opened {
             Ok(Ok(opened)) => opened,
             _ => return,
         },
         () = drain_deadline => return,
     };
+    client.is_http2.set(is_http2);
+    let stream = Socket::new(stream, Arc::clone(&client.socket), is_http2);
     let service = service_fn(|request| {
-        let (handler, open_request) = (Rc::clone(&handler), OpenRequest::begin(Rc::clone(&client)));
+        let (handler, begun) = (Rc::clone(&handler), OpenRequest::begin::<H>(&client, request));
         async move {
-            let reply = handler.answer(request, &open_request.client).await;
+            // This code tells the client that nothing was done, so that it may try again.
+            let (open_request, request) = begun.ok_or(h2::Reason::REFUSED_STREAM)?;
+            let reply = handler.answer(request, open_request.client()).await;
             Ok(reply.map(|body| open_request.respond(body)))
         }
     });
     if is_http2 {
-        Box::pin(serve_http2(stream, service, &mut watchdog, timeouts.client)).await;
+        Box::pin(serve_http2(stream, service, &mut watchdog, &client, timeouts.client)).await;
     } else {
         serve_http1(stream, service, &mut watchdog, &client).await;
     }
 }
 
+/// Runs a connection, and reports to the budget each time that it has done what it can.
+fn drive(mut connection: impl Future + Unpin, client: &Client) -> impl Future<Output = ()> {
+    poll_fn(move |context| {
+        let is_over = Pin::new(&mut connection).poll(context).is_ready();
+        client.report();
+        if is_over || client.has_left_queue() { Poll::Ready(()) } else { Poll::Pending }
+    })
+}
+
 fn watch(client: Rc<Client>, timeouts: Timeouts, draining: CancellationToken) -> Watchdog {
-    AbortOnDropHandle::new(tokio::task::spawn_local(async move {
+    AbortOnDropHandle::new(spawn_local(async move {
         let stalled = draining.run_until_cancelled(client.stalled(timeouts)).await;
         stalled.map_or(Interruption::Draining, |()| Interruption::Stalled)
     }))
 }
 
 /// Does any TLS handshake, and tells whether the client speaks HTTP/2.
-async fn open(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Stream, bool)> {
+async fn open(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    client: &Client,
+) -> io::Result<(Stream, bool)> {
     if let Some(tls) = tls {
+        stream.readable().await?;
+        client.socket.read_buffer.store(TLS_BUFFER_BYTES, Relaxed);
+        client.report();
         let stream = Box::new(Box::pin(tls.accept(stream)).await?);
+        client.socket.read_buffer.store(0, Relaxed);
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         return Ok((Either::Right(stream), is_http2));
     }
@@ -105,12 +136,19 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Stream
     Ok((Either::Left(stream), &start == b"PRI "))
 }
 
-async fn serve_http1<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, client: &Client)
-where
-    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible> + Unpin,
-    B: Body<Data = Bytes, Error: Into<BoxError>> + 'static,
+async fn serve_http1<S, B>(
+    stream: Socket<Stream>,
+    service: S,
+    watchdog: &mut Watchdog,
+    client: &Client,
+) where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = h2::Error> + Unpin,
+    B: Body<Error: Into<BoxError>> + 'static,
 {
+    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    client.waker.get_or_init(|| waker);
     let mut connection = http1::Builder::new()
+        .half_close(true)
         .header_read_timeout(None)
         .max_header_size(MAX_HEAD_BYTES)
         .max_buf_size(MAX_BUFFER_BYTES)
@@ -119,16 +157,17 @@ where
         .with_upgrades();
     let interruption = tokio::select! {
         biased;
-        _ = &mut connection => None,
+        () = drive(&mut connection, client) => None,
         interruption = watchdog => interruption.ok(),
     };
     let stalled = matches!(interruption, Some(Interruption::Stalled));
-    if stalled && client.has_open_requests() {
+    let is_busy = client.has_open_requests() || client.socket.is_blocked.load(Relaxed);
+    if stalled && is_busy || client.has_left_queue() {
         return;
     }
     if let Some(Interruption::Draining) = interruption {
         Pin::new(&mut connection).graceful_shutdown();
-        let _closed = (&mut connection).await;
+        drive(&mut connection, client).await;
     }
     let Some(http1::Parts { io, read_buf, .. }) = connection.into_parts() else { return };
     let problem = (stalled && !read_buf.is_empty())
@@ -136,14 +175,20 @@ where
     lingering_close(io.into_inner(), problem).await;
 }
 
-async fn serve_http2<S, B>(stream: Stream, service: S, watchdog: &mut Watchdog, max_wait: Duration)
-where
-    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
+async fn serve_http2<S, B>(
+    stream: Socket<Stream>,
+    service: S,
+    watchdog: &mut Watchdog,
+    client: &Rc<Client>,
+    max_wait: Duration,
+) where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = h2::Error>,
     S::Future: 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError>> + 'static,
+    B: Body<Error: Into<BoxError>> + 'static,
 {
     let mut connection = pin!(
-        http2::Builder::new(StreamExecutor { max_wait })
+        http2::Builder::new(StreamExecutor { client: Rc::clone(client), max_wait })
+            .initial_connection_window_size(RECEIVE_WINDOW_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .max_send_buf_size(MAX_BUFFER_BYTES)
@@ -151,14 +196,14 @@ where
     );
     let interruption = tokio::select! {
         biased;
-        _ = &mut connection => return,
+        () = drive(&mut connection, client) => return,
         interruption = watchdog => interruption,
     };
     connection.as_mut().graceful_shutdown();
     if let Ok(Interruption::Draining) = interruption {
-        let _closed = connection.await;
+        drive(connection, client).await;
     } else {
-        let _closed = timeout(GRACE_PERIOD, connection).await;
+        let _closed = timeout(GRACE_PERIOD, drive(connection, client)).await;
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+use super::budget::{Amounts, Budget, Share};
 use super::connection::lingering_close;
 use crate::logging::warn_throttled;
 use crate::problem::Problem;
@@ -19,13 +20,16 @@ use crate::problem::Problem;
 const BACKLOG: i32 = 65_535;
 /// Connections over the cap that may be open at once, while they are told so.
 const MAX_TURNED_AWAY: usize = 128;
+/// Connections that may have given way and not yet closed, before new ones have to wait.
+const MAX_CLOSING: usize = 64;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
 /// A connection on its way to the thread that will serve it.
 pub(crate) struct Accepted {
     pub(super) stream: std::net::TcpStream,
     pub(super) peer: SocketAddr,
-    pub(super) slot: OwnedSemaphorePermit,
+    pub(super) share: Share,
+    pub(super) file: OwnedSemaphorePermit,
 }
 
 pub(crate) struct Listener {
@@ -34,11 +38,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn bind(
-        name: &'static str,
-        address: SocketAddr,
-        max_connections: u32,
-    ) -> io::Result<Self> {
+    pub(crate) fn bind(name: &'static str, address: SocketAddr, max: Amounts) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // Allows a quick restart. Unlike SO_REUSEPORT, it never lets two servers share a port.
         socket.set_reuse_address(true)?;
@@ -51,11 +51,12 @@ impl Listener {
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into())?;
-        let slots = Arc::new(Semaphore::new(max_connections as usize));
+        let max_files = max.slots + MAX_CLOSING;
+        let (budget, files) = (Budget::new(name, max), Arc::new(Semaphore::new(max_files)));
         let turning_away = Arc::new(Semaphore::new(MAX_TURNED_AWAY));
         Ok(Self {
             socket,
-            cap: ConnectionCap { listener: name, max: max_connections, slots, turning_away },
+            cap: ConnectionCap { listener: name, budget, max_files, files, turning_away },
         })
     }
 
@@ -66,9 +67,10 @@ impl Listener {
     /// Accepts connections until `draining`, and returns once the last of them has closed.
     pub(crate) async fn run(self, draining: &CancellationToken, mut serve: impl FnMut(Accepted)) {
         let Self { socket, cap } = self;
-        while let Some(accepted) = draining.run_until_cancelled(socket.accept()).await {
+        let next = async || Some((cap.next_file().await?, socket.accept().await));
+        while let Some(Some((file, accepted))) = draining.run_until_cancelled(next()).await {
             match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
-                Ok((stream, peer)) => cap.admit(stream, peer, &mut serve),
+                Ok((stream, peer)) => cap.admit(stream, peer, file, &mut serve),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     warn_throttled!(listener = cap.listener, %error, "cannot accept a connection");
@@ -78,34 +80,47 @@ impl Listener {
         }
         // Closing the socket would reset the clients that are already in its queue.
         if let Ok(socket) = socket.into_std() {
-            for (stream, peer) in (0..cap.max).map_while(|_| socket.accept().ok()) {
-                cap.admit(stream, peer, &mut serve);
+            for (stream, peer) in (0..cap.max_files).map_while(|_| socket.accept().ok()) {
+                let Some(file) = cap.next_file().await else { break };
+                cap.admit(stream, peer, file, &mut serve);
             }
         }
-        let _all_closed = cap.slots.acquire_many(cap.max).await;
+        let _all_closed = cap.files.acquire_many(cap.max_files as u32).await;
     }
 }
 
 struct ConnectionCap {
     listener: &'static str,
-    max: u32,
-    slots: Arc<Semaphore>,
+    budget: Arc<Budget>,
+    max_files: usize,
+    /// A permit for each open socket.
+    files: Arc<Semaphore>,
     turning_away: Arc<Semaphore>,
 }
 
 impl ConnectionCap {
-    fn admit(&self, stream: std::net::TcpStream, peer: SocketAddr, serve: impl FnOnce(Accepted)) {
-        match Arc::clone(&self.slots).try_acquire_owned() {
-            Ok(slot) => serve(Accepted { stream, peer, slot }),
-            Err(_) => self.turn_away(stream),
+    async fn next_file(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.files).acquire_owned().await.ok()
+    }
+
+    fn admit(
+        &self,
+        stream: std::net::TcpStream,
+        peer: SocketAddr,
+        file: OwnedSemaphorePermit,
+        serve: impl FnOnce(Accepted),
+    ) {
+        match self.budget.admit(peer.ip()) {
+            Some(share) => serve(Accepted { stream, peer, share, file }),
+            None => self.turn_away(stream),
         }
     }
 
     fn turn_away(&self, stream: std::net::TcpStream) {
-        let Self { listener, max, .. } = *self;
+        let listener = self.listener;
         metrics::counter!("dripgate_connections_refused_total", "listener" => listener)
             .increment(1);
-        warn_throttled!(listener, max, "refusing connections: --max-connections is reached");
+        warn_throttled!(listener, "refusing connections: --max-connections is reached");
         let Ok(turn) = Arc::clone(&self.turning_away).try_acquire_owned() else { return };
         let Ok(stream) = register(stream) else { return };
         tokio::spawn(async move {

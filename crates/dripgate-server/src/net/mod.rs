@@ -1,25 +1,39 @@
 //! Connections: accepting them, speaking HTTP on them, and limiting what one client can hold.
 
+mod budget;
 mod client;
 mod connection;
+mod dial;
+mod frames;
+mod handler;
 mod listener;
 mod origin;
+mod request;
+mod socket;
 mod streams;
 pub(crate) mod tls;
 
 use std::io;
 use std::time::Duration;
 
+pub(crate) use budget::Amounts;
 pub(crate) use client::Client;
-pub(crate) use connection::{Handler, serve};
+pub(crate) use connection::serve;
+pub(crate) use handler::Handler;
 pub(crate) use listener::{Accepted, Listener, parse_address, reachable};
 pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol, is_host};
+pub(crate) use request::RequestBody;
+pub(crate) use socket::InterimSender;
 use socket2::{Socket, TcpKeepalive};
 
 /// The most bytes in the request line and headers of one request or response.
 pub(crate) const MAX_HEAD_BYTES: usize = 64 * 1024;
 /// The most bytes of a body that wait in memory for one connection or stream.
 pub(crate) const MAX_BUFFER_BYTES: usize = 128 * 1024;
+/// The most bytes of request bodies that an HTTP/2 client may send ahead, on all its streams.
+const RECEIVE_WINDOW_BYTES: usize = 1024 * 1024;
+/// The most that rustls keeps of an unfinished handshake, or for a client that is not reading.
+const TLS_BUFFER_BYTES: usize = 64 * 1024;
 
 /// Makes a socket tell a slow peer from one that has stalled or vanished.
 fn detect_stalls(socket: &Socket) -> io::Result<()> {
@@ -39,7 +53,7 @@ pub(crate) struct Timeouts {
     pub(crate) client: Duration,
 
     /// How long a connection stays open between requests
-    #[arg(long = "idle-timeout", env = "DRIPGATE_IDLE_TIMEOUT", default_value = "130s")]
+    #[arg(long = "idle-timeout", env = "DRIPGATE_IDLE_TIMEOUT", default_value = "620s")]
     #[arg(value_name = "TIME", value_parser = dripgate::parse_period)]
     pub(crate) idle: Duration,
 

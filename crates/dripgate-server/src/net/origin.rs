@@ -21,6 +21,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::dial::dial;
 use super::tls;
 use crate::files::Files;
 
@@ -71,10 +72,16 @@ impl Origin {
         &self.host_header
     }
 
+    /// Whether the host is a name, which may come to mean another address.
+    pub(crate) fn can_move(&self) -> bool {
+        matches!(self.host, ServerName::DnsName(_))
+    }
+
     /// Looks the host up afresh, so that a name that moves is followed.
     pub(crate) async fn connect(&self, protocol: Protocol) -> io::Result<Stream> {
         let connect = async {
-            let stream = TcpStream::connect((&*self.host.to_str(), self.port)).await?;
+            let host = self.host.to_str();
+            let stream = dial(tokio::net::lookup_host((&*host, self.port)).await?).await?;
             stream.set_nodelay(true)?;
             super::detect_stalls(&SockRef::from(&stream))?;
             let Some(mut config) = self.tls.clone() else { return Ok(Either::Left(stream)) };

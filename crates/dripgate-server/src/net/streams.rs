@@ -1,9 +1,14 @@
 //! Runs each stream of an HTTP/2 connection, and resets just those that the client stops reading.
 
 use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
+
+use super::Client;
 
 tokio::task_local! {
     /// Since when this task's response has waited for the client to read on.
@@ -16,15 +21,24 @@ pub(super) fn note_progress(is_unread: bool) -> bool {
 }
 
 /// hyper does not poll a body that the client has no room for, so only ending its task resets it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct StreamExecutor {
+    pub(super) client: Rc<Client>,
     pub(super) max_wait: Duration,
 }
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
-        let max_wait = self.max_wait;
+        let Self { client, max_wait } = self.clone();
         tokio::task::spawn_local(UNREAD_SINCE.scope(Cell::new(None), async move {
+            let mut stream = pin!(stream);
+            let stream = poll_fn(|context| {
+                let outcome = stream.as_mut().poll(context);
+                if outcome.is_pending() {
+                    client.report_growth();
+                }
+                outcome
+            });
             tokio::select! {
                 biased;
                 _ = stream => {}

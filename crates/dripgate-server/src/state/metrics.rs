@@ -27,6 +27,9 @@ impl Metrics {
         describe_counter!("dripgate_evictions_total", "Live buckets dropped from a full memory");
         describe_counter!("dripgate_reloads_total", "Reloads of the rules");
         describe_counter!("dripgate_connections_refused_total", "Connections over the cap");
+        describe_counter!("dripgate_connections_shed_total", "Connections closed to make room");
+        describe_counter!("dripgate_streams_refused_total", "HTTP/2 streams over the budget");
+        describe_counter!("dripgate_log_lines_dropped_total", "Lines that a log could not take");
         describe_counter!("dripgate_upstream_failures_total", "Requests answered 502 or 504");
         describe_counter!("dripgate_credentials_rejected_total", "Bad or unknown credentials");
         // An alert on a counter's increase misses its first step unless it starts at zero.
@@ -49,6 +52,9 @@ impl Metrics {
         counter!("dripgate_store_outages_total").absolute(health.outages);
         counter!("dripgate_store_failed_calls_total").absolute(health.failed_calls);
         counter!("dripgate_evictions_total").absolute(health.evictions);
+        for (log, lines) in crate::line_writer::dropped_lines() {
+            counter!("dripgate_log_lines_dropped_total", "log" => log).absolute(lines);
+        }
         self.0.render()
     }
 }

@@ -5,10 +5,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use hyper::rt::{Read, ReadBufCursor, Write};
+use tokio::sync::OwnedSemaphorePermit;
 
 /// hyper gives up at a failed write, even with the answer waiting to be read. Here a write to a
 /// closed connection goes nowhere, and the next read tells how the exchange ended.
-pub(super) struct EarlyAnswer<S>(pub(super) S);
+pub(super) struct EarlyAnswer<S> {
+    pub(super) stream: S,
+    /// Kept with the socket, which outlives its HTTP connection after an upgrade.
+    pub(super) _permit: OwnedSemaphorePermit,
+}
 
 fn unless_closed<T>(written: io::Result<T>, pretended: T) -> io::Result<T> {
     written.or_else(|error| match error.kind() {
@@ -23,7 +28,7 @@ impl<S: Read + Unpin> Read for EarlyAnswer<S> {
         context: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
@@ -33,14 +38,16 @@ impl<S: Write + Unpin> Write for EarlyAnswer<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes).map(|it| unless_closed(it, bytes.len()))
+        Pin::new(&mut self.stream)
+            .poll_write(context, bytes)
+            .map(|it| unless_closed(it, bytes.len()))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context).map(|it| unless_closed(it, ()))
+        Pin::new(&mut self.stream).poll_flush(context).map(|it| unless_closed(it, ()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -12,7 +12,9 @@ pub(crate) enum Failure {
     Unreachable(io::Error),
     Broken(hyper::Error),
     NoResponse,
+    TooManyConnections,
     UnwantedUpgrade,
+    UnwantedCoding,
     SlowUpload,
     BadRequest,
 }
@@ -32,6 +34,8 @@ impl Failure {
             Self::NoResponse => ("timeout", "no response within --upstream-timeout".to_owned()),
             Self::Unreachable(error) => ("connect", error.to_string()),
             Self::Broken(error) => ("response", format!("{:#}", anyhow::Error::new(error))),
+            Self::TooManyConnections => ("timeout", "--max-connections are in use".to_owned()),
+            Self::UnwantedCoding => ("response", "it used a transfer coding unasked".to_owned()),
             Self::UnwantedUpgrade => ("response", "it switched protocols unasked".to_owned()),
         };
         metrics::counter!("dripgate_upstream_failures_total", "kind" => kind).increment(1);

@@ -4,6 +4,7 @@ mod early_answer;
 mod failure;
 mod multiplex;
 mod pool;
+mod quota;
 mod upload;
 
 use std::cmp::Reverse;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use dripgate::http::{canonical_path, host_name};
 pub(crate) use failure::Failure;
 pub(crate) use pool::{Download, Pool};
+pub(crate) use quota::Quota;
 pub(crate) use upload::Upload;
 
 use crate::config::{Document, UpstreamSection};

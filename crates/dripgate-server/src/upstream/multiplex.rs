@@ -6,11 +6,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 use hyper::client::conn::http2;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio::time::timeout;
 
-use super::Failure;
 use super::upload::Upload;
+use super::{Failure, Quota};
 use crate::net::{
     CONNECT_TIMEOUT, LocalExecutor, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol,
 };
@@ -18,13 +18,20 @@ use crate::net::{
 /// What RFC 9113 advises every server to allow.
 const USUAL_MAX_STREAMS: usize = 100;
 
-/// Each clone counts as one open stream of a connection. The cell is the connection's maximum.
+/// Each clone counts as one open stream of a connection.
 #[derive(Clone)]
-pub(super) struct StreamSlot(Rc<Cell<usize>>);
+pub(super) struct StreamSlot(Rc<Streams>);
+
+/// Lives until the pool and the last stream have let the connection go.
+struct Streams {
+    max: Cell<usize>,
+    _permit: OwnedSemaphorePermit,
+}
 
 struct Connection {
     sender: http2::SendRequest<Upload>,
     slot: StreamSlot,
+    opened: u64,
 }
 
 impl Connection {
@@ -41,28 +48,33 @@ impl Http2Pool {
     pub(super) async fn acquire_stream(
         &self,
         origin: &Origin,
+        quota: &Quota,
+        now: u64,
     ) -> Result<(http2::SendRequest<Upload>, StreamSlot), Failure> {
         // The lock makes a burst share the first connection, rather than open one for each call.
         let locked = timeout(CONNECT_TIMEOUT, self.0.lock()).await;
         let mut connections = locked.map_err(|elapsed| Failure::Unreachable(elapsed.into()))?;
         connections.retain(|it| !it.sender.is_closed());
-        let with_room = connections.iter().position(|it| it.open_streams() < it.slot.0.get());
+        let with_room = connections.iter().position(|it| it.open_streams() < it.slot.0.max.get());
         let index = with_room.unwrap_or(connections.len());
         if with_room.is_none() {
-            connections.push(connect(origin).await?);
+            connections.push(connect(origin, quota, now).await?);
         }
         Ok((connections[index].sender.clone(), connections[index].slot.clone()))
     }
 
-    /// Closes the connections that carry nothing, but for the first.
-    pub(super) fn sweep(&self) {
+    /// Closes the connections that carry nothing, but for the first. One that is too old closes
+    /// when its streams have ended.
+    pub(super) fn sweep(&self, is_too_old: impl Fn(u64) -> bool) {
         let Ok(mut connections) = self.0.try_lock() else { return };
+        connections.retain(|it| !is_too_old(it.opened));
         let mut is_first = true;
         connections.retain(|it| std::mem::take(&mut is_first) || it.open_streams() > 0);
     }
 }
 
-async fn connect(origin: &Origin) -> Result<Connection, Failure> {
+async fn connect(origin: &Origin, quota: &Quota, opened: u64) -> Result<Connection, Failure> {
+    let permit = quota.acquire().await?;
     let stream = origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
     let (sender, mut connection) = http2::Builder::new(LocalExecutor)
         .max_header_list_size(MAX_HEAD_BYTES as u32)
@@ -74,13 +86,13 @@ async fn connect(origin: &Origin) -> Result<Connection, Failure> {
         .handshake(stream)
         .await
         .map_err(Failure::Broken)?;
-    let slot = StreamSlot(Rc::new(Cell::new(USUAL_MAX_STREAMS)));
-    let max_streams = Rc::downgrade(&slot.0);
+    let slot = StreamSlot(Rc::new(Streams { max: Cell::new(USUAL_MAX_STREAMS), _permit: permit }));
+    let streams = Rc::downgrade(&slot.0);
     tokio::task::spawn_local(poll_fn(move |context| {
-        if let Some(max_streams) = max_streams.upgrade() {
-            max_streams.set(connection.current_max_send_streams().clamp(1, USUAL_MAX_STREAMS));
+        if let Some(streams) = streams.upgrade() {
+            streams.max.set(connection.current_max_send_streams().clamp(1, USUAL_MAX_STREAMS));
         }
         Pin::new(&mut connection).poll(context)
     }));
-    Ok(Connection { sender, slot })
+    Ok(Connection { sender, slot, opened })
 }

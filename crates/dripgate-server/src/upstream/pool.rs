@@ -1,6 +1,6 @@
 //! One thread's connections to one upstream.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -13,30 +13,46 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::{TrySendError, http1};
 use tokio::task::spawn_local;
 
-use super::Failure;
 use super::early_answer::EarlyAnswer;
 use super::multiplex::{Http2Pool, StreamSlot};
 use super::upload::Upload;
+use super::{Failure, Quota};
 use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
 
 /// An idle connection lives for one to two of these: less than the five seconds after which Node
 /// and Apache close theirs, so that a request seldom meets a closing connection.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+/// A connection to a name takes no more requests after 30 s, so that a change in DNS is followed.
+const MAX_SWEEPS: u64 = 15;
+
+struct Connection {
+    sender: http1::SendRequest<Upload>,
+    /// The count of sweeps when it opened, which spares each request a look at the clock.
+    opened: u64,
+}
 
 struct Idle {
-    sender: http1::SendRequest<Upload>,
+    connection: Connection,
     swept_before: bool,
 }
 
 pub(crate) struct Pool {
     origin: Arc<Origin>,
+    quota: Quota,
+    sweeps: Cell<u64>,
     idle: RefCell<Vec<Idle>>,
     http2: Http2Pool,
 }
 
 impl Pool {
-    pub(crate) fn new(origin: Arc<Origin>) -> Rc<Self> {
-        let pool = Rc::new(Self { origin, idle: RefCell::default(), http2: Http2Pool::default() });
+    pub(crate) fn new(origin: Arc<Origin>, quota: Quota) -> Rc<Self> {
+        let pool = Rc::new(Self {
+            origin,
+            quota,
+            sweeps: Cell::new(0),
+            idle: RefCell::default(),
+            http2: Http2Pool::default(),
+        });
         spawn_local(sweep(Rc::downgrade(&pool)));
         pool
     }
@@ -45,24 +61,24 @@ impl Pool {
         self: &Rc<Self>,
         mut request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
-        let lend = |response: Response<Incoming>, sender| {
+        let lend = |response: Response<Incoming>, connection| {
             response.map(|body| Download {
                 body,
-                lease: Some((Rc::clone(self), sender)),
+                lease: Some((Rc::clone(self), connection)),
                 _slot: None,
             })
         };
-        if let Some(mut sender) = self.take_idle() {
+        if let Some(mut connection) = self.take_idle() {
             let copy = copy_for_retry(&request);
-            match sender.try_send_request(request).await {
-                Ok(response) => return Ok(lend(response, sender)),
+            match connection.sender.try_send_request(request).await {
+                Ok(response) => return Ok(lend(response, connection)),
                 Err(error) => request = request_to_retry(error, copy)?,
             }
         }
         // Boxed, because a handshake's state would make every request's future much larger.
-        let mut sender = Box::pin(self.connect_http1()).await?;
-        let response = sender.send_request(request).await.map_err(Failure::Broken)?;
-        Ok(lend(response, sender))
+        let mut connection = Box::pin(self.connect_http1()).await?;
+        let response = connection.sender.send_request(request).await.map_err(Failure::Broken)?;
+        Ok(lend(response, connection))
     }
 
     pub(crate) async fn send_http2(
@@ -70,38 +86,48 @@ impl Pool {
         request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
         let copy = copy_for_retry(&request);
-        let (mut sender, mut slot) = self.http2.acquire_stream(&self.origin).await?;
+        let acquire = || self.http2.acquire_stream(&self.origin, &self.quota, self.sweeps.get());
+        let (mut sender, mut slot) = acquire().await?;
         let response = match sender.try_send_request(request).await {
             Ok(response) => response,
             Err(error) => {
                 let request = request_to_retry(error, copy)?;
-                (sender, slot) = self.http2.acquire_stream(&self.origin).await?;
+                (sender, slot) = acquire().await?;
                 sender.send_request(request).await.map_err(Failure::Broken)?
             }
         };
         Ok(response.map(|body| Download { body, lease: None, _slot: Some(slot) }))
     }
 
-    fn take_idle(&self) -> Option<http1::SendRequest<Upload>> {
+    fn take_idle(&self) -> Option<Connection> {
         let mut idle = self.idle.borrow_mut();
-        std::iter::from_fn(|| idle.pop()).map(|idle| idle.sender).find(|it| it.is_ready())
+        std::iter::from_fn(|| idle.pop())
+            .map(|idle| idle.connection)
+            .find(|it| it.sender.is_ready())
     }
 
-    fn keep(&self, sender: http1::SendRequest<Upload>) {
-        self.idle.borrow_mut().push(Idle { sender, swept_before: false });
+    fn keep(&self, connection: Connection) {
+        if !self.is_too_old(connection.opened) && !self.quota.is_scarce() {
+            self.idle.borrow_mut().push(Idle { connection, swept_before: false });
+        }
     }
 
-    async fn connect_http1(&self) -> Result<http1::SendRequest<Upload>, Failure> {
+    fn is_too_old(&self, opened: u64) -> bool {
+        self.sweeps.get() - opened >= MAX_SWEEPS && self.origin.can_move()
+    }
+
+    async fn connect_http1(&self) -> Result<Connection, Failure> {
+        let permit = self.quota.acquire().await?;
         let stream = self.origin.connect(Protocol::Http1).await.map_err(Failure::Unreachable)?;
         let (sender, connection) = http1::Builder::new()
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_BUFFER_BYTES)
             .writev(false)
-            .handshake(EarlyAnswer(stream))
+            .handshake(EarlyAnswer { stream, _permit: permit })
             .await
             .map_err(Failure::Broken)?;
         spawn_local(connection.with_upgrades());
-        Ok(sender)
+        Ok(Connection { sender, opened: self.sweeps.get() })
     }
 }
 
@@ -109,7 +135,8 @@ async fn sweep(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
-        pool.http2.sweep();
+        pool.sweeps.update(|sweeps| sweeps + 1);
+        pool.http2.sweep(|opened| pool.is_too_old(opened));
         pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
     }
 }
@@ -122,6 +149,7 @@ fn copy_for_retry(request: &Request<Upload>) -> Option<Request<Upload>> {
         *copy.uri_mut() = request.uri().clone();
         *copy.version_mut() = request.version();
         *copy.headers_mut() = request.headers().clone();
+        *copy.extensions_mut() = request.extensions().clone();
         copy
     })
 }
@@ -138,20 +166,20 @@ fn request_to_retry(
 /// A response's body on its way from the upstream. Its connection returns to the pool afterwards.
 pub(crate) struct Download {
     body: Incoming,
-    lease: Option<(Rc<Pool>, http1::SendRequest<Upload>)>,
+    lease: Option<(Rc<Pool>, Connection)>,
     _slot: Option<StreamSlot>,
 }
 
 impl Drop for Download {
     fn drop(&mut self) {
-        let Some((pool, mut sender)) = self.lease.take() else { return };
-        if sender.is_ready() {
-            pool.keep(sender);
-        } else if !sender.is_closed() {
+        let Some((pool, mut connection)) = self.lease.take() else { return };
+        if connection.sender.is_ready() {
+            pool.keep(connection);
+        } else if !connection.sender.is_closed() {
             // hyper is still finishing the exchange, or is about to give the connection up.
             spawn_local(async move {
-                if sender.ready().await.is_ok() {
-                    pool.keep(sender);
+                if connection.sender.ready().await.is_ok() {
+                    pool.keep(connection);
                 }
             });
         }

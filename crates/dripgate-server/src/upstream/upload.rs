@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, sleep};
 
 use super::Failure;
-use crate::net::Timeouts;
+use crate::net::{RequestBody, Timeouts};
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -49,17 +49,24 @@ impl Progress {
 
 #[derive(Default)]
 pub(crate) struct Upload {
-    body: Option<Incoming>,
+    /// Boxed, since most requests have none.
+    body: Option<Box<RequestBody>>,
+    held_until: Option<Pin<Box<dyn Future<Output = ()>>>>,
     pub(crate) progress: Progress,
 }
 
 impl Upload {
-    pub(crate) fn new(body: Incoming) -> Self {
+    pub(crate) fn new(body: RequestBody) -> Self {
         if body.is_end_stream() {
             return Self::default();
         }
         let progress = Rc::new(Cell::new((State::AwaitingUpstream, Instant::now())));
-        Self { body: Some(body), progress: Progress(Some(progress)) }
+        Self { body: Some(Box::new(body)), held_until: None, progress: Progress(Some(progress)) }
+    }
+
+    /// Leaves the client's body unread until `release` is over.
+    pub(crate) fn hold_until(&mut self, release: impl Future<Output = ()> + 'static) {
+        self.held_until = Some(Box::pin(release));
     }
 }
 
@@ -71,10 +78,14 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body: Some(body), progress: Progress(Some(progress)) } = &mut *self else {
+        if let Some(release) = &mut self.held_until {
+            ready!(release.as_mut().poll(context));
+            self.held_until = None;
+        }
+        let Self { body: Some(body), progress: Progress(Some(progress)), .. } = &mut *self else {
             return Poll::Ready(None);
         };
-        let frame = Pin::new(body).poll_frame(context);
+        let frame = Pin::new(&mut **body).poll_frame(context);
         let state = match frame {
             Poll::Pending => State::AwaitingClient,
             Poll::Ready(Some(Err(_))) => State::Broken,
@@ -87,10 +98,10 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Incoming::is_end_stream)
+        self.body.as_deref().is_none_or(RequestBody::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.as_ref().map_or_else(|| SizeHint::with_exact(0), Incoming::size_hint)
+        self.body.as_deref().map_or_else(|| SizeHint::with_exact(0), RequestBody::size_hint)
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that need more time or more tools than the quick ones.
 
+mod floods;
 mod stalls;
 #[path = "../support/mod.rs"]
 mod support;

@@ -31,18 +31,6 @@ fn oversized_headers_and_api_bodies_are_refused() {
 }
 
 #[test]
-fn a_connection_over_the_cap_is_told_so_and_health_checks_still_pass() {
-    let upstream = Upstream::start();
-    let launch = Launch::rules(&rule("100000/day")).in_front_of(&upstream);
-    let server = launch.args(&["--max-connections", "2"]).start();
-    let held = [server.get("/").begin(), server.get("/").begin()];
-    server.get("/").send().problem(503);
-    assert_says(&server.metrics(), "dripgate_connections_refused_total{listener=\"gateway\"} 1");
-    drop(held);
-    wait_until("a slot is free", || server.get("/").send().status == 200);
-}
-
-#[test]
 fn a_client_that_stalls_while_it_sends_is_cut_off() {
     let (server, _upstream) = impatient(&["--idle-timeout", "2s"]);
     let mut silent = Wire::to(server.gateway);
@@ -124,4 +112,14 @@ async fn a_paused_http2_stream_is_reset_and_its_neighbours_go_on() {
     upstream.ask("/release");
     assert!(events.collect().await.unwrap().to_bytes().ends_with(b"second\n\n"));
     assert!(paused.collect().await.is_err());
+}
+
+#[test]
+fn a_quiet_stream_whose_client_has_left_is_closed() {
+    let (server, _upstream) = impatient(&[]);
+    let mut events = server.get("/events").begin();
+    events.head();
+    events.chunk();
+    events.0.get_ref().shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(events.bytes_until_closed(), 0);
 }

@@ -89,7 +89,7 @@ fn a_rule_on_hosts_is_not_skipped_for_want_of_the_host() {
 fn a_rule_that_needs_the_response_is_reported_and_nothing_is_charged() {
     let failures = "[[rule]]\nname = 'failures'\nmatch = ['/login']\nlimits.main = '5/day'\nrefund_on = ['2xx']";
     let server = Launch::rules(&(rule("9/day") + failures)).start();
-    assert_says(&server.output(), "\"failures\" has `refund_on`");
+    server.wait_for_log("\"failures\" has `refund_on`", 1);
 
     let problem = ask(&server, "X-Forwarded-Uri", "/login").send().problem(501);
     assert_says(problem["detail"].as_str().unwrap(), "\"failures\" has `refund_on`");

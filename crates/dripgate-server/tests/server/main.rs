@@ -4,8 +4,11 @@
 mod support;
 
 mod access;
+mod access_log;
 mod api;
 mod client_limits;
+mod conformance;
+mod floods;
 mod forward_auth;
 mod gateway;
 mod identity;

@@ -182,5 +182,5 @@ fn an_upstream_over_tls_must_prove_its_name() {
     let server = launch.env("SSL_CERT_FILE", other.ca_file()).start();
     assert_eq!(server.get("/own").send().json()["target"], json!("/own"));
     server.get("/system").send().problem(502);
-    assert_says(&server.output(), "certificate");
+    server.wait_for_log("certificate", 1);
 }

@@ -1,4 +1,5 @@
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -78,4 +79,67 @@ fn a_hundred_reloads_under_load_fail_no_request_and_lose_no_usage() {
     assert!(sent > 0);
     testkit::wait_until("the last rules apply", || remaining(&server, "someone else") == 99_900);
     assert_eq!(remaining(&server, "127.0.0.1"), 99_900 - sent);
+}
+
+const WAITING: &str = "still open for writing";
+
+fn named(name: &str, rate: &str) -> String {
+    rule(rate).replace("all", name)
+}
+
+#[test]
+fn half_of_a_file_is_not_loaded_on_sighup_either() {
+    let login = named("login", "1/day");
+    let server = Launch::rules(&(rule("10/day") + &login)).start();
+    let log_in = server.call("consume", &json!({"rule": "login", "key": "alice"}));
+    assert_eq!(log_in.statuses(), [200, 429]);
+
+    for (round, is_made_anew) in [(1, false), (2, true)] {
+        if is_made_anew {
+            fs::remove_file(server.path("limits.toml")).unwrap();
+        }
+        let mut file = File::create(server.path("limits.toml")).unwrap();
+        file.write_all(rule(&format!("{round}/day")).as_bytes()).unwrap();
+        server.process.hang_up();
+        server.wait_for_log(WAITING, round);
+        assert_eq!(log_in.send().status, 429);
+        file.write_all(login.as_bytes()).unwrap();
+        drop(file);
+        testkit::wait_until("the whole file applies", || remaining(&server, "bob") == round as u64);
+        assert_eq!(log_in.send().status, 429);
+    }
+    assert!(!server.output().contains("removed="), "{}", server.output());
+}
+
+#[test]
+fn a_reload_names_the_rules_that_it_added_changed_and_removed() {
+    let same = named("same", "1/s") + "overrides.'192.0.2.1'.main = '2/s'\n";
+    let server = Launch::rules(&(rule("1/s") + &same + &named("old", "1/s"))).start();
+    let next = named("new", "1/s") + &same + &rule("1/s") + "allow = '10.0.0.0/8'";
+    fs::write(server.path("limits.toml"), next).unwrap();
+    server.wait_for_log(r#"reloaded rules=3 added="new" changed="all" removed="old""#, 1);
+}
+
+#[test]
+fn a_key_file_that_is_empty_or_half_written_revokes_nothing() {
+    let entry = |digit: &str, user| {
+        format!("'sha256:{}' = {{ user = '{user}', tier = 'gold' }}\n", digit.repeat(64))
+    };
+    let rules = rule("1/day")
+        + "key = 'identity.user'\ntiers.gold.main = '5/day'\n[api_keys]\nfile = 'keys.toml'";
+    let server = Launch::rules(&rules).file("keys.toml", entry("a", "alice")).start();
+    fs::write(server.path("keys.toml"), "# none\n").unwrap();
+    server.wait_for_log("write `allow_empty = true`", 1);
+    assert_eq!(remaining(&server, "alice"), 5);
+
+    let mut file = File::create(server.path("keys.toml")).unwrap();
+    file.write_all(entry("b", "bob").as_bytes()).unwrap();
+    server.wait_for_log(WAITING, 1);
+    assert_eq!(remaining(&server, "alice"), 5);
+    drop(file);
+
+    fs::write(server.path("keys.toml"), "allow_empty = true").unwrap();
+    testkit::wait_until("no key is left", || {
+        ["alice", "bob"].iter().all(|user| remaining(&server, user) == 1)
+    });
 }

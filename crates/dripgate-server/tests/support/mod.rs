@@ -5,6 +5,7 @@
 
 pub mod burst;
 mod call;
+pub mod floods;
 pub mod proxies;
 
 use std::fs::{self, File};
@@ -70,6 +71,17 @@ impl Launch {
 
     pub fn env(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         self.command.env(name, value);
+        self
+    }
+
+    /// Runs it under a limit of the shell's, such as `-n 1024`.
+    pub fn ulimit(mut self, limit: &str) -> Self {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh"]);
+        shell.arg(self.command.get_program()).args(self.command.get_args());
+        shell.env_clear().envs(self.command.get_envs().filter_map(|(name, it)| Some((name, it?))));
+        shell.current_dir(&self.directory).stdin(Stdio::null());
+        self.command = shell;
         self
     }
 
@@ -141,6 +153,13 @@ impl Dripgate {
         wait_until(&format!("the log says {text:?}"), || {
             self.output().matches(text).count() >= times
         });
+    }
+
+    /// The most memory that has been resident at once.
+    pub fn peak_megabytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let kibibytes = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        kibibytes.parse::<u64>().unwrap() * 1024 / 1_000_000
     }
 
     /// A request to the gateway.

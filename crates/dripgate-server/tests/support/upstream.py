@@ -33,6 +33,9 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = do_OPTIONS = handle_any
 
+    def handle_expect_100(self) -> bool:
+        return self.path in ("/refuse", "/deaf") or super().handle_expect_100()
+
     def log_message(self, format: str, *args: object) -> None:
         pass
 
@@ -116,6 +119,14 @@ class Handler(BaseHTTPRequestHandler):
     def on_refuse(self) -> None:
         """Answers and hangs up without reading the body."""
         self.head(413, {"Content-Length": "0", "Connection": "close"})
+
+    def on_hints(self) -> None:
+        self.head(103, {"Link": "</a.css>; rel=preload"})
+        self.on_hold()
+
+    def on_coded(self) -> None:
+        self.head(200, {"Transfer-Encoding": "gzip, chunked"})
+        self.wfile.write(b"2\r\nhi\r\n0\r\n\r\n")
 
     def on_garbage(self) -> None:
         self.wfile.write(b"this is not HTTP\r\n\r\n")

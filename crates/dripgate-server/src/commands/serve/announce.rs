@@ -1,17 +1,23 @@
 //! What the server says once it is ready.
 
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 
 use dripgate::rules::{Rule, Rules};
 use dripgate::{Algorithm, OnOutage};
 
+use crate::access_log;
+use crate::line_writer::{self, LineWriter};
 use crate::logging::Format;
 use crate::net::reachable;
 use crate::state::Server;
 use crate::text::{allowance, settings, worst_burst};
 
-pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<SocketAddr>) {
+pub(super) fn announce(
+    server: &Server,
+    control: SocketAddr,
+    gateway: Option<SocketAddr>,
+) -> io::Result<()> {
     let config = server.config.load();
     let store = &server.store.description;
     let scheme = if config.tls.is_some() { "https" } else { "http" };
@@ -21,7 +27,7 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
     let limits = describe_limits(server, &config.rules);
     if server.options.logs.log_format == Format::Json {
         tracing::info!(store, limits, control = format!("http://{control}"), gateway, "ready");
-        return;
+        return Ok(());
     }
 
     let names: Vec<_> = config.rules.iter().map(|rule| rule.name()).collect();
@@ -50,8 +56,16 @@ pub(super) fn announce(server: &Server, control: SocketAddr, gateway: Option<Soc
         "Try:\n{sample}  curl http://{local}/v1/consume -H 'Content-Type: application/json'{token} \
          -d '{{\"rule\": {rule}, \"key\": \"alice\"}}'\n"
     ));
-    // Nobody may be listening, which is no reason to stop.
-    let _ = io::stdout().write_all(lines.join("\n").as_bytes());
+    let output = match server.options.logs.access_log.as_deref() {
+        Some(path) if access_log::is_standard_output(path) => {
+            LineWriter::to_stream("banner", io::stderr())
+        }
+        _ => LineWriter::to_stream("banner", io::stdout()),
+    };
+    // Warnings come first. Nobody may be reading either stream, which is no reason to stop.
+    line_writer::flush();
+    output?.write_line(lines.join("\n").as_bytes());
+    Ok(())
 }
 
 /// Says how much can really pass, since few expect "100/min" to admit 200 in its first minute.

@@ -4,8 +4,12 @@
 //! connections from start to end, with upstream pools of its own.
 
 mod announce;
+mod open_files;
 mod reload;
+mod rule_changes;
 mod workers;
+#[cfg_attr(not(target_os = "linux"), path = "writers_unknown.rs")]
+mod writers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,48 +19,56 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use dripgate::RateLimiter;
+use open_files::MaxConnections;
+use reload::Loader;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use workers::{ListenerKind, Workers};
 
 use crate::config::ServeOptions;
-use crate::files::Files;
-use crate::net::Listener;
-use crate::state::{Config, Metrics, Server};
+use crate::net::{Amounts, Listener};
+use crate::state::{Metrics, Server};
+use crate::upstream::Quota;
+use crate::{access_log, line_writer};
 
-const DEFAULT_MAX_CONNECTIONS: u32 = 10_000;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn run(options: ServeOptions) -> Result<()> {
-    crate::logging::install(options.logs.log_format, options.logs.log_level);
+    crate::logging::install(options.logs.log_format, options.logs.log_level)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(options));
     // The process is about to end, while other threads may still be using this runtime's timers.
     std::mem::forget(runtime);
+    line_writer::flush();
     outcome
 }
 
 async fn serve(options: ServeOptions) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
-    let max_connections = max_connections(&options);
+    let max_connections = MaxConnections::new(&options);
+    options.logs.access_log.as_deref().map(access_log::open).transpose()?;
     let metrics = Metrics::install()?;
     let store = options.store.open().await?;
-    let mut files = Files::default();
-    let config = Config::load(&options, &store.limiter, None, &mut files).await?;
+    let mut loader = Loader::new();
+    let config = loader.load(&options, &store.limiter, None).await?;
 
-    let control = bind("control", "--control", options.control.address, max_connections)?;
+    let budget = |slots| Amounts { slots, bytes: (options.max_buffer_mib as usize) << 20 };
+    let control =
+        bind("control", "--control", options.control.address, budget(max_connections.control))?;
     let listen = options.gateway.listen;
-    let gateway = listen.map(|it| bind("gateway", "--listen", it, max_connections)).transpose()?;
+    let gateway = listen
+        .map(|it| bind("gateway", "--listen", it, budget(max_connections.gateway)))
+        .transpose()?;
     let mut stop = StopSignals::new()?;
     let config = ArcSwap::from_pointee(config);
     let (reloaded, stopping) = Default::default();
     let server = Arc::new(Server { options, config, reloaded, store, metrics, stopping });
     let draining = CancellationToken::new();
-    let workers = Workers::start(&server, &draining)?;
-    reload::start(Arc::clone(&server), files, hangups)?;
+    let workers = Workers::start(&server, &Quota::new(max_connections.gateway), &draining)?;
+    loader.keep_reloading(Arc::clone(&server), hangups)?;
     tokio::spawn(probe(server.limiter().clone()));
     let gateway_address = gateway.as_ref().map(Listener::address).transpose()?;
-    announce::announce(&server, control.address()?, gateway_address);
+    announce::announce(&server, control.address()?, gateway_address)?;
 
     let gateway = async {
         let Some(gateway) = gateway else { return };
@@ -82,28 +94,13 @@ async fn probe(limiter: RateLimiter) {
     }
 }
 
-fn bind(name: &'static str, flag: &str, address: SocketAddr, max: u32) -> Result<Listener> {
+fn bind(name: &'static str, flag: &str, address: SocketAddr, max: Amounts) -> Result<Listener> {
     Listener::bind(name, address, max).map_err(|error| match error.kind() {
         std::io::ErrorKind::AddrInUse => anyhow::anyhow!(
             "cannot listen on {address}: address already in use; choose another with {flag}"
         ),
         _ => anyhow::anyhow!("cannot listen on {address} ({flag}): {error}"),
     })
-}
-
-/// Raises the open-file limit as far as it goes, and keeps the default cap within it.
-fn max_connections(options: &ServeOptions) -> u32 {
-    const OTHER_FILES: u64 = 512;
-    let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
-    // A gateway's connection needs a second one, to its upstream.
-    let files_each = if options.gateway.listen.is_some() { 2 } else { 1 };
-    let room = files.saturating_sub(OTHER_FILES).max(files / 2) / files_each;
-    let room = u32::try_from(room).unwrap_or(u32::MAX);
-    let max = options.max_connections.unwrap_or(DEFAULT_MAX_CONNECTIONS.min(room));
-    if max > room || room < DEFAULT_MAX_CONNECTIONS / 2 {
-        tracing::warn!("the limit of {files} open files leaves room for {room} connections");
-    }
-    max
 }
 
 struct StopSignals([Signal; 2]);

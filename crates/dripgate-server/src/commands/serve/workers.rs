@@ -1,6 +1,5 @@
 //! The threads that serve connections.
 
-use std::num::NonZero;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
@@ -8,16 +7,18 @@ use std::thread;
 use anyhow::{Context, Result};
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
 use crate::control::Control;
 use crate::gateway::Gateway;
 use crate::net::{self, Accepted};
 use crate::state::Server;
+use crate::upstream::Quota;
 
 /// A request takes several tasks, and each poll of the sockets is a system call.
 const TASKS_BETWEEN_POLLS: u32 = 512;
+/// A burst of new connections must not start a thread for each lookup of a name.
+const MAX_LOOKUP_THREADS: usize = 16;
 
 /// The address that a connection came in by.
 #[derive(Clone, Copy)]
@@ -30,22 +31,26 @@ pub(super) enum ListenerKind {
 pub(super) struct Workers(Vec<UnboundedSender<(ListenerKind, Accepted)>>);
 
 impl Workers {
-    pub(super) fn start(server: &Arc<Server>, draining: &CancellationToken) -> Result<Self> {
-        let count = server.options.threads.map(NonZero::<usize>::from);
-        let count = count.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
+    pub(super) fn start(
+        server: &Arc<Server>,
+        quota: &Quota,
+        draining: &CancellationToken,
+    ) -> Result<Self> {
         let start = |number| {
             let (queue, connections) = unbounded_channel();
-            let (server, draining) = (Arc::clone(server), draining.child_token());
+            let (server, quota, draining) =
+                (Arc::clone(server), quota.clone(), draining.child_token());
             let (report, started) = std::sync::mpsc::channel();
             thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 match Builder::new_current_thread()
                     .enable_all()
                     .event_interval(TASKS_BETWEEN_POLLS)
+                    .max_blocking_threads(MAX_LOOKUP_THREADS)
                     .build_local(LocalOptions::default())
                 {
                     Ok(runtime) => {
                         let _ = report.send(Ok(()));
-                        runtime.block_on(work(server, connections, draining));
+                        runtime.block_on(work(server, quota, connections, draining));
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
@@ -53,7 +58,11 @@ impl Workers {
             started.recv()??;
             Ok(queue)
         };
-        (0..count).map(start).collect::<Result<_>>().map(Self).context("cannot start a thread")
+        (0..server.options.threads())
+            .map(start)
+            .collect::<Result<_>>()
+            .map(Self)
+            .context("cannot start a thread")
     }
 
     /// Hands connections to the threads in turn. That spreads even a handful evenly, which the
@@ -71,22 +80,23 @@ impl Workers {
 
 async fn work(
     server: Arc<Server>,
+    quota: Quota,
     mut connections: UnboundedReceiver<(ListenerKind, Accepted)>,
     draining: CancellationToken,
 ) {
     let control = Rc::new(Control::new(Arc::clone(&server)));
-    let gateway = Rc::new(Gateway::new(Arc::clone(&server)));
+    let gateway = Rc::new(Gateway::new(Arc::clone(&server), quota));
     let timeouts = server.options.timeouts;
     while let Some((kind, connection)) = connections.recv().await {
         let draining = draining.clone();
         match kind {
             ListenerKind::Control => {
-                spawn_local(net::serve(connection, None, Rc::clone(&control), timeouts, draining))
+                net::serve(connection, None, Rc::clone(&control), timeouts, draining);
             }
             ListenerKind::Gateway => {
                 let tls = server.config.load().tls.clone();
-                spawn_local(net::serve(connection, tls, Rc::clone(&gateway), timeouts, draining))
+                net::serve(connection, tls, Rc::clone(&gateway), timeouts, draining);
             }
-        };
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! One JSON object, with the field names of nginx's variables, of Caddy or of Traefik.
+//! One JSON object, with the field names of nginx's variables, of Caddy, of Traefik or of Dripgate.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -83,6 +83,7 @@ impl<'a> Reader<'_, 'a> {
             }
             (Field::Line, "request") => Field::Request,
             (Field::Line, "logger") => Field::Logger,
+            (Field::Line, "identity") => Field::Headers(Kind::Identity),
             (Field::Line, "resp_headers") => Field::Headers(Kind::ResponseHeader),
             (Field::Request, "headers") => Field::Headers(Kind::Header),
             _ => {

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use smol_str::SmolStr;
 
 pub(crate) const KNOWN_FORMATS: &str = "the common and combined formats of nginx and Apache, \
-                                        and the JSON lines of nginx, Caddy and Traefik";
+                                        and the JSON lines of Dripgate, nginx, Caddy and Traefik";
 
 /// A request, as a log tells of it.
 #[derive(Debug, PartialEq)]

@@ -1,0 +1,284 @@
+//! What the clients of one listener may hold together, and who gives way when it runs out.
+//!
+//! Below the limits nobody is turned away. At them, connections of the address that holds the most
+//! are closed, idle ones first. The lock is taken when a connection opens or closes, and at the
+//! limits; a request otherwise costs at most an atomic addition, and the usual one not even that.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use tokio::task::AbortHandle;
+
+use crate::logging::warn_throttled;
+
+const MAX_RANKING_AGE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub(super) enum Resource {
+    /// One for each connection, and one for each of its open requests but the first.
+    Slots,
+    /// Memory beyond what every connection needs.
+    Bytes,
+}
+
+const RESOURCES: [Resource; 2] = [Resource::Slots, Resource::Bytes];
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Amounts<T = usize> {
+    pub(crate) slots: T,
+    pub(crate) bytes: T,
+}
+
+impl<T> Index<Resource> for Amounts<T> {
+    type Output = T;
+
+    fn index(&self, resource: Resource) -> &T {
+        match resource {
+            Resource::Slots => &self.slots,
+            Resource::Bytes => &self.bytes,
+        }
+    }
+}
+
+impl<T> IndexMut<Resource> for Amounts<T> {
+    fn index_mut(&mut self, resource: Resource) -> &mut T {
+        match resource {
+            Resource::Slots => &mut self.slots,
+            Resource::Bytes => &mut self.bytes,
+        }
+    }
+}
+
+pub(super) struct Budget {
+    listener: &'static str,
+    max: Amounts,
+    used: Amounts<AtomicUsize>,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    next_id: u64,
+    open: HashMap<u64, Arc<Holder>>,
+    /// What each connection that was told to close held then.
+    closing: HashMap<u64, Amounts>,
+    /// The sum of those.
+    soon_free: Amounts,
+    rankings: Amounts<Option<Ranking>>,
+}
+
+/// One connection, as other threads see it.
+struct Holder {
+    id: u64,
+    address: IpAddr,
+    held: Amounts<AtomicUsize>,
+    is_idle: AtomicBool,
+    /// Aborting these closes the connection. `None` once that has been done.
+    tasks: Mutex<Option<Vec<AbortHandle>>>,
+}
+
+/// The order in which connections give way. Sorting is slow, so it serves several decisions.
+struct Ranking {
+    by_address: HashMap<IpAddr, usize>,
+    /// The last goes first. Each comes with what its address holds when its turn comes.
+    order: Vec<(usize, Arc<Holder>)>,
+    uses_left: usize,
+    made: Instant,
+}
+
+impl Ranking {
+    fn new(open: &HashMap<u64, Arc<Holder>>, resource: Resource) -> Self {
+        let state = |it: &Arc<Holder>| {
+            (
+                (it.is_idle.load(Relaxed), it.held[resource].load(Relaxed), Reverse(it.id)),
+                it.clone(),
+            )
+        };
+        let mut holders: Vec<_> = open.values().map(state).filter(|it| it.0.1 > 0).collect();
+        holders.sort_unstable_by_key(|(precedence, _)| *precedence);
+        let (mut by_address, mut order) = (HashMap::default(), Vec::new());
+        for ((_, held, _), holder) in holders {
+            let total = by_address.entry(holder.address).or_default();
+            *total += held;
+            order.push((*total, holder));
+        }
+        order.sort_by_key(|(total, _)| *total);
+        Self { by_address, uses_left: order.len() / 16 + 1, order, made: Instant::now() }
+    }
+
+    fn is_fresh(&self) -> bool {
+        self.uses_left > 0 && self.made.elapsed() < MAX_RANKING_AGE
+    }
+}
+
+impl Ledger {
+    /// The next connection to close. A busy one gives way only to an address that holds less.
+    fn victim(
+        &mut self,
+        resource: Resource,
+        asker: Option<(IpAddr, usize)>,
+    ) -> Option<Arc<Holder>> {
+        loop {
+            let ranking = &mut self.rankings[resource];
+            ranking.take_if(|ranking| !ranking.is_fresh());
+            let ranking = ranking.get_or_insert_with(|| Ranking::new(&self.open, resource));
+            ranking.uses_left -= 1;
+            let (total, holder) = ranking.order.last()?;
+            let would_hold = asker.map_or(0, |(address, wanted)| {
+                ranking.by_address.get(&address).unwrap_or(&0) + wanted
+            });
+            let is_gone = !self.open.contains_key(&holder.id);
+            if !is_gone && !holder.is_idle.load(Relaxed) && *total <= would_hold {
+                return None;
+            }
+            if let Some(victim) = self.open.remove(&ranking.order.pop()?.1.id) {
+                return Some(victim);
+            }
+        }
+    }
+
+    fn close(&mut self, victim: &Holder) {
+        let mut held = Amounts::default();
+        for resource in RESOURCES {
+            held[resource] = victim.held[resource].load(Relaxed);
+            self.soon_free[resource] += held[resource];
+        }
+        self.closing.insert(victim.id, held);
+        lock(&victim.tasks).take().iter().flatten().for_each(AbortHandle::abort);
+    }
+}
+
+impl Budget {
+    pub(super) fn new(listener: &'static str, max: Amounts) -> Arc<Self> {
+        Arc::new(Self { listener, max, used: Amounts::default(), ledger: Mutex::default() })
+    }
+
+    /// A share for a new connection, unless its address is the one that has to give way.
+    pub(super) fn admit(self: &Arc<Self>, peer: IpAddr) -> Option<Share> {
+        let address = subscriber(peer);
+        if !self.make_room(Resource::Slots, self.max.slots, Some((address, 1))) {
+            return None;
+        }
+        let mut ledger = lock(&self.ledger);
+        ledger.next_id += 1;
+        let holder = Arc::new(Holder {
+            id: ledger.next_id,
+            address,
+            held: Amounts { slots: 1.into(), bytes: 0.into() },
+            is_idle: true.into(),
+            tasks: Some(Vec::new()).into(),
+        });
+        ledger.open.insert(holder.id, Arc::clone(&holder));
+        self.used.slots.fetch_add(1, Relaxed);
+        Some(Share { budget: Arc::clone(self), holder })
+    }
+
+    /// Closes connections until what is used, and what the asker wants, come within `limit`.
+    fn make_room(&self, resource: Resource, limit: usize, asker: Option<(IpAddr, usize)>) -> bool {
+        let needed = || self.used[resource].load(Relaxed) + asker.map_or(0, |(_, wanted)| wanted);
+        if needed() <= limit {
+            return true;
+        }
+        let mut ledger = lock(&self.ledger);
+        while needed() > limit + ledger.soon_free[resource] {
+            let Some(victim) = ledger.victim(resource, asker) else { return false };
+            ledger.close(&victim);
+            let (listener, client) = (self.listener, victim.address);
+            metrics::counter!("dripgate_connections_shed_total", "listener" => listener)
+                .increment(1);
+            let limit = ["--max-connections", "--max-buffer-mib"][resource as usize];
+            warn_throttled!(listener, %client, "closing connections: {limit} is reached");
+        }
+        true
+    }
+}
+
+/// One connection's part of a budget. Only the thread that serves the connection changes it.
+pub(super) struct Share {
+    budget: Arc<Budget>,
+    holder: Arc<Holder>,
+}
+
+impl Share {
+    /// Makes a task end if the connection has to give way.
+    pub(super) fn attach(&self, task: AbortHandle) {
+        match &mut *lock(&self.holder.tasks) {
+            Some(tasks) => tasks.push(task),
+            None => task.abort(),
+        }
+    }
+
+    pub(super) fn set_idle(&self, is_idle: bool) {
+        self.holder.is_idle.store(is_idle, Relaxed);
+    }
+
+    pub(super) fn held(&self, resource: Resource) -> usize {
+        self.holder.held[resource].load(Relaxed)
+    }
+
+    /// Records what the connection holds already. Somebody is closed if that is too much memory.
+    pub(super) fn hold(&self, amounts: Amounts) {
+        let has_grown = amounts.bytes > self.held(Resource::Bytes);
+        self.record(amounts);
+        if has_grown {
+            self.budget.make_room(Resource::Bytes, self.budget.max.bytes, None);
+        }
+    }
+
+    /// Whether the connection may go on to hold `amounts`.
+    pub(super) fn ask(&self, amounts: Amounts) -> bool {
+        let max = self.budget.max;
+        // Refusing a request is kinder than closing a connection, so those that are open get room
+        // to grow.
+        let limits = Amounts { bytes: max.bytes - max.bytes / 8, ..max };
+        RESOURCES.into_iter().all(|resource| {
+            let wanted = amounts[resource].saturating_sub(self.held(resource));
+            let asker = Some((self.holder.address, wanted));
+            wanted == 0 || self.budget.make_room(resource, limits[resource], asker)
+        })
+    }
+
+    fn record(&self, amounts: Amounts) {
+        for resource in RESOURCES {
+            let change = amounts[resource].wrapping_sub(self.held(resource));
+            if change != 0 {
+                self.holder.held[resource].store(amounts[resource], Relaxed);
+                self.budget.used[resource].fetch_add(change, Relaxed);
+            }
+        }
+    }
+
+    pub(super) fn listener(&self) -> &'static str {
+        self.budget.listener
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut ledger = lock(&self.budget.ledger);
+        self.record(Amounts::default());
+        ledger.open.remove(&self.holder.id);
+        if let Some(held) = ledger.closing.remove(&self.holder.id) {
+            RESOURCES.into_iter().for_each(|resource| ledger.soon_free[resource] -= held[resource]);
+        }
+        // A ranking may keep the holder, and each handle keeps its task's memory.
+        lock(&self.holder.tasks).take();
+    }
+}
+
+/// One subscriber owns a whole IPv6 /64.
+fn subscriber(peer: IpAddr) -> IpAddr {
+    match peer.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

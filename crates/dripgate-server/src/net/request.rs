@@ -1,0 +1,228 @@
+//! One open request and its two bodies, which keep their client's counters up to date.
+
+use std::cell::Cell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes};
+use http::Request;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::{Client, Handler, MAX_BUFFER_BYTES, streams};
+
+/// What waits on the upstream's side when a body stops moving: a full buffer, and a piece of it.
+const BACKLOG_BYTES: usize = 2 * MAX_BUFFER_BYTES;
+/// An ordinary request's head is within this, and is not counted.
+const USUAL_HEAD_BYTES: usize = 8 * 1024;
+/// What a field takes in a `HeaderMap`, beside its text.
+const FIELD_BYTES: usize = 128;
+/// What h2 keeps for a piece of a body that has yet to go out, and for its stream.
+const CHUNK_BYTES: usize = 1024;
+
+/// Adds to a counter for as long as it lives.
+struct Count {
+    client: Rc<Client>,
+    counter: fn(&Client) -> &Cell<usize>,
+    amount: usize,
+}
+
+impl Count {
+    fn new(client: &Rc<Client>, counter: fn(&Client) -> &Cell<usize>, amount: usize) -> Self {
+        counter(client).update(|total| total + amount);
+        Self { client: Rc::clone(client), counter, amount }
+    }
+
+    fn memory(client: &Rc<Client>, bytes: usize) -> Self {
+        Self::new(client, |client| &client.request_bytes, bytes)
+    }
+
+    fn set(&mut self, amount: usize) {
+        let before = std::mem::replace(&mut self.amount, amount);
+        (self.counter)(&self.client).update(|total| total + amount - before);
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+/// One request, from its head to the end of its response.
+pub(super) struct OpenRequest {
+    open: Count,
+    _memory: Count,
+}
+
+impl OpenRequest {
+    /// `None` if the budget has no room for it. The first on a connection always has room.
+    pub(super) fn begin<H: Handler>(
+        client: &Rc<Client>,
+        request: Request<Incoming>,
+    ) -> Option<(Self, Request<RequestBody>)> {
+        let is_first = !client.has_open_requests();
+        // The head may be held three times: as it came, for a retry, and on its way upstream.
+        let head = 3 * head_bytes(client, &request).saturating_sub(USUAL_HEAD_BYTES);
+        let memory = Count::memory(client, head + if is_first { 0 } else { H::REQUEST_BYTES });
+        let open = Count::new(client, |client| &client.open_requests, 1);
+        client.share.set_idle(false);
+        if !is_first && !client.share.ask(client.holdings()) {
+            let listener = client.share.listener();
+            metrics::counter!("dripgate_streams_refused_total", "listener" => listener)
+                .increment(1);
+            return None;
+        }
+        client.progress.update(|count| count + 1);
+        client.socket.is_serving.store(!client.is_http2.get(), Relaxed);
+        let request = request.map(|body| RequestBody {
+            unread: Count::new(client, |it| &it.unread_bodies, usize::from(!body.is_end_stream())),
+            memory: Count::memory(client, 0),
+            read_bytes: 0,
+            is_kept: H::KEEPS_BODIES,
+            body,
+        });
+        Some((Self { open, _memory: memory }, request))
+    }
+
+    pub(super) fn client(&self) -> &Rc<Client> {
+        &self.open.client
+    }
+
+    pub(super) fn respond<B: Body>(self, body: B) -> ResponseBody<B> {
+        let client = self.client();
+        let mut response = ResponseBody {
+            body,
+            unread: Count::new(client, |client| &client.unread_responses, 0),
+            backlog: Count::memory(client, 0),
+            _open: Count::new(client, |client| &client.open_responses, 1),
+            request: self,
+        };
+        response.note_progress(true);
+        response
+    }
+}
+
+impl Drop for OpenRequest {
+    fn drop(&mut self) {
+        let client = self.client();
+        client.progress.update(|count| count + 1);
+        client.socket.is_serving.store(false, Relaxed);
+    }
+}
+
+fn head_bytes(client: &Client, request: &Request<Incoming>) -> usize {
+    // Under HTTP/1 a large head shows in the buffer that it came through.
+    if !client.is_http2.get() && client.socket.read_buffer.load(Relaxed) <= 2 * USUAL_HEAD_BYTES {
+        return 0;
+    }
+    let target = request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+    let fields = request.headers().iter();
+    target + fields.map(|(name, it)| FIELD_BYTES + name.as_str().len() + it.len()).sum::<usize>()
+}
+
+/// A request's body, which counts the memory that it may be taking up.
+pub(crate) struct RequestBody {
+    body: Incoming,
+    read_bytes: usize,
+    is_kept: bool,
+    unread: Count,
+    memory: Count,
+}
+
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let this = &mut *self;
+        let frame = Pin::new(&mut this.body).poll_frame(context);
+        if let Poll::Ready(Some(Ok(frame))) = &frame {
+            this.read_bytes =
+                this.read_bytes.saturating_add(frame.data_ref().map_or(0, Bytes::len));
+        }
+        // A reader that takes a piece and does not come back is backed up.
+        let is_backed_up = matches!(frame, Poll::Ready(Some(_)));
+        this.unread.set(is_backed_up.into());
+        let is_held = is_backed_up || this.is_kept;
+        this.memory.set(if is_held { this.read_bytes.min(BACKLOG_BYTES) } else { 0 });
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A response's body, which reports how fast it is read.
+pub(super) struct ResponseBody<B> {
+    body: B,
+    unread: Count,
+    backlog: Count,
+    _open: Count,
+    request: OpenRequest,
+}
+
+impl<B: Body> ResponseBody<B> {
+    fn note_progress(&mut self, is_unread: bool) {
+        self.request.client().progress.update(|count| count + u64::from(is_unread));
+        // A stream of HTTP/2 stalls alone, and must not take its connection with it.
+        self.unread.set(usize::from(!streams::note_progress(is_unread) && is_unread));
+        let left = if is_unread { self.body.size_hint().upper() } else { Some(0) };
+        self.backlog.set(left.unwrap_or(u64::MAX).min(BACKLOG_BYTES as u64) as usize);
+    }
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for ResponseBody<B> {
+    type Data = Chunk;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Chunk>, Self::Error>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(context);
+        self.note_progress(frame.is_ready());
+        let counted = |bytes: Bytes| {
+            let memory = Count::memory(self.request.client(), CHUNK_BYTES + bytes.len());
+            Chunk { bytes, _memory: memory }
+        };
+        frame.map_ok(|frame| frame.map_data(counted))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A piece of a response. Under HTTP/2 it can wait for the client long after its request has ended.
+pub(super) struct Chunk {
+    bytes: Bytes,
+    _memory: Count,
+}
+
+impl Buf for Chunk {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.bytes.chunk()
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}

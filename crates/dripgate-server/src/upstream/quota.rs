@@ -1,0 +1,33 @@
+//! The cap on connections to upstreams, over all threads and pools.
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Failure;
+use crate::net::CONNECT_TIMEOUT;
+
+/// As large as the gateway's budget for requests, so a request waits here only while idle
+/// connections, or those of a client that had to give way, are closing.
+#[derive(Clone)]
+pub(crate) struct Quota {
+    permits: Arc<Semaphore>,
+    max: usize,
+}
+
+impl Quota {
+    pub(crate) fn new(max: usize) -> Self {
+        Self { permits: Arc::new(Semaphore::new(max)), max }
+    }
+
+    pub(super) async fn acquire(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        let permit =
+            tokio::time::timeout(CONNECT_TIMEOUT, Arc::clone(&self.permits).acquire_owned());
+        permit.await.ok().and_then(Result::ok).ok_or(Failure::TooManyConnections)
+    }
+
+    /// Whether an idle connection could stand in the way of another pool's request.
+    pub(super) fn is_scarce(&self) -> bool {
+        self.permits.available_permits() <= self.max / 16
+    }
+}

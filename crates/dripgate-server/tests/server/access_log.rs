@@ -1,0 +1,40 @@
+use std::fs;
+
+use serde_json::{Value, json};
+use testkit::wait_until;
+
+use crate::support::{Launch, Upstream, assert_says, binary, rule};
+
+#[test]
+fn each_request_is_a_line_with_no_secret_that_replay_reads() {
+    let made = binary().args(["api-key", "alice"]).output().unwrap();
+    let key = String::from_utf8(made.stderr).unwrap().split_whitespace().last().unwrap().to_owned();
+    let rules = rule("9/day")
+        + "key = 'identity.user'\ncost_header = 'x-cost'\n[api_keys]\nfile = 'keys.toml'";
+    let upstream = Upstream::start();
+    let launch = Launch::rules(&rules).file("keys.toml", made.stdout).in_front_of(&upstream);
+    let server = launch.args(&["--access-log", "access.log"]).start();
+    let call = server.get("/a\"b?x-cost=5&token=hunter2").header("X-API-Key", &key);
+    assert_eq!(call.header("Cookie", "hunter2").statuses(), [200, 200, 429]);
+    assert_eq!(server.get("/").send().status, 200);
+
+    let log = || fs::read_to_string(server.path("access.log")).unwrap();
+    wait_until("all are logged", || log().matches('\n').count() == 4);
+    assert!(!log().contains("hunter2") && !log().contains(&key), "{}", log());
+    let refusal: Value = serde_json::from_str(log().lines().nth(2).unwrap()).unwrap();
+    assert_eq!((&refusal["path"], &refusal["status"]), (&json!("/a\"b"), &json!(429)));
+    assert_eq!(refusal["rules"], json!([{"rule": "all", "key": "alice", "outcome": "refused"}]));
+
+    let mut replay = binary();
+    replay.arg("replay").args([server.path("limits.toml"), server.path("access.log")]);
+    let report: Value =
+        serde_json::from_slice(&replay.arg("--json").output().unwrap().stdout).unwrap();
+    assert_eq!((&report["requests"], &report["refused"]), (&json!(4), &json!(1)), "{report}");
+    assert_says(&report.to_string(), "alice");
+}
+
+#[test]
+fn a_log_that_cannot_be_opened_stops_the_start() {
+    let launch = Launch::rules(&rule("9/day")).args(&["--access-log", "missing/access.log"]);
+    assert_says(&launch.failure(), "cannot open missing/access.log (--access-log)");
+}
