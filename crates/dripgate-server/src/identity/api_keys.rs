@@ -70,26 +70,46 @@ fn parse(text: &str) -> Result<HashMap<Digest, Identity>> {
              `dripgate api-key` makes entries"
         )
     };
-    let mut entries: BTreeMap<Spanned<String>, toml::Value> = toml::from_str(text)
-        .map_err(|error| bad_entry(error.span().map_or(0, |span| span.start)))?;
-    let may_be_empty = entries.remove(ALLOW_EMPTY).and_then(|it| it.as_bool()) == Some(true);
+    let (mut owners, mut may_be_empty, mut start) = (HashMap::new(), false, 0);
+    while start < text.len() {
+        let batch = first_batch(&text[start..]);
+        let mut entries: BTreeMap<Spanned<String>, toml::Value> = toml::from_str(batch)
+            .map_err(|error| bad_entry(start + error.span().map_or(0, |span| span.start)))?;
+        may_be_empty |= entries.remove(ALLOW_EMPTY).and_then(|it| it.as_bool()) == Some(true);
+        for (name, fields) in entries {
+            let entry = read_entry(name.get_ref(), fields);
+            if entry.is_none_or(|(digest, owner)| owners.insert(digest, owner).is_some()) {
+                return Err(bad_entry(start + name.span().start));
+            }
+        }
+        start += batch.len();
+    }
     ensure!(
-        may_be_empty || !entries.is_empty(),
+        may_be_empty || !owners.is_empty(),
         "it holds no keys; if that is meant, write `{ALLOW_EMPTY} = true` in it"
     );
-    let mut owners = HashMap::with_capacity(entries.len());
-    for (name, fields) in entries {
-        let fields: BTreeMap<String, String> =
-            fields.try_into().map_err(|_| bad_entry(name.span().start))?;
-        let digits = name.get_ref().strip_prefix(DIGEST_PREFIX);
-        let digest = digits.and_then(|digits| hex::FromHex::from_hex(digits).ok());
-        let owner = fields.iter().fold(Identity::new(), |owner, (field, value)| match &**field {
-            "tier" => owner.with_tier(value),
-            _ => owner.with(field, value),
-        });
-        if digest.is_none_or(|digest| owners.insert(digest, owner).is_some()) {
-            return Err(bad_entry(name.span().start));
-        }
-    }
     Ok(owners)
+}
+
+/// Parsed TOML takes many times the size of its text, so a long file is cut where an entry begins.
+fn first_batch(text: &str) -> &str {
+    const BATCH_ENTRIES: usize = 1000;
+    let lines = text.match_indices('\n').map(|(end, _)| end + 1);
+    let mut entries = lines.filter_map(|start| {
+        let name = text[start..].trim_start_matches('[').strip_prefix(['"', '\''])?;
+        Some((start, name.strip_prefix(DIGEST_PREFIX)?.get(..64)?))
+    });
+    // An entry in dotted keys takes several lines.
+    let cut = entries.nth(BATCH_ENTRIES).and_then(|(_, last)| entries.find(|it| it.1 != last));
+    cut.map_or(text, |(start, _)| &text[..start])
+}
+
+fn read_entry(name: &str, fields: toml::Value) -> Option<(Digest, Identity)> {
+    let digest = hex::FromHex::from_hex(name.strip_prefix(DIGEST_PREFIX)?).ok()?;
+    let fields: BTreeMap<String, String> = fields.try_into().ok()?;
+    let owner = fields.iter().fold(Identity::new(), |owner, (field, value)| match &**field {
+        "tier" => owner.with_tier(value),
+        _ => owner.with(field, value),
+    });
+    Some((digest, owner))
 }

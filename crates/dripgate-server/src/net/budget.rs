@@ -17,6 +17,8 @@ use tokio::task::AbortHandle;
 use crate::logging::warn_throttled;
 
 const MAX_RANKING_AGE: Duration = Duration::from_millis(100);
+/// A connection that is slow to close must not stop the rest.
+const MAX_IDLE_YIELDS: u32 = 64;
 
 #[derive(Clone, Copy)]
 pub(super) enum Resource {
@@ -58,12 +60,16 @@ pub(super) struct Budget {
     listener: &'static str,
     max: Amounts,
     used: Amounts<AtomicUsize>,
+    /// Zero, unless much of the memory belongs to connections that have yet to close. Then it
+    /// changes whenever one of them does.
+    congestion: AtomicUsize,
     ledger: Mutex<Ledger>,
 }
 
 #[derive(Default)]
 struct Ledger {
     next_id: u64,
+    changes: usize,
     open: HashMap<u64, Arc<Holder>>,
     /// What each connection that was told to close held then.
     closing: HashMap<u64, Amounts>,
@@ -155,7 +161,13 @@ impl Ledger {
 
 impl Budget {
     pub(super) fn new(listener: &'static str, max: Amounts) -> Arc<Self> {
-        Arc::new(Self { listener, max, used: Amounts::default(), ledger: Mutex::default() })
+        Arc::new(Self {
+            listener,
+            max,
+            used: Amounts::default(),
+            congestion: 0.into(),
+            ledger: Mutex::default(),
+        })
     }
 
     /// A share for a new connection, unless its address is the one that has to give way.
@@ -188,6 +200,7 @@ impl Budget {
         while needed() > limit + ledger.soon_free[resource] {
             let Some(victim) = ledger.victim(resource, asker) else { return false };
             ledger.close(&victim);
+            self.note_congestion(&mut ledger);
             let (listener, client) = (self.listener, victim.address);
             metrics::counter!("dripgate_connections_shed_total", "listener" => listener)
                 .increment(1);
@@ -196,6 +209,19 @@ impl Budget {
         }
         true
     }
+
+    fn note_congestion(&self, ledger: &mut Ledger) {
+        ledger.changes = ledger.changes.wrapping_add(1);
+        let is_congested = ledger.soon_free.bytes > self.max.bytes / 32;
+        self.congestion.store(if is_congested { ledger.changes } else { 0 }, Relaxed);
+    }
+}
+
+/// The turns that a connection has given up since another last closed.
+#[derive(Default)]
+pub(super) struct Yields {
+    congestion: usize,
+    count: u32,
 }
 
 /// One connection's part of a budget. Only the thread that serves the connection changes it.
@@ -211,6 +237,15 @@ impl Share {
             Some(tasks) => tasks.push(task),
             None => task.abort(),
         }
+    }
+
+    /// Whether to let other tasks go first. A task that was told to end waits its turn like any
+    /// other, and thousands ahead of it could each take more memory meanwhile.
+    pub(super) fn must_yield(&self, turns: &mut Yields) -> bool {
+        let congestion = self.budget.congestion.load(Relaxed);
+        let count = if congestion == turns.congestion { turns.count.saturating_add(1) } else { 0 };
+        *turns = Yields { congestion, count };
+        congestion != 0 && count < MAX_IDLE_YIELDS
     }
 
     pub(super) fn set_idle(&self, is_idle: bool) {
@@ -230,17 +265,22 @@ impl Share {
         }
     }
 
-    /// Whether the connection may go on to hold `amounts`.
+    /// Whether the connection may open the request that brings it to `amounts`.
     pub(super) fn ask(&self, amounts: Amounts) -> bool {
-        let max = self.budget.max;
+        let (budget, address) = (&self.budget, self.holder.address);
+        let bytes = self.held(Resource::Bytes);
+        // The slot is taken first, or several threads could each be promised the same room.
+        self.record(Amounts { slots: amounts.slots, bytes });
         // Refusing a request is kinder than closing a connection, so those that are open get room
         // to grow.
-        let limits = Amounts { bytes: max.bytes - max.bytes / 8, ..max };
-        RESOURCES.into_iter().all(|resource| {
-            let wanted = amounts[resource].saturating_sub(self.held(resource));
-            let asker = Some((self.holder.address, wanted));
-            wanted == 0 || self.budget.make_room(resource, limits[resource], asker)
-        })
+        let max_bytes = budget.max.bytes - budget.max.bytes / 8;
+        let wanted = amounts.bytes.saturating_sub(bytes);
+        let has_room = budget.make_room(Resource::Slots, budget.max.slots, Some((address, 0)))
+            && budget.make_room(Resource::Bytes, max_bytes, Some((address, wanted)));
+        if !has_room {
+            self.record(Amounts { slots: amounts.slots - 1, bytes });
+        }
+        has_room
     }
 
     fn record(&self, amounts: Amounts) {
@@ -265,6 +305,7 @@ impl Drop for Share {
         ledger.open.remove(&self.holder.id);
         if let Some(held) = ledger.closing.remove(&self.holder.id) {
             RESOURCES.into_iter().for_each(|resource| ledger.soon_free[resource] -= held[resource]);
+            self.budget.note_congestion(&mut ledger);
         }
         // A ranking may keep the holder, and each handle keeps its task's memory.
         lock(&self.holder.tasks).take();

@@ -25,6 +25,8 @@ const STEP_BYTES: usize = 4 * 1024;
 /// The most that h2 keeps out of sight: one request's decoded headers, or the heads of a response
 /// on every stream.
 const HIDDEN_HTTP2_BYTES: usize = 256 * 1024;
+/// A stream's entries in h2's tables, which never shrink.
+const STREAM_BYTES: usize = 1024;
 
 /// A connection counts against the budget, and delays a drain, for as long as this lives.
 pub(crate) struct Client {
@@ -46,6 +48,12 @@ pub(crate) struct Client {
     pub(super) unread_bodies: Cell<usize>,
     /// The memory of its requests, and of the pieces of their responses.
     pub(super) request_bytes: Cell<usize>,
+    /// Whether the HTTP/2 stream that has just arrived is to be refused.
+    pub(super) is_refusing: Cell<bool>,
+    /// How many were refused since the last report.
+    pub(super) refused_streams: Cell<usize>,
+    /// The most streams that there have been at once.
+    pub(super) most_streams: Cell<usize>,
     is_queued: Cell<bool>,
     is_tunnel: Cell<bool>,
     pub(super) share: Share,
@@ -72,6 +80,9 @@ impl Client {
             unread_responses: Cell::new(0),
             unread_bodies: Cell::new(0),
             request_bytes: Cell::new(0),
+            is_refusing: Cell::new(false),
+            refused_streams: Cell::new(0),
+            most_streams: Cell::new(0),
             is_queued: Cell::new(false),
             is_tunnel: Cell::new(false),
             share,
@@ -124,7 +135,9 @@ impl Client {
         let buffers = if self.is_http2.get() {
             let hidden = usize::from(socket.is_blocked.load(Relaxed))
                 + usize::from(socket.has_unfinished_headers.load(Relaxed));
-            hidden * HIDDEN_HTTP2_BYTES + socket.body_bytes.load(Relaxed).min(RECEIVE_WINDOW_BYTES)
+            hidden * HIDDEN_HTTP2_BYTES
+                + self.most_streams.get() * STREAM_BYTES
+                + socket.body_bytes.load(Relaxed).min(RECEIVE_WINDOW_BYTES)
         } else {
             // A buffer grows by doubling.
             let counted =
@@ -139,6 +152,7 @@ impl Client {
 
     /// Tells the budget how things stand, once the connection's task has done all that it can.
     pub(super) fn report(&self) {
+        self.refused_streams.set(0);
         if self.unread_bodies.get() == 0 {
             self.socket.body_bytes.store(0, Relaxed);
         }

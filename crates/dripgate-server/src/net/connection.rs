@@ -24,6 +24,7 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::budget::Yields;
 use super::client::Client;
 use super::handler::{BoxError, Handler};
 use super::listener::{Accepted, register};
@@ -102,7 +103,12 @@ async fn run<H: Handler>(
 
 /// Runs a connection, and reports to the budget each time that it has done what it can.
 fn drive(mut connection: impl Future + Unpin, client: &Client) -> impl Future<Output = ()> {
+    let mut yields = Yields::default();
     poll_fn(move |context| {
+        if client.share.must_yield(&mut yields) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let is_over = Pin::new(&mut connection).poll(context).is_ready();
         client.report();
         if is_over || client.has_left_queue() { Poll::Ready(()) } else { Poll::Pending }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
@@ -18,12 +18,13 @@ const BACKLOG_BYTES: usize = 2 * MAX_BUFFER_BYTES;
 const USUAL_HEAD_BYTES: usize = 8 * 1024;
 /// What a field takes in a `HeaderMap`, beside its text.
 const FIELD_BYTES: usize = 128;
-/// What h2 keeps for a piece of a body that has yet to go out, and for its stream.
-const CHUNK_BYTES: usize = 1024;
+/// What h2 keeps for a piece of a body that has yet to go out.
+const CHUNK_BYTES: usize = 512;
 
 /// Adds to a counter for as long as it lives.
 struct Count {
-    client: Rc<Client>,
+    /// Weak, since a stuck upstream can keep a request's body after its connection has closed.
+    client: Weak<Client>,
     counter: fn(&Client) -> &Cell<usize>,
     amount: usize,
 }
@@ -31,7 +32,7 @@ struct Count {
 impl Count {
     fn new(client: &Rc<Client>, counter: fn(&Client) -> &Cell<usize>, amount: usize) -> Self {
         counter(client).update(|total| total + amount);
-        Self { client: Rc::clone(client), counter, amount }
+        Self { client: Rc::downgrade(client), counter, amount }
     }
 
     fn memory(client: &Rc<Client>, bytes: usize) -> Self {
@@ -40,7 +41,11 @@ impl Count {
 
     fn set(&mut self, amount: usize) {
         let before = std::mem::replace(&mut self.amount, amount);
-        (self.counter)(&self.client).update(|total| total + amount - before);
+        if amount != before
+            && let Some(client) = self.client.upgrade()
+        {
+            (self.counter)(&client).update(|total| total + amount - before);
+        }
     }
 }
 
@@ -52,8 +57,9 @@ impl Drop for Count {
 
 /// One request, from its head to the end of its response.
 pub(super) struct OpenRequest {
-    open: Count,
+    _open: Count,
     _memory: Count,
+    client: Rc<Client>,
 }
 
 impl OpenRequest {
@@ -68,10 +74,14 @@ impl OpenRequest {
         let memory = Count::memory(client, head + if is_first { 0 } else { H::REQUEST_BYTES });
         let open = Count::new(client, |client| &client.open_requests, 1);
         client.share.set_idle(false);
+        let streams = client.open_requests.get() + client.refused_streams.get();
+        client.most_streams.update(|most| most.max(streams));
         if !is_first && !client.share.ask(client.holdings()) {
             let listener = client.share.listener();
             metrics::counter!("dripgate_streams_refused_total", "listener" => listener)
                 .increment(1);
+            client.is_refusing.set(true);
+            client.refused_streams.update(|count| count + 1);
             return None;
         }
         client.progress.update(|count| count + 1);
@@ -83,11 +93,11 @@ impl OpenRequest {
             is_kept: H::KEEPS_BODIES,
             body,
         });
-        Some((Self { open, _memory: memory }, request))
+        Some((Self { _open: open, _memory: memory, client: Rc::clone(client) }, request))
     }
 
     pub(super) fn client(&self) -> &Rc<Client> {
-        &self.open.client
+        &self.client
     }
 
     pub(super) fn respond<B: Body>(self, body: B) -> ResponseBody<B> {
@@ -95,6 +105,7 @@ impl OpenRequest {
         let mut response = ResponseBody {
             body,
             unread: Count::new(client, |client| &client.unread_responses, 0),
+            largest_piece: 0,
             backlog: Count::memory(client, 0),
             _open: Count::new(client, |client| &client.open_responses, 1),
             request: self,
@@ -167,6 +178,7 @@ pub(super) struct ResponseBody<B> {
     body: B,
     unread: Count,
     backlog: Count,
+    largest_piece: usize,
     _open: Count,
     request: OpenRequest,
 }
@@ -176,8 +188,10 @@ impl<B: Body> ResponseBody<B> {
         self.request.client().progress.update(|count| count + u64::from(is_unread));
         // A stream of HTTP/2 stalls alone, and must not take its connection with it.
         self.unread.set(usize::from(!streams::note_progress(is_unread) && is_unread));
-        let left = if is_unread { self.body.size_hint().upper() } else { Some(0) };
-        self.backlog.set(left.unwrap_or(u64::MAX).min(BACKLOG_BYTES as u64) as usize);
+        // hyper reads ahead from the upstream, in pieces that double.
+        let ahead = if is_unread { BACKLOG_BYTES } else { 4 * self.largest_piece };
+        let left = self.body.size_hint().upper().unwrap_or(ahead as u64);
+        self.backlog.set(left.min(BACKLOG_BYTES as u64) as usize);
     }
 }
 
@@ -192,6 +206,7 @@ impl<B: Body<Data = Bytes> + Unpin> Body for ResponseBody<B> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
         self.note_progress(frame.is_ready());
         let counted = |bytes: Bytes| {
+            self.largest_piece = self.largest_piece.max(bytes.len());
             let memory = Count::memory(self.request.client(), CHUNK_BYTES + bytes.len());
             Chunk { bytes, _memory: memory }
         };

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -29,6 +30,11 @@ pub(super) struct StreamExecutor {
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
+        if self.client.is_refusing.take() {
+            // One poll resets it. As tasks, a flood of these would fill the memory before any ran.
+            let _ = pin!(stream).poll(&mut Context::from_waker(Waker::noop()));
+            return;
+        }
         let Self { client, max_wait } = self.clone();
         tokio::task::spawn_local(UNREAD_SINCE.scope(Cell::new(None), async move {
             let mut stream = pin!(stream);

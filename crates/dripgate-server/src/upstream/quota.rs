@@ -17,7 +17,8 @@ pub(crate) struct Quota {
 
 impl Quota {
     pub(crate) fn new(max: usize) -> Self {
-        Self { permits: Arc::new(Semaphore::new(max)), max }
+        // A new connection and a new stream can take the last slot at the same moment.
+        Self { permits: Arc::new(Semaphore::new(max + 1)), max }
     }
 
     pub(super) async fn acquire(&self) -> Result<OwnedSemaphorePermit, Failure> {

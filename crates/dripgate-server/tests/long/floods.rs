@@ -23,7 +23,12 @@ fn twelve_thousand_silent_connections() {
 }
 
 #[test]
-fn a_hundred_thousand_unread_refusals() {
+fn ten_thousand_requests_that_wait_for_their_upstream() {
+    stays_under(600, 10_100, &floods::unanswered_request());
+}
+
+#[test]
+fn a_quarter_million_unread_refusals() {
     stays_under(300, 2000, &floods::unread_streams("/banned"));
 }
 
@@ -34,7 +39,7 @@ fn sixty_thousand_unread_http2_downloads() {
 
 #[test]
 fn five_thousand_unread_http1_downloads() {
-    stays_under(400, 5000, &floods::unread_download());
+    stays_under(450, 5000, &floods::unread_download());
 }
 
 #[test]

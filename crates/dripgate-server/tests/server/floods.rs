@@ -7,8 +7,10 @@ use crate::support::floods::{self, NEIGHBOUR, withstands};
 use crate::support::{Call, Launch, Upstream, Wire, assert_says, binary, rule};
 
 #[test]
-fn silent_connections_give_way_to_another_address() {
-    withstands(&floods::gateway().args(&["--max-connections", "50"]).start(), 200, b"");
+fn silent_and_busy_connections_give_way_to_another_address() {
+    for bytes in [Vec::new(), floods::unanswered_request()] {
+        withstands(&floods::gateway().args(&["--max-connections", "50"]).start(), 100, &bytes);
+    }
 }
 
 #[test]

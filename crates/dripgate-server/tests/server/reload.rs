@@ -112,6 +112,21 @@ fn half_of_a_file_is_not_loaded_on_sighup_either() {
 }
 
 #[test]
+fn the_start_waits_for_a_writer_who_began_before_it() {
+    let launch = Launch::new(&["limits.toml"]);
+    let (mut file, output) =
+        (File::create(launch.path("limits.toml")).unwrap(), launch.path("output"));
+    file.write_all(named("first", "1/day").as_bytes()).unwrap();
+    let writer = thread::spawn(move || {
+        let is_waiting = || fs::read_to_string(&output).is_ok_and(|it| it.contains(WAITING));
+        testkit::wait_until("the server waits", is_waiting);
+        file.write_all(rule("7/day").as_bytes()).unwrap();
+    });
+    assert_eq!(remaining(&launch.start(), "alice"), 7);
+    writer.join().unwrap();
+}
+
+#[test]
 fn a_reload_names_the_rules_that_it_added_changed_and_removed() {
     let same = named("same", "1/s") + "overrides.'192.0.2.1'.main = '2/s'\n";
     let server = Launch::rules(&(rule("1/s") + &same + &named("old", "1/s"))).start();
@@ -142,4 +157,16 @@ fn a_key_file_that_is_empty_or_half_written_revokes_nothing() {
     testkit::wait_until("no key is left", || {
         ["alice", "bob"].iter().all(|user| remaining(&server, user) == 1)
     });
+}
+
+#[test]
+fn a_long_key_file_is_read_whole_and_its_faults_are_placed() {
+    let entry = |n| format!("'sha256:{n:064x}'.user = 'u{n}'\n'sha256:{n:064x}'.tier = 'gold'\n");
+    let keys: String = (0..1500).map(entry).collect();
+    let rules = rule("1/day")
+        + "key = 'identity.user'\ntiers.gold.main = '5/day'\n[api_keys]\nfile = 'keys.toml'";
+    let launch = |keys: &str| Launch::rules(&rules).file("keys.toml", keys);
+    let server = launch(&keys).start();
+    assert_eq!(["u0", "u500", "u501", "u1499"].map(|user| remaining(&server, user)), [5; 4]);
+    assert_says(&launch(&(keys + &entry(0))).failure(), "line 3001 repeats a key");
 }

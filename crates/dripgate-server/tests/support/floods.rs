@@ -22,18 +22,20 @@ limits.main = '1/day'
 ban = '1h'
 ";
 
-/// Answers `/download` with a gigabyte, and all else with nothing. It takes thousands of connections.
+/// Answers `/download` with a gigabyte, `/hold` never, and all else at once. It takes thousands of
+/// connections.
 fn start_upstream() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     socket2::SockRef::from(&listener).listen(65_535).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let serve = |stream: TcpStream| {
         socket2::SockRef::from(&stream).set_send_buffer_size(64 << 10)?;
-        let mut size = 0;
+        let (mut size, mut is_held) = (0, false);
         for line in BufReader::new(&stream).lines() {
             match line? {
                 line if line.starts_with("GET /download") => size = 1 << 30,
-                line if line.is_empty() => {
+                line if line.starts_with("GET /hold") => is_held = true,
+                line if line.is_empty() && !is_held => {
                     write!(&stream, "HTTP/1.1 200 OK\r\ncontent-length: {size}\r\n\r\n")?;
                     (0..size >> 16).try_for_each(|_| (&stream).write_all(&[0; 1 << 16]))?;
                 }
@@ -76,6 +78,11 @@ pub fn unread_streams(path: &str) -> Vec<u8> {
 
 pub fn unread_download() -> Vec<u8> {
     b"GET /download HTTP/1.1\r\nHost: a\r\n\r\n".to_vec()
+}
+
+/// Its head is as large as one can be without counting against the memory budget.
+pub fn unanswered_request() -> Vec<u8> {
+    format!("GET /hold HTTP/1.1\r\nHost: a\r\nCookie: {}\r\n\r\n", "x".repeat(7500)).into_bytes()
 }
 
 pub fn unfinished_headers() -> Vec<u8> {

@@ -73,7 +73,9 @@ impl Writers {
             }
             let Some(mut path) = self.watches.get(&event.wd()).cloned() else { continue };
             path.extend(event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())));
-            if event.events().contains(ReadFlags::MODIFY) {
+            if event.events().contains(ReadFlags::IGNORED) {
+                self.watches.remove(&event.wd());
+            } else if event.events().contains(ReadFlags::MODIFY) {
                 self.unclosed.insert(path);
             } else {
                 self.unclosed.remove(&path);
