@@ -10,6 +10,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use dripgate::http::{Identity, Verdict};
+use dripgate::internal::{masked_field, masked_path};
+use dripgate::rules::Rules;
 use http::{HeaderMap, Response};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -81,7 +83,7 @@ struct RuleLine {
 pub(crate) struct Entry(Option<Box<Line>>);
 
 impl Entry {
-    pub(crate) fn begin<'a>(asked: impl FnOnce() -> Asked<'a>) -> Self {
+    pub(crate) fn begin<'a>(rules: &Rules, asked: impl FnOnce() -> Asked<'a>) -> Self {
         let clipped = |text: &str| SmolStr::new(&text[..text.floor_char_boundary(MAX_TEXT_BYTES)]);
         Self(LOG.get().map(|_| {
             let Asked { client, method, host, target } = asked();
@@ -91,7 +93,10 @@ impl Entry {
                 method: clipped(method),
                 host: host.map(|host| clipped(&String::from_utf8_lossy(host))),
                 // A query often holds a credential.
-                path: clipped(target.split(['?', '#']).next().unwrap_or_default()),
+                path: clipped(&masked_path(
+                    rules,
+                    target.split(['?', '#']).next().unwrap_or_default(),
+                )),
                 status: Some(CLIENT_LEFT),
                 duration_ms: 0.0,
                 identity: BTreeMap::new(),
@@ -107,8 +112,10 @@ impl Entry {
         let Some(line) = &mut self.0 else { return };
         let fields = caller.into_iter().flat_map(Identity::fields);
         let tier = caller.and_then(Identity::tier).map(|tier| ("tier", tier));
-        line.identity =
-            fields.chain(tier).map(|(name, value)| (name.into(), value.into())).collect();
+        line.identity = fields
+            .chain(tier)
+            .map(|(name, value)| (name.into(), masked_field(name, value).into()))
+            .collect();
         let rules = verdict.outcomes().map(|it| RuleLine {
             rule: it.rule.name().into(),
             key: it.key.to_smolstr(),

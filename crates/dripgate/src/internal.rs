@@ -6,6 +6,7 @@ pub use crate::charge::{Target, Verb};
 use crate::engine::Operation;
 pub use crate::http::address::parse_ip;
 pub use crate::http::gate::{charge, observed_gate};
+pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::verdict::take_reservations;
 pub use crate::limiter::inspection::Inspection;
 pub use crate::limiter::settlement::settle_ticket;

@@ -119,7 +119,9 @@ impl Redis {
 
     /// One field of `INFO`, such as `role` or `cmdstat_evalsha`.
     pub fn info(&self, field: &str) -> Option<String> {
-        let info: String = self.query("INFO everything");
+        // A sentinel closes a node's connections as it changes the node's role.
+        let command = "INFO everything";
+        let info: String = self.try_query(command).unwrap_or_else(|_| self.query(command));
         info.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.into()))
     }
 

@@ -71,7 +71,8 @@ impl Caller {
                 // Whoever took this for a failure would add the tokens again.
                 Err(error) if action != Action::Inspect => {
                     let detail = format!(
-                        "the change to rule {:?} was made, but its bucket cannot be read: {error}",
+                        "the change to rule {:?} was made, and none to later rules, since its bucket \
+                         cannot be read: {error}",
                         rule.name()
                     );
                     return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));

@@ -65,7 +65,7 @@ async fn decide(
     if rules.iter().any(|rule| !rule.hosts().is_empty()) {
         forwarded(headers, "X-Forwarded-Host", "the request's host")?;
     }
-    let mut entry = Entry::begin(|| Asked {
+    let mut entry = Entry::begin(rules, || Asked {
         client: gate.client_address(&request),
         method: &method,
         host: crate::identity::only_value(headers, "x-forwarded-host"),

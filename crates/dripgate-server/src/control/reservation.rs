@@ -101,8 +101,8 @@ async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, 
         unsettled.remove(config.gate.limiter()).await;
     }
     // Also on a retry whose first try got no further. A shadow rule must not fail a call.
-    for shadow in tickets {
-        let Ok(true) = settle(shadow).await else { break };
+    for shadow in tickets.take(config.rules.iter().count()) {
+        let Ok(_) = settle(shadow).await else { break };
     }
     if !is_settled {
         let detail = "the reservation is unknown, has expired, or is spent already";

@@ -59,8 +59,9 @@ impl Unsettled {
             return Ok(());
         }
         let detail = format!(
-            "this key has {MAX_UNSETTLED} unsettled reservations: \
-             settle or cancel each one, or give a shorter `ttl_ms`"
+            "this key has left {MAX_UNSETTLED} reservations unsettled, whose places come back over \
+             {} s: settle or cancel each one",
+            LIFETIMES[self.range].as_secs()
         );
         Err(Problem::new(StatusCode::CONFLICT, detail).at("key"))
     }

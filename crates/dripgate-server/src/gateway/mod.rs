@@ -75,7 +75,7 @@ impl Handler for Gateway {
         let Config { gate, rules, identities, proxy_headers, .. } = &*loaded.config;
         let source = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
-        let mut entry = Entry::begin(|| Asked {
+        let mut entry = Entry::begin(rules, || Asked {
             client: gate.client_address(&request).or(Some(client.address)),
             method: head.method.as_str(),
             host: head.headers.get(HOST).map(|host| host.as_bytes()),

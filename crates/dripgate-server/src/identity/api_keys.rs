@@ -60,8 +60,16 @@ impl ApiKeys {
     }
 }
 
-/// Errors give a line's number and never its text, in case someone pasted a key there.
+/// An entry whose dotted keys lie far apart is whole only in the whole file.
 fn parse(text: &str) -> Result<HashMap<Digest, Identity>> {
+    parse_in_batches(text, first_batch).or_else(|_| parse_in_batches(text, |all| all))
+}
+
+/// Errors give a line's number and never its text, in case someone pasted a key there.
+fn parse_in_batches(
+    text: &str,
+    first_batch: fn(&str) -> &str,
+) -> Result<HashMap<Digest, Identity>> {
     let bad_entry = |offset: usize| {
         let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         anyhow!(

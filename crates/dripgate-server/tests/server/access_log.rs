@@ -34,6 +34,30 @@ fn each_request_is_a_line_with_no_secret_that_replay_reads() {
 }
 
 #[test]
+fn a_field_or_a_capture_that_is_named_like_a_credential_is_logged_as_its_digest() {
+    let made = binary().args(["api-key", "alice"]).output().unwrap();
+    let key = String::from_utf8(made.stderr).unwrap().split_whitespace().last().unwrap().to_owned();
+    let keys = String::from_utf8(made.stdout).unwrap().replace("user", "session = 'abc', user");
+    let rules = "[[rule]]\nname = 'reset'\nmatch = ['POST /reset/{token}']\nkey = 'ip'\n\
+                 limits.main = '9/day'\n[api_keys]\nfile = 'keys.toml'";
+    let upstream = Upstream::start();
+    let launch = Launch::rules(rules).file("keys.toml", keys).in_front_of(&upstream);
+    let server = launch.args(&["--access-log", "access.log"]).start();
+    for path in ["/reset/abc", "//x/../reset/a%62c/"] {
+        server.get(path).header("X-API-Key", &key).send();
+    }
+
+    let log = || fs::read_to_string(server.path("access.log")).unwrap();
+    wait_until("all are logged", || log().matches('\n').count() == 2);
+    for line in log().lines() {
+        let line: Value = serde_json::from_str(line).unwrap();
+        let digest = "ba7816bf8f01cfea414140de5dae2223";
+        assert_eq!(line["path"], format!("/reset/%23{digest}"));
+        assert_eq!(line["identity"], json!({"session": format!("#{digest}"), "user": "alice"}));
+    }
+}
+
+#[test]
 fn a_log_that_cannot_be_opened_stops_the_start() {
     let launch = Launch::rules(&rule("9/day")).args(&["--access-log", "missing/access.log"]);
     assert_says(&launch.failure(), "cannot open missing/access.log (--access-log)");

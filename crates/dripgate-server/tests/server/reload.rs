@@ -168,5 +168,8 @@ fn a_long_key_file_is_read_whole_and_its_faults_are_placed() {
     let launch = |keys: &str| Launch::rules(&rules).file("keys.toml", keys);
     let server = launch(&keys).start();
     assert_eq!(["u0", "u500", "u501", "u1499"].map(|user| remaining(&server, user)), [5; 4]);
+    let apart =
+        format!("'sha256:{0:064x}'.user = 'far'\n{keys}'sha256:{0:064x}'.tier = 'gold'", 9999);
+    assert_eq!(remaining(&launch(&apart).start(), "far"), 5);
     assert_says(&launch(&(keys + &entry(0))).failure(), "line 3001 repeats a key");
 }

@@ -182,7 +182,7 @@ fn unsettled_reservations_of_one_key_are_capped_over_all_instances() {
     // One more fits for every nine seconds that this has taken.
     let on_other = || servers[1].api("reserve", call("alice", 86_400_000));
     let refusal = (0..50).map(|_| on_other()).find(|reply| reply.status != 200).unwrap();
-    assert!(refusal.problem(409).to_string().contains("10000 unsettled reservations"));
+    assert!(refusal.problem(409).to_string().contains("10000 reservations unsettled"));
     for other in [call("bob", 86_400_000), call("alice", 60_000)] {
         assert_eq!(servers[1].api("reserve", other).status, 200);
     }

@@ -154,7 +154,7 @@ fn input_that_cannot_be_replayed_is_an_error_that_names_the_cause() {
         .file("empty", "");
     for (logs, cause) in [
         ("good errors", "Line 2 is in no known format:\n  2026/03/01 12:00:00 [error] \\u{1b}[2J"),
-        ("errors", "the JSON lines of nginx, Caddy and Traefik"),
+        ("errors", "the JSON lines of Dripgate, nginx, Caddy and Traefik"),
         ("wide", "must be UTF-8"),
         ("cut.gz", "cannot read cut.gz"),
         ("empty", "no line to replay"),

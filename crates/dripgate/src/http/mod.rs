@@ -31,6 +31,7 @@ pub(crate) mod gate;
 mod grpc;
 mod identity;
 mod index;
+pub(crate) mod masking;
 mod matching;
 mod path;
 mod rejection;

@@ -10,6 +10,11 @@ use crate::Key;
 /// A field or a capture with one of these in its name is taken to be a credential.
 const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
 
+pub(crate) fn is_secret_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    SECRET_WORDS.iter().any(|word| name.contains(word))
+}
+
 /// Where one part of a rule's key comes from. It displays as a rules file writes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -59,9 +64,7 @@ impl KeyPart {
         match self {
             Self::Ip => false,
             Self::Header(_) | Self::Query(_) => true,
-            Self::Identity(name) | Self::Path(name) => {
-                SECRET_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))
-            }
+            Self::Identity(name) | Self::Path(name) => is_secret_name(name),
         }
     }
 }

@@ -24,7 +24,7 @@ mod builder;
 mod error;
 mod field;
 mod file;
-mod key_part;
+pub(crate) mod key_part;
 pub(crate) mod network;
 mod override_batches;
 pub(crate) mod pattern;

@@ -58,7 +58,8 @@ fn statements(text: &str) -> impl Iterator<Item = Statement<'_>> {
                 _ => {}
             }
         }
-        Some(statement)
+        // One that is never closed stays in the file, where the parser reports it.
+        (depth == 0).then_some(statement)
     })
 }
 

@@ -83,6 +83,13 @@ fn thousands_of_overrides_are_read_in_every_spelling() {
 }
 
 #[test]
+fn an_unclosed_override_among_thousands_is_reported_where_it_is() {
+    let (limits, unclosed) = ("limits.main = '1/s'\n", "overrides.x = { main = '4/s'\n");
+    let text = rule_with(0, 5000).replace(limits, "") + unclosed + limits;
+    assert!(text.parse::<Rules>().unwrap_err().line().unwrap() > 5000);
+}
+
+#[test]
 fn a_fault_among_thousands_of_overrides_is_reported_as_among_a_few() {
     for fault in ["u1.main = '4/s'", "x.main = '4/sek'", "x.mian = '4/s'", "x.main = '4/s", "x = ["]
     {

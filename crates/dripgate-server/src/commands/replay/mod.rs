@@ -34,8 +34,8 @@ use crate::text::counted;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-It reads the common and combined formats of nginx and Apache, and the JSON lines of nginx, Caddy and
-Traefik, plain or gzipped. Logs may be given in any order, and may cover the same hours.
+It reads the common and combined formats of nginx and Apache, and the JSON lines of Dripgate, nginx,
+Caddy and Traefik, plain or gzipped. Logs may be given in any order, and may cover the same hours.
 
 Examples:
   dripgate replay limits.toml /var/log/nginx/access.log*

@@ -3,7 +3,7 @@
 //! Linux has two partial answers. inotify sees any writer, but only once a watch is set. `/proc`
 //! shows those who began earlier, but only if this process may inspect them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::mem::MaybeUninit;
@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
@@ -20,18 +21,21 @@ use crate::logging::warn_throttled;
 const WRITES: WatchFlags = WatchFlags::MODIFY.union(WatchFlags::CLOSE_WRITE);
 const REPLACEMENTS: WatchFlags =
     WatchFlags::MOVED_FROM.union(WatchFlags::MOVED_TO).union(WatchFlags::DELETE);
+/// inotify reports a change of only the mtime as a write, and no close follows that. So a write this old
+/// is believed only if `/proc` shows its writer.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Writers {
     inotify: rustix::io::Result<OwnedFd>,
     watches: HashMap<i32, PathBuf>,
-    /// Files that were written to, and not closed since.
-    unclosed: HashSet<PathBuf>,
+    /// Files that were written to, and not closed since, with the time of the last write.
+    unclosed: HashMap<PathBuf, Instant>,
 }
 
 impl Writers {
     pub(super) fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
-        Self { inotify, watches: HashMap::new(), unclosed: HashSet::new() }
+        Self { inotify, watches: HashMap::new(), unclosed: HashMap::new() }
     }
 
     /// Follows writes to these files from now on, and takes note of those so far.
@@ -58,11 +62,12 @@ impl Writers {
     pub(super) fn find(&mut self, files: &Files) -> Option<PathBuf> {
         self.watch(files);
         let paths: Vec<_> = real_paths(files).collect();
-        let unclosed = paths.iter().find(|path| self.unclosed.contains(*path));
+        let unclosed = paths.iter().find(|path| self.unclosed.contains_key(*path));
         unclosed.cloned().or_else(|| open_in_another_process(&paths))
     }
 
     fn read_events(&mut self) {
+        self.unclosed.retain(|_, written| written.elapsed() < LONGEST_PAUSE);
         let Ok(inotify) = &self.inotify else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(inotify, &mut buffer);
@@ -76,7 +81,7 @@ impl Writers {
             if event.events().contains(ReadFlags::IGNORED) {
                 self.watches.remove(&event.wd());
             } else if event.events().contains(ReadFlags::MODIFY) {
-                self.unclosed.insert(path);
+                self.unclosed.insert(path, Instant::now());
             } else {
                 self.unclosed.remove(&path);
             }
