@@ -60,9 +60,8 @@ impl ApiKeys {
     }
 }
 
-/// An entry whose dotted keys lie far apart is whole only in the whole file.
 fn parse(text: &str) -> Result<HashMap<Digest, Identity>> {
-    parse_in_batches(text, first_batch).or_else(|_| parse_in_batches(text, |all| all))
+    parse_in_batches(text, first_batch)
 }
 
 /// Errors give a line's number and never its text, in case someone pasted a key there.
@@ -85,9 +84,13 @@ fn parse_in_batches(
             .map_err(|error| bad_entry(start + error.span().map_or(0, |span| span.start)))?;
         may_be_empty |= entries.remove(ALLOW_EMPTY).and_then(|it| it.as_bool()) == Some(true);
         for (name, fields) in entries {
-            let entry = read_entry(name.get_ref(), fields);
-            if entry.is_none_or(|(digest, owner)| owners.insert(digest, owner).is_some()) {
-                return Err(bad_entry(start + name.span().start));
+            let bad_entry = || bad_entry(start + name.span().start);
+            let (digest, owner) = read_entry(name.get_ref(), fields).ok_or_else(bad_entry)?;
+            match owners.insert(digest, owner) {
+                None => {}
+                // An entry whose dotted keys lie far apart is whole only in the whole file.
+                Some(_) if start > 0 => return parse_in_batches(text, |all| all),
+                Some(_) => return Err(bad_entry()),
             }
         }
         start += batch.len();

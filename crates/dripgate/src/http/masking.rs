@@ -2,21 +2,28 @@
 
 use std::borrow::Cow;
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
 use super::path::{Path, canonical_path};
+use super::request::{Client, Request};
 use crate::Key;
-use crate::rules::key_part::is_secret_name;
+use crate::rules::Rules;
+use crate::rules::key_part::{captured, is_secret_name};
 use crate::rules::pattern::{Pattern, Segment};
 use crate::rules::spelling::segments_of;
-use crate::rules::{Rule, Rules};
+
+/// What a decoded segment must have encoded again, to be read as the same one.
+const ENCODED: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b'#').add(b';').add(b' ');
 
 /// An identity field's value, or its digest if its name is a credential's.
 pub fn masked_field<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
     if is_secret_name(name) { digest(value).into() } else { value.into() }
 }
 
-/// A path with a digest for each segment that a capture with a credential's name stands for.
-pub fn masked_path<'a>(rules: &Rules, raw: &'a str) -> Cow<'a, str> {
-    let patterns = rules.iter().flat_map(Rule::patterns);
+/// A target's path, with a digest for each segment that a capture with a credential's name stands for.
+pub fn masked_path<'a>(rules: &Rules, target: &'a str) -> Cow<'a, str> {
+    let raw = Request::new("", target, Client::Unknown).path;
+    let patterns = rules.iter().flat_map(|rule| rule.patterns().iter().chain(rule.exceptions()));
     let secret: Vec<_> = patterns.filter(|it| secret_positions(it).next().is_some()).collect();
     if secret.is_empty() {
         return raw.into();
@@ -28,12 +35,12 @@ pub fn masked_path<'a>(rules: &Rules, raw: &'a str) -> Cow<'a, str> {
     };
     let fitting = secret.into_iter().filter(|it| it.fits(reading));
     let positions: Vec<_> = fitting.flat_map(secret_positions).collect();
-    let segments = segments_of(reading).enumerate().map(|(at, segment)| {
-        // A `#` would end the path for whoever reads it.
-        let masked = positions.contains(&at).then(|| digest(segment).replace('#', "%23"));
-        format!("/{}", masked.as_deref().unwrap_or(segment))
-    });
-    segments.collect::<String>().into()
+    let segments =
+        segments_of(reading).enumerate().map(|(at, segment)| match positions.contains(&at) {
+            true => digest(&captured(segment)).replace('#', "/"),
+            false => format!("/{}", utf8_percent_encode(segment, ENCODED)),
+        });
+    segments.chain(raw.ends_with('/').then(|| "/".to_owned())).collect::<String>().into()
 }
 
 fn secret_positions(pattern: &Pattern) -> impl Iterator<Item = usize> {

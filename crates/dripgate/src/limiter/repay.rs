@@ -56,9 +56,9 @@ impl Remote {
                 let payment = self.clone().pay(policy, step.key.clone(), debt, paid.clone());
                 let (mut payment, background) = (Box::pin(payment), runtime::background());
                 let _entered = background.enter();
-                // While the store is down it fails at once. Otherwise it goes on as a task of its own,
-                // since a caller who hangs up must not take the debt along.
-                if payment.as_mut().now_or_never().is_none() {
+                // While the store is down it fails after one yield. Otherwise it goes on as a task of
+                // its own, since a caller who hangs up must not take the debt along.
+                if (0..2).all(|_| payment.as_mut().now_or_never().is_none()) {
                     background.spawn(payment);
                 }
             }

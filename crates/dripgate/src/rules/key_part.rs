@@ -1,5 +1,6 @@
 //! The parts that a rule's key is made of.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -9,6 +10,13 @@ use crate::Key;
 
 /// A field or a capture with one of these in its name is taken to be a credential.
 const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
+
+/// What a capture takes from a segment. Backends disagree on whether one goes on past some characters,
+/// but agree up to them.
+pub(crate) fn captured(segment: &str) -> Cow<'_, str> {
+    let head = segment.split([';', '\\', '#', '\0']).next().unwrap_or(segment);
+    fold(head.split(INNER_SLASH).next().unwrap_or(head).trim_matches(may_be_trimmed))
+}
 
 pub(crate) fn is_secret_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
@@ -102,11 +110,7 @@ impl KeyRecipe {
                 return Some(value.parse().map_or_else(|_| value.into(), |ip| self.address(ip)));
             }
             Some(KeyPart::Identity(_)) => value.into(),
-            // Backends disagree on whether a segment goes on past these, but agree up to them.
-            Some(KeyPart::Path(_)) => {
-                let head = value.split([';', '\\', '#', '\0']).next().unwrap_or(value);
-                fold(head.split(INNER_SLASH).next().unwrap_or(head).trim_matches(may_be_trimmed))
-            }
+            Some(KeyPart::Path(_)) => captured(value),
             Some(KeyPart::Header(_) | KeyPart::Query(_)) => {
                 fold(value.trim_matches(may_be_trimmed))
             }
