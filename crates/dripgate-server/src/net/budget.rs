@@ -1,8 +1,9 @@
 //! What the clients of one listener may hold together, and who gives way when it runs out.
 //!
 //! Below the limits nobody is turned away. At them, connections of the address that holds the most
-//! are closed, idle ones first. The lock is taken when a connection opens or closes, and at the
-//! limits; a request otherwise costs at most an atomic addition, and the usual one not even that.
+//! are closed, idle ones first. Memory comes first from connections between requests, of any
+//! address. The lock is taken when a connection opens or closes, and at the limits; a request
+//! otherwise costs at most an atomic addition, and the usual one not even that.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
@@ -84,6 +85,8 @@ struct Holder {
     address: IpAddr,
     held: Amounts<AtomicUsize>,
     is_idle: AtomicBool,
+    /// Idle between requests, rather than on its way to one.
+    is_resting: AtomicBool,
     /// Aborting these closes the connection. `None` once that has been done.
     tasks: Mutex<Option<Vec<AbortHandle>>>,
 }
@@ -91,29 +94,39 @@ struct Holder {
 /// The order in which connections give way. Sorting is slow, so it serves several decisions.
 struct Ranking {
     by_address: HashMap<IpAddr, usize>,
-    /// The last goes first. Each comes with what its address holds when its turn comes.
-    order: Vec<(usize, Arc<Holder>)>,
+    /// The last goes first.
+    order: Vec<Candidate>,
     uses_left: usize,
     made: Instant,
+}
+
+struct Candidate {
+    /// A response in flight holds more than any one connection at rest, so by size alone it would
+    /// be cut short while they kept the memory.
+    goes_early: bool,
+    /// What its address holds when its turn comes.
+    total: usize,
+    was_idle: bool,
+    holder: Arc<Holder>,
 }
 
 impl Ranking {
     fn new(open: &HashMap<u64, Arc<Holder>>, resource: Resource) -> Self {
         let state = |it: &Arc<Holder>| {
-            (
-                (it.is_idle.load(Relaxed), it.held[resource].load(Relaxed), Reverse(it.id)),
-                it.clone(),
-            )
+            let is_idle = it.is_idle.load(Relaxed);
+            let goes_early =
+                matches!(resource, Resource::Bytes) && is_idle && it.is_resting.load(Relaxed);
+            ((goes_early, is_idle, it.held[resource].load(Relaxed), Reverse(it.id)), it.clone())
         };
-        let mut holders: Vec<_> = open.values().map(state).filter(|it| it.0.1 > 0).collect();
+        let mut holders: Vec<_> = open.values().map(state).filter(|it| it.0.2 > 0).collect();
         holders.sort_unstable_by_key(|(precedence, _)| *precedence);
         let (mut by_address, mut order) = (HashMap::default(), Vec::new());
-        for ((_, held, _), holder) in holders {
+        for ((goes_early, was_idle, held, _), holder) in holders {
             let total = by_address.entry(holder.address).or_default();
             *total += held;
-            order.push((*total, holder));
+            order.push(Candidate { goes_early, total: *total, was_idle, holder });
         }
-        order.sort_by_key(|(total, _)| *total);
+        order.sort_by_key(|it| (it.goes_early, it.total));
         Self { by_address, uses_left: order.len() / 16 + 1, order, made: Instant::now() }
     }
 
@@ -134,15 +147,21 @@ impl Ledger {
             ranking.take_if(|ranking| !ranking.is_fresh());
             let ranking = ranking.get_or_insert_with(|| Ranking::new(&self.open, resource));
             ranking.uses_left -= 1;
-            let (total, holder) = ranking.order.last()?;
+            let Candidate { total, was_idle, holder, .. } = ranking.order.last()?;
+            let is_idle = holder.is_idle.load(Relaxed);
+            // It owed its place to being idle, and others may still be.
+            if *was_idle && !is_idle {
+                ranking.order.pop();
+                continue;
+            }
             let would_hold = asker.map_or(0, |(address, wanted)| {
                 ranking.by_address.get(&address).unwrap_or(&0) + wanted
             });
             let is_gone = !self.open.contains_key(&holder.id);
-            if !is_gone && !holder.is_idle.load(Relaxed) && *total <= would_hold {
+            if !is_gone && !is_idle && *total <= would_hold {
                 return None;
             }
-            if let Some(victim) = self.open.remove(&ranking.order.pop()?.1.id) {
+            if let Some(victim) = self.open.remove(&ranking.order.pop()?.holder.id) {
                 return Some(victim);
             }
         }
@@ -183,6 +202,7 @@ impl Budget {
             address,
             held: Amounts { slots: 1.into(), bytes: 0.into() },
             is_idle: true.into(),
+            is_resting: false.into(),
             tasks: Some(Vec::new()).into(),
         });
         ledger.open.insert(holder.id, Arc::clone(&holder));
@@ -250,6 +270,10 @@ impl Share {
 
     pub(super) fn set_idle(&self, is_idle: bool) {
         self.holder.is_idle.store(is_idle, Relaxed);
+    }
+
+    pub(super) fn set_resting(&self, is_resting: bool) {
+        self.holder.is_resting.store(is_resting, Relaxed);
     }
 
     pub(super) fn held(&self, resource: Resource) -> usize {
@@ -322,4 +346,21 @@ fn subscriber(peer: IpAddr) -> IpAddr {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_that_became_busy_is_passed_over() {
+        let budget = Budget::new("test", Amounts { slots: 40, bytes: 0 });
+        let admit = || budget.admit([127, 0, 0, 1].into()).expect("idle connections remain");
+        let shares: Vec<_> = (0..41).map(|_| admit()).collect();
+        shares[1].set_idle(false);
+        let _newcomer = admit();
+        let is_open =
+            |index: usize| lock(&budget.ledger).open.contains_key(&shares[index].holder.id);
+        assert_eq!([0, 1, 2, 3].map(is_open), [false, true, false, true]);
+    }
 }

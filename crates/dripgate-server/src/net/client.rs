@@ -157,7 +157,11 @@ impl Client {
             self.socket.body_bytes.store(0, Relaxed);
         }
         let is_sending = self.request_bytes.get() > 0 || self.socket.is_blocked.load(Relaxed);
-        self.share.set_idle(!(self.has_open_requests() || is_sending || self.is_tunnel.get()));
+        let is_idle = !(self.has_open_requests() || is_sending || self.is_tunnel.get());
+        let is_starting =
+            self.progress.get() == 0 || self.socket.has_unfinished_headers.load(Relaxed);
+        self.share.set_idle(is_idle);
+        self.share.set_resting(is_idle && !is_starting);
         self.share.hold(self.holdings());
     }
 
