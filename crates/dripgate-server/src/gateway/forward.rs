@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use http::header::HOST;
+use http::header::{CONNECTION, HOST};
 use http::request::Parts;
-use http::{Request, Response, StatusCode, Version};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
 use hyper::body::Body;
 use hyper::upgrade::OnUpgrade;
 
@@ -12,7 +12,7 @@ use super::headers::{self, Peer};
 use super::interim::Interim;
 use super::tunnel;
 use crate::net::{RequestBody, Timeouts};
-use crate::upstream::{Download, Failure, Pool, Upload, Upstream};
+use crate::upstream::{Consent, Download, Failure, Pool, Upload, Upstream};
 
 /// An upstream, with this thread's connections to it.
 pub(super) struct Forwarder<'a> {
@@ -42,9 +42,10 @@ impl Forwarder<'_> {
             headers::restore_websocket_upgrade(&mut head.headers);
         }
 
-        let upload = Upload::new(body);
+        let upload = Upload::new(body, self.timeouts.client);
         let progress = upload.progress.clone();
         let uses_http2 = is_grpc || self.upstream.http2 && websocket.is_none();
+        let mut consent = Consent::Given;
         let response = async {
             if uses_http2 {
                 headers::frame_for_http2(&mut head, origin.url()).or(Err(Failure::BadRequest))?;
@@ -53,8 +54,13 @@ impl Forwarder<'_> {
                 headers::frame_for_http1(&mut head, upload.size_hint().exact());
                 let mut request = Request::from_parts(head, upload);
                 let client = peer.client.interim_sender().filter(|_| takes_interim);
-                let _interim = client.map(|it| Interim::relay(&mut request, it, expects_continue));
-                self.pool.send_http1(request).await
+                let interim = client.map(|it| Interim::relay(&mut request, it, expects_continue));
+                let response = self.pool.send_http1(request).await?;
+                if let Some(interim) = interim {
+                    consent = interim.consent(response.status());
+                    progress.set_consent(consent);
+                }
+                Ok(response)
             }
         };
         let response = tokio::select! {
@@ -76,6 +82,9 @@ impl Forwarder<'_> {
             let upstream = hyper::upgrade::on(&mut response);
             peer.client.spawn_tunnel(tunnel::run(downstream, upstream));
             headers::restore_websocket_upgrade(response.headers_mut());
+        } else if consent != Consent::Given {
+            // The client may or may not send its body now, so nothing can follow it.
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
     }

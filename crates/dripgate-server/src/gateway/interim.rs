@@ -1,6 +1,7 @@
 //! The informational responses of an HTTP/1 upstream (RFC 9110, section 15.2).
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::{HeaderMap, Request, StatusCode};
@@ -8,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::headers;
 use crate::net::InterimSender;
-use crate::upstream::Upload;
+use crate::upstream::{Consent, Upload};
 
 /// An upstream need not know of `Expect`. This is how long curl waits for one, too.
 const MAX_WAIT_FOR_CONTINUE: Duration = Duration::from_secs(1);
@@ -17,6 +18,7 @@ const MAX_WAIT_FOR_CONTINUE: Duration = Duration::from_secs(1);
 pub(super) struct Interim {
     client: InterimSender,
     may_continue: Option<Arc<Notify>>,
+    awaits_continue: AtomicBool,
 }
 
 impl Interim {
@@ -33,7 +35,8 @@ impl Interim {
                 let _ = tokio::time::timeout(MAX_WAIT_FOR_CONTINUE, may_continue.notified()).await;
             });
         }
-        let interim = Arc::new(Self { client, may_continue });
+        let interim =
+            Arc::new(Self { client, may_continue, awaits_continue: expects_continue.into() });
         let listening = Arc::downgrade(&interim);
         hyper::ext::on_informational(request, move |response| {
             if let Some(interim) = listening.upgrade() {
@@ -43,8 +46,21 @@ impl Interim {
         interim
     }
 
+    /// What a final response with this status says of the request's body.
+    pub(super) fn consent(&self, status: StatusCode) -> Consent {
+        if !self.awaits_continue.load(Relaxed) {
+            Consent::Given
+        } else if status.is_success() {
+            // It may know nothing of `Expect`, and answer while it reads.
+            Consent::Unclear
+        } else {
+            Consent::Refused
+        }
+    }
+
     fn receive(&self, status: StatusCode, fields: &HeaderMap) {
         if status == StatusCode::CONTINUE {
+            self.awaits_continue.store(false, Relaxed);
             return self.may_continue.iter().for_each(|it| it.notify_one());
         }
         let mut fields = fields.clone();

@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use bytes::{Buf, Bytes};
 use http::Request;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio_util::either::Either;
 
 use super::{Client, Handler, MAX_BUFFER_BYTES, streams};
 
@@ -55,10 +56,15 @@ impl Drop for Count {
     }
 }
 
-/// One request, from its head to the end of its response.
-pub(super) struct OpenRequest {
+/// A request's part of the budget.
+struct Slot {
     _open: Count,
     _memory: Count,
+}
+
+/// One request, from its head to the end of its response.
+pub(super) struct OpenRequest {
+    _slot: Either<Slot, Rc<Slot>>,
     client: Rc<Client>,
 }
 
@@ -86,14 +92,24 @@ impl OpenRequest {
         }
         client.progress.update(|count| count + 1);
         client.socket.is_serving.store(!client.is_http2.get(), Relaxed);
+        let slot = Slot { _open: open, _memory: memory };
+        // An upload can outlast its response, and keeps a connection to the upstream meanwhile.
+        // Under HTTP/1 the client's connection has no other request until it ends.
+        let (slot, shared) = if client.is_http2.get() && !request.body().is_end_stream() {
+            let slot = Rc::new(slot);
+            (Either::Right(Rc::clone(&slot)), Some(slot))
+        } else {
+            (Either::Left(slot), None)
+        };
         let request = request.map(|body| RequestBody {
+            _slot: shared,
             unread: Count::new(client, |it| &it.unread_bodies, usize::from(!body.is_end_stream())),
             memory: Count::memory(client, 0),
             read_bytes: 0,
             is_kept: H::KEEPS_BODIES,
             body,
         });
-        Some((Self { _open: open, _memory: memory, client: Rc::clone(client) }, request))
+        Some((Self { _slot: slot, client: Rc::clone(client) }, request))
     }
 
     pub(super) fn client(&self) -> &Rc<Client> {
@@ -140,6 +156,7 @@ pub(crate) struct RequestBody {
     is_kept: bool,
     unread: Count,
     memory: Count,
+    _slot: Option<Rc<Slot>>,
 }
 
 impl Body for RequestBody {

@@ -15,7 +15,7 @@ use dripgate::http::{canonical_path, host_name};
 pub(crate) use failure::Failure;
 pub(crate) use pool::{Download, Pool};
 pub(crate) use quota::Quota;
-pub(crate) use upload::Upload;
+pub(crate) use upload::{Consent, Upload};
 
 use crate::config::{Document, UpstreamSection};
 use crate::files::Files;

@@ -15,7 +15,7 @@ use tokio::task::spawn_local;
 
 use super::early_answer::EarlyAnswer;
 use super::multiplex::{Http2Pool, StreamSlot};
-use super::upload::Upload;
+use super::upload::{Progress, Upload};
 use super::{Failure, Quota};
 use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
 
@@ -61,10 +61,12 @@ impl Pool {
         self: &Rc<Self>,
         mut request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
+        let upload = request.body().progress.clone();
         let lend = |response: Response<Incoming>, connection| {
             response.map(|body| Download {
                 body,
                 lease: Some((Rc::clone(self), connection)),
+                upload,
                 _slot: None,
             })
         };
@@ -86,6 +88,7 @@ impl Pool {
         request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
         let copy = copy_for_retry(&request);
+        let upload = request.body().progress.clone();
         let acquire = || self.http2.acquire_stream(&self.origin, &self.quota, self.sweeps.get());
         let (mut sender, mut slot) = acquire().await?;
         let response = match sender.try_send_request(request).await {
@@ -96,7 +99,7 @@ impl Pool {
                 sender.send_request(request).await.map_err(Failure::Broken)?
             }
         };
-        Ok(response.map(|body| Download { body, lease: None, _slot: Some(slot) }))
+        Ok(response.map(|body| Download { body, lease: None, upload, _slot: Some(slot) }))
     }
 
     fn take_idle(&self) -> Option<Connection> {
@@ -167,12 +170,15 @@ fn request_to_retry(
 pub(crate) struct Download {
     body: Incoming,
     lease: Option<(Rc<Pool>, Connection)>,
+    upload: Progress,
     _slot: Option<StreamSlot>,
 }
 
 impl Drop for Download {
     fn drop(&mut self) {
-        let Some((pool, mut connection)) = self.lease.take() else { return };
+        self.upload.note_end_of_response();
+        let lease = self.lease.take().filter(|_| self.upload.has_consent());
+        let Some((pool, mut connection)) = lease else { return };
         if connection.sender.is_ready() {
             pool.keep(connection);
         } else if !connection.sender.is_closed() {

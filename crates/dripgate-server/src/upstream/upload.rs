@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::Failure;
 use crate::net::{RequestBody, Timeouts};
@@ -19,9 +20,27 @@ enum State {
     Broken,
 }
 
-/// The state of an upload, and when it began. A request without a body has none.
+/// Whether the upstream expects the body. If not, it would read it as further requests.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Consent {
+    Given,
+    /// The body may go for as long as the response lasts.
+    Unclear,
+    Refused,
+}
+
+struct Shared {
+    /// With when it began.
+    state: Cell<(State, Instant)>,
+    consent: Cell<Consent>,
+    has_response_ended: Cell<bool>,
+    /// Wakes the task that sends the body.
+    waker: Cell<Option<Waker>>,
+}
+
+/// How an upload stands. A request without a body has none.
 #[derive(Clone, Default)]
-pub(crate) struct Progress(Option<Rc<Cell<(State, Instant)>>>);
+pub(crate) struct Progress(Option<Rc<Shared>>);
 
 impl Progress {
     /// Returns once the client or the upstream has used up its time. The upstream's time starts
@@ -32,7 +51,7 @@ impl Progress {
             return Failure::NoResponse;
         };
         loop {
-            let (state, since) = progress.get();
+            let (state, since) = progress.state.get();
             let (max_wait, failure) = match state {
                 State::AwaitingClient => (timeouts.client, Failure::SlowUpload),
                 _ => (timeouts.upstream, Failure::NoResponse),
@@ -43,7 +62,22 @@ impl Progress {
     }
 
     pub(crate) fn is_broken(&self) -> bool {
-        self.0.as_ref().is_some_and(|progress| progress.get().0 == State::Broken)
+        self.0.as_ref().is_some_and(|progress| progress.state.get().0 == State::Broken)
+    }
+
+    pub(crate) fn set_consent(&self, consent: Consent) {
+        self.0.iter().for_each(|progress| progress.consent.set(consent));
+    }
+
+    /// Whether the upstream agrees on where the next request would begin.
+    pub(super) fn has_consent(&self) -> bool {
+        self.0.as_ref().is_none_or(|progress| progress.consent.get() == Consent::Given)
+    }
+
+    pub(super) fn note_end_of_response(&self) {
+        let Some(progress) = &self.0 else { return };
+        progress.has_response_ended.set(true);
+        progress.waker.take().into_iter().for_each(Waker::wake);
     }
 }
 
@@ -52,16 +86,24 @@ pub(crate) struct Upload {
     /// Boxed, since most requests have none.
     body: Option<Box<RequestBody>>,
     held_until: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    max_pause: Duration,
+    /// Times a pause after the response, when nobody waits in `Progress::stalled` any more.
+    pause: Option<Pin<Box<Sleep>>>,
     pub(crate) progress: Progress,
 }
 
 impl Upload {
-    pub(crate) fn new(body: RequestBody) -> Self {
+    pub(crate) fn new(body: RequestBody, max_pause: Duration) -> Self {
         if body.is_end_stream() {
             return Self::default();
         }
-        let progress = Rc::new(Cell::new((State::AwaitingUpstream, Instant::now())));
-        Self { body: Some(Box::new(body)), held_until: None, progress: Progress(Some(progress)) }
+        let progress = Progress(Some(Rc::new(Shared {
+            state: Cell::new((State::AwaitingUpstream, Instant::now())),
+            consent: Cell::new(Consent::Given),
+            has_response_ended: Cell::new(false),
+            waker: Cell::new(None),
+        })));
+        Self { body: Some(Box::new(body)), held_until: None, max_pause, pause: None, progress }
     }
 
     /// Leaves the client's body unread until `release` is over.
@@ -72,29 +114,43 @@ impl Upload {
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Box<dyn std::error::Error + Send + Sync>;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        if let Some(release) = &mut self.held_until {
-            ready!(release.as_mut().poll(context));
-            self.held_until = None;
-        }
-        let Self { body: Some(body), progress: Progress(Some(progress)), .. } = &mut *self else {
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let this = &mut *self;
+        let (Some(body), Some(progress)) = (&mut this.body, &this.progress.0) else {
             return Poll::Ready(None);
         };
+        progress.waker.set(Some(context.waker().clone()));
+        // An error closes the upstream's connection, so it must wait for the response's end.
+        match (progress.consent.get(), progress.has_response_ended.get()) {
+            (Consent::Given, _) | (Consent::Unclear, false) => {}
+            (Consent::Refused, false) => return Poll::Pending,
+            (_, true) => return Poll::Ready(Some(Err("the body was not asked for".into()))),
+        }
+        if let Some(release) = &mut this.held_until {
+            ready!(release.as_mut().poll(context));
+            this.held_until = None;
+        }
         let frame = Pin::new(&mut **body).poll_frame(context);
         let state = match frame {
             Poll::Pending => State::AwaitingClient,
             Poll::Ready(Some(Err(_))) => State::Broken,
             Poll::Ready(_) => State::AwaitingUpstream,
         };
-        if frame.is_ready() || state != progress.get().0 {
-            progress.set((state, Instant::now()));
+        if frame.is_ready() || state != progress.state.get().0 {
+            progress.state.set((state, Instant::now()));
+            this.pause = None;
         }
-        frame
+        if frame.is_pending() && progress.has_response_ended.get() {
+            let pause = this.pause.get_or_insert_with(|| Box::pin(sleep(this.max_pause)));
+            ready!(pause.as_mut().poll(context));
+            return Poll::Ready(Some(Err("the body stopped arriving".into())));
+        }
+        frame.map_err(Into::into)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -8,6 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
 use testkit::wait_until;
 
+use crate::support::floods::{self, HEADERS, RST_STREAM};
 use crate::support::{Dripgate, Launch, Upstream, Wire, assert_says, gateway, rule};
 
 fn impatient(flags: &[&str]) -> (Dripgate, Upstream) {
@@ -48,6 +49,17 @@ fn a_client_that_stalls_while_it_sends_is_cut_off() {
     assert_eq!(idle.reply().status, 200);
     assert_eq!([silent.bytes_until_closed(), idle.bytes_until_closed()], [0, 0]);
     silent_http2.bytes_until_closed();
+}
+
+#[test]
+fn an_upload_that_stalls_after_its_response_is_cut_off() {
+    let (server, _upstream) = impatient(&[]);
+    let mut http1 = server.get("/early").method("PUT").header("Content-Length", "9").begin();
+    let mut http2 = Wire::to(server.gateway);
+    http2.write([floods::preface(), floods::unfinished_upload(1, "/early")].concat());
+    assert_eq!([(); 2].map(|()| floods::next_frame(&mut http2, 1)), [HEADERS, RST_STREAM]);
+    assert_eq!(http1.reply().status, 401);
+    assert_eq!(http1.bytes_until_closed(), 0);
 }
 
 #[test]

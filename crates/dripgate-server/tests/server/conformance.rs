@@ -1,10 +1,32 @@
 //! The corners of HTTP that a proxy must get right.
 
-use std::net::Shutdown;
+use std::io::Read;
+use std::net::{Shutdown, TcpListener};
+use std::thread::sleep;
+use std::time::Duration;
 
 use testkit::wait_until;
 
-use crate::support::{gateway, rule};
+use crate::support::{Dripgate, Launch, Wire, gateway, rule};
+
+const HIDDEN_REQUEST: &str = "GET /inner HTTP/1.1\r\nHost: a\r\n\r\n";
+
+/// A gateway with one pool, whose upstream the test plays.
+fn scripted() -> (Dripgate, TcpListener) {
+    let upstream = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", upstream.local_addr().unwrap());
+    let launch = Launch::rules(&rule("999/day")).listening().env("DRIPGATE_THREADS", "1");
+    (launch.args(&["--upstream", &url]).start(), upstream)
+}
+
+/// Sends a body without waiting to be asked. Returns the client's end and the upstream's.
+fn expecting(server: &Dripgate, upstream: &TcpListener) -> (Wire, Wire) {
+    let call = server.get("/").method("POST").header("Expect", "100-continue");
+    let client = call.body(HIDDEN_REQUEST).begin();
+    let mut served = Wire::over(upstream.accept().unwrap().0);
+    served.skip_request_head();
+    (client, served)
+}
 
 #[test]
 fn a_transfer_coding_is_never_passed_on_unlabelled() {
@@ -53,6 +75,49 @@ fn an_upstream_can_refuse_a_body_before_it_is_sent() {
     let call = call.header("Content-Length", "2");
     // A starved upstream may miss the second for which the gateway waits.
     wait_until("the refusal comes first", || call.begin().head().status == 413);
+}
+
+#[test]
+fn a_refused_body_never_reaches_the_upstream() {
+    let (server, upstream) = scripted();
+    // The second refusal outlasts the gateway's wait for a 100.
+    for pause in [Duration::ZERO, Duration::from_millis(1500)] {
+        wait_until("the refusal comes first", || {
+            let (mut client, mut served) = expecting(&server, &upstream);
+            served.write("HTTP/1.1 401 No\r\nTransfer-Encoding: chunked\r\n\r\n");
+            let head = client.head();
+            if head.status == 100 {
+                return false;
+            }
+            assert_eq!((head.status, head.header("connection")), (401, Some("close")));
+            sleep(pause);
+            served.write("2\r\nno\r\n0\r\n\r\n");
+            assert_eq!([client.chunk(), client.chunk()], ["no", ""]);
+            served.bytes_until_closed() == 0
+        });
+    }
+}
+
+#[test]
+fn a_connection_that_refused_a_body_too_late_is_not_used_again() {
+    let (server, upstream) = scripted();
+    let (mut client, mut served) = expecting(&server, &upstream);
+    served.0.read_exact(&mut [0; HIDDEN_REQUEST.len()]).unwrap();
+    served.write("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
+    assert_eq!([client.head().status, client.head().status], [100, 401]);
+    let _next = server.get("/").begin();
+    assert_eq!(served.bytes_until_closed(), 0);
+}
+
+#[test]
+fn an_upstream_that_answers_as_it_reads_gets_the_body_without_asking() {
+    let (server, upstream) = scripted();
+    let (mut client, mut served) = expecting(&server, &upstream);
+    served.write("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n");
+    served.0.read_exact(&mut [0; HIDDEN_REQUEST.len()]).unwrap();
+    served.write("ok");
+    let reply = std::iter::repeat_with(|| client.reply()).find(|it| it.status != 100);
+    assert_eq!(reply.unwrap().text, "ok");
 }
 
 #[test]

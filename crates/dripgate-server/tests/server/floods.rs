@@ -1,9 +1,10 @@
+use std::io::Read;
 use std::process::Stdio;
 
 use serde_json::json;
 use testkit::{Process, free_port, wait_for_port};
 
-use crate::support::floods::{self, NEIGHBOUR, withstands};
+use crate::support::floods::{self, HEADERS, NEIGHBOUR, RST_STREAM, withstands};
 use crate::support::{Call, Launch, Upstream, Wire, assert_says, binary, rule};
 
 #[test]
@@ -63,6 +64,38 @@ fn one_address_may_fill_the_cap_and_then_gives_up_idle_connections_first() {
     for mut wire in [second, third, first_guest, second_guest] {
         assert_eq!(wire.chunk(), "data: second\n\n");
     }
+}
+
+#[test]
+fn connections_between_requests_give_up_memory_before_any_download() {
+    const SIZE: usize = 256 << 10;
+    let upstream = Upstream::start();
+    let launch = Launch::rules(&rule("9/day")).in_front_of(&upstream);
+    let server = launch.args(&["--max-buffer-mib", "4"]).start();
+    let download = |host| {
+        let mut wire = Wire::from([127, 0, 1, host], server.gateway);
+        wire.write(server.get(&format!("/download?size={SIZE}")).to_text());
+        assert_eq!(wire.head().status, 200);
+        wire.0.read_exact(&mut vec![0; SIZE]).unwrap();
+        wire
+    };
+    let _kept: Vec<_> = (1..=150).map(download).collect();
+    assert_says(&server.metrics(), "dripgate_connections_shed_total{listener=\"gateway\"}");
+}
+
+#[test]
+fn an_http2_upload_keeps_its_slot_after_its_response() {
+    let upstream = Upstream::start();
+    let launch = Launch::rules(&rule("99/day")).in_front_of(&upstream);
+    let server = launch.args(&["--max-connections", "4"]).start();
+    let mut wire = Wire::to(server.gateway);
+    wire.write(floods::preface());
+    let answers = [1, 3, 5, 7, 9].map(|stream| {
+        wire.write(floods::unfinished_upload(stream, "/early"));
+        floods::next_frame(&mut wire, stream)
+    });
+    assert_eq!(answers, [HEADERS, HEADERS, HEADERS, HEADERS, RST_STREAM]);
+    assert_eq!(Wire::from(NEIGHBOUR, server.gateway).exchange(&server.get("/")).status, 200);
 }
 
 #[test]

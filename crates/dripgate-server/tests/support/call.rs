@@ -84,7 +84,7 @@ impl Wire {
         Self::over(socket.into())
     }
 
-    fn over(stream: TcpStream) -> Self {
+    pub fn over(stream: TcpStream) -> Self {
         stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         stream.set_nodelay(true).unwrap();
         Self(BufReader::new(stream))
@@ -119,6 +119,11 @@ impl Wire {
             Some((name.to_lowercase(), value.trim().to_owned()))
         });
         Reply { status, headers: headers.collect(), text: String::new() }
+    }
+
+    /// For a test that plays the upstream.
+    pub fn skip_request_head(&mut self) {
+        while !self.line().is_empty() {}
     }
 
     /// The next piece of a chunked body; the last is empty.

@@ -2,7 +2,7 @@
 //!
 //! The quick tests run these small, against small limits, and the long ones against the defaults.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -62,13 +62,34 @@ fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
 }
 
 /// The start of an HTTP/2 connection that has room for one byte of each response.
-fn preface() -> Vec<u8> {
+pub fn preface() -> Vec<u8> {
     [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frame(4, 0, 0, &[0, 4, 0, 0, 0, 1])].concat()
 }
 
 /// A GET in HPACK.
 fn fields(path: &str) -> Vec<u8> {
     [&[0x82, 0x86, 1, 1, b'a', 4, path.len() as u8], path.as_bytes()].concat()
+}
+
+pub const HEADERS: u8 = 1;
+pub const RST_STREAM: u8 = 3;
+
+/// The head of an HTTP/2 POST that promises ten bytes.
+pub fn unfinished_upload(stream: u32, path: &str) -> Vec<u8> {
+    frame(HEADERS, 4, stream, &[&[0x83], &fields(path)[1..], b"\x0f\x0d\x0210"].concat())
+}
+
+/// The kind of the next HTTP/2 frame on this stream.
+pub fn next_frame(wire: &mut Wire, stream: u32) -> u8 {
+    loop {
+        let mut head = [0; 9];
+        wire.0.read_exact(&mut head).unwrap();
+        let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
+        wire.0.read_exact(&mut vec![0; length as usize]).unwrap();
+        if head[5..] == stream.to_be_bytes() {
+            return head[3];
+        }
+    }
 }
 
 pub fn unread_streams(path: &str) -> Vec<u8> {

@@ -120,6 +120,11 @@ class Handler(BaseHTTPRequestHandler):
         """Answers and hangs up without reading the body."""
         self.head(413, {"Content-Length": "0", "Connection": "close"})
 
+    def on_early(self) -> None:
+        """Answers, and then waits for the body."""
+        self.head(401, {"Content-Length": "0"})
+        b"".join(self.body())
+
     def on_hints(self) -> None:
         self.head(103, {"Link": "</a.css>; rel=preload"})
         self.on_hold()
