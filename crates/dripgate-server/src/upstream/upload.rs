@@ -128,7 +128,12 @@ impl Body for Upload {
         // An error closes the upstream's connection, so it must wait for the response's end.
         match (progress.consent.get(), progress.has_response_ended.get()) {
             (Consent::Given, _) | (Consent::Unclear, false) => {}
-            (Consent::Refused, false) => return Poll::Pending,
+            (Consent::Refused, false) => {
+                // An upstream that ignores `Expect` may wait for the body before it ends its response.
+                let pause = this.pause.get_or_insert_with(|| Box::pin(sleep(this.max_pause)));
+                ready!(pause.as_mut().poll(context));
+                return Poll::Ready(Some(Err("the refusal did not end".into())));
+            }
             (_, true) => return Poll::Ready(Some(Err("the body was not asked for".into()))),
         }
         if let Some(release) = &mut this.held_until {

@@ -13,10 +13,14 @@ const HIDDEN_REQUEST: &str = "GET /inner HTTP/1.1\r\nHost: a\r\n\r\n";
 
 /// A gateway with one pool, whose upstream the test plays.
 fn scripted() -> (Dripgate, TcpListener) {
+    scripted_with(&[])
+}
+
+fn scripted_with(arguments: &[&str]) -> (Dripgate, TcpListener) {
     let upstream = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", upstream.local_addr().unwrap());
     let launch = Launch::rules(&rule("999/day")).listening().env("DRIPGATE_THREADS", "1");
-    (launch.args(&["--upstream", &url]).start(), upstream)
+    (launch.args(&["--upstream", &url]).args(arguments).start(), upstream)
 }
 
 /// Sends a body without waiting to be asked. Returns the client's end and the upstream's.
@@ -96,6 +100,16 @@ fn a_refused_body_never_reaches_the_upstream() {
             served.bytes_until_closed() == 0
         });
     }
+}
+
+#[test]
+fn a_refusal_that_waits_for_the_body_is_cut_off() {
+    let (server, upstream) = scripted_with(&["--client-timeout", "2s"]);
+    wait_until("the refusal comes first", || {
+        let (mut client, mut served) = expecting(&server, &upstream);
+        served.write("HTTP/1.1 403 No\r\nContent-Length: 2\r\n\r\n");
+        client.head().status == 403 && served.bytes_until_closed() == 0
+    });
 }
 
 #[test]
