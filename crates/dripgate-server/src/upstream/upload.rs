@@ -66,7 +66,12 @@ impl Progress {
     }
 
     pub(crate) fn set_consent(&self, consent: Consent) {
-        self.0.iter().for_each(|progress| progress.consent.set(consent));
+        let Some(progress) = &self.0 else { return };
+        progress.consent.set(consent);
+        // An upload that waits for its client must start timing the refusal.
+        if consent == Consent::Refused {
+            progress.waker.take().into_iter().for_each(Waker::wake);
+        }
     }
 
     /// Whether the upstream agrees on where the next request would begin.

@@ -113,6 +113,18 @@ fn a_refusal_that_waits_for_the_body_is_cut_off() {
 }
 
 #[test]
+fn a_late_refusal_that_waits_for_the_body_is_cut_off() {
+    let (server, upstream) = scripted_with(&["--client-timeout", "3s"]);
+    let call = server.get("/").method("POST").header("Expect", "100-continue");
+    let mut client = call.header("Content-Length", "9").begin();
+    let mut served = Wire::over(upstream.accept().unwrap().0);
+    served.skip_request_head();
+    assert_eq!(client.head().status, 100);
+    served.write("HTTP/1.1 403 No\r\nContent-Length: 2\r\n\r\n");
+    assert_eq!((client.head().status, served.bytes_until_closed()), (403, 0));
+}
+
+#[test]
 fn a_connection_that_refused_a_body_too_late_is_not_used_again() {
     let (server, upstream) = scripted();
     let (mut client, mut served) = expecting(&server, &upstream);
