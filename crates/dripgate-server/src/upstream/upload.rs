@@ -38,6 +38,12 @@ struct Shared {
     waker: Cell<Option<Waker>>,
 }
 
+impl Shared {
+    fn wake(&self) {
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
 /// How an upload stands. A request without a body has none.
 #[derive(Clone, Default)]
 pub(crate) struct Progress(Option<Rc<Shared>>);
@@ -70,7 +76,7 @@ impl Progress {
         progress.consent.set(consent);
         // An upload that waits for its client must start timing the refusal.
         if consent == Consent::Refused {
-            progress.waker.take().into_iter().for_each(Waker::wake);
+            progress.wake();
         }
     }
 
@@ -82,7 +88,7 @@ impl Progress {
     pub(super) fn note_end_of_response(&self) {
         let Some(progress) = &self.0 else { return };
         progress.has_response_ended.set(true);
-        progress.waker.take().into_iter().for_each(Waker::wake);
+        progress.wake();
     }
 }
 
@@ -115,6 +121,10 @@ impl Upload {
     pub(crate) fn hold_until(&mut self, release: impl Future<Output = ()> + 'static) {
         self.held_until = Some(Box::pin(release));
     }
+
+    fn poll_pause(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.pause.get_or_insert_with(|| Box::pin(sleep(self.max_pause))).as_mut().poll(context)
+    }
 }
 
 impl Body for Upload {
@@ -135,8 +145,7 @@ impl Body for Upload {
             (Consent::Given, _) | (Consent::Unclear, false) => {}
             (Consent::Refused, false) => {
                 // An upstream that ignores `Expect` may wait for the body before it ends its response.
-                let pause = this.pause.get_or_insert_with(|| Box::pin(sleep(this.max_pause)));
-                ready!(pause.as_mut().poll(context));
+                ready!(this.poll_pause(context));
                 return Poll::Ready(Some(Err("the refusal did not end".into())));
             }
             (_, true) => return Poll::Ready(Some(Err("the body was not asked for".into()))),
@@ -156,8 +165,7 @@ impl Body for Upload {
             this.pause = None;
         }
         if frame.is_pending() && progress.has_response_ended.get() {
-            let pause = this.pause.get_or_insert_with(|| Box::pin(sleep(this.max_pause)));
-            ready!(pause.as_mut().poll(context));
+            ready!(this.poll_pause(context));
             return Poll::Ready(Some(Err("the body stopped arriving".into())));
         }
         frame.map_err(Into::into)
