@@ -19,6 +19,6 @@ pub(crate) use holder::new_holder;
 pub(crate) use lone_take::LoneTake;
 pub(crate) use operation::{Operation, Step, Turn};
 pub use outcome::Refusal;
-pub(crate) use outcome::{Outcome, Outcomes, Reading, Source};
+pub(crate) use outcome::{Outcome, Outcomes, Reading, Source, all_pass};
 pub(crate) use state::BucketState;
 pub(crate) use view::{Demand, estimate, forecast};

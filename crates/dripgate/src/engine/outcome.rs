@@ -71,6 +71,12 @@ pub(crate) struct Outcome {
 
 pub(crate) type Outcomes = SmallVec<[Outcome; 1]>;
 
+/// Whether no bucket has refused the call.
+#[inline]
+pub(crate) fn all_pass<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> bool {
+    outcomes.into_iter().all(|outcome| outcome.refusal.is_none())
+}
+
 /// How one limit stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reading {

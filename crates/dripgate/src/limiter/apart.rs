@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
 
 use super::remote::Remote;
-use crate::engine::{Outcome, Outcomes, Source, Step};
+use crate::engine::{Outcome, Outcomes, Source, Step, all_pass};
 use crate::error::Result;
 use crate::runtime::{self, Deadline};
 
@@ -22,7 +22,7 @@ impl Remote {
         let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
         let (mut failure, mut paid) = (None, SmallVec::<[usize; 4]>::new());
         for round in order.chunk_by(|a, b| round_of(a) == round_of(b)) {
-            let is_refused = has_refusal(&outcomes);
+            let is_refused = !all_pass(&outcomes);
             let asks = round.iter().map(|&(first, unit)| {
                 let mut unit = SmallVec::<[_; 2]>::from_slice(unit);
                 if is_refused {
@@ -42,16 +42,16 @@ impl Remote {
                 match answer {
                     Ok(answer) => {
                         outcomes[indices.clone()].copy_from_slice(&answer);
-                        paid.extend(indices.filter(|_| charges && !has_refusal(&answer)));
+                        paid.extend(indices.filter(|_| charges && all_pass(&answer)));
                     }
                     Err(error) => failure = Some(error),
                 }
             }
-            if failure.is_some() && !has_refusal(&outcomes) {
+            if failure.is_some() && all_pass(&outcomes) {
                 break;
             }
         }
-        let is_refused = has_refusal(&outcomes);
+        let is_refused = !all_pass(&outcomes);
         if failure.is_some() || is_refused {
             let charges =
                 steps.iter().zip(&mut outcomes).enumerate().filter(|(at, _)| paid.contains(at));
@@ -77,10 +77,6 @@ impl Remote {
         });
         deadline.wait_for(refund).await;
     }
-}
-
-fn has_refusal(outcomes: &[Outcome]) -> bool {
-    outcomes.iter().any(|outcome| outcome.refusal.is_some())
 }
 
 /// Steps that pay in one call, after the position of the first.

@@ -70,7 +70,7 @@ impl RateLimiter {
         if step.operation.charges() {
             in_flight::refuse_slots(step.policy)?;
         }
-        Ok(self.run(&[step]).await?[0])
+        self.run_one(step).await
     }
 
     /// The outcome, if it takes just one bucket in memory.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::remote::Remote;
 use crate::clock::RoundTrip;
-use crate::engine::{Operation, Outcomes, Source, Step};
+use crate::engine::{Operation, Outcomes, Source, Step, all_pass};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
@@ -54,12 +54,11 @@ impl OwnedCall {
     /// Squares the store's late answer with the one that the caller was `given`.
     async fn reconcile(self, answer: Result<Option<(Answer, RoundTrip)>>, given: Option<Outcomes>) {
         let (remote, steps) = (&self.remote, self.steps());
-        let passes = |outcomes: &Outcomes| outcomes.iter().all(|it| it.refusal.is_none());
-        let was_refused = given.as_ref().is_some_and(|given| !passes(given));
+        let was_refused = given.as_ref().is_some_and(|given| !all_pass(given));
         match answer {
             Ok(Some((answer, trip))) => {
                 let outcomes = remote.remember(&steps, answer, trip);
-                if was_refused && passes(&outcomes) {
+                if was_refused && all_pass(&outcomes) {
                     let paid = steps.iter().zip(&outcomes).filter(|(it, _)| it.operation.charges());
                     let refunds: Vec<_> = paid
                         .map(|(step, it)| Step { operation: it.cancellation(), ..*step })
@@ -68,7 +67,7 @@ impl OwnedCall {
                         let answer = remote.ask_in_time(&refunds, &mut remote.deadline()).await;
                         let _ = remote.conclude(&refunds, answer);
                     }
-                } else if let Some(given) = given.filter(|_| !was_refused && !passes(&outcomes)) {
+                } else if let Some(given) = given.filter(|_| !was_refused && !all_pass(&outcomes)) {
                     // The store took nothing for a call that was admitted here.
                     for (step, given) in steps.iter().zip(&given) {
                         let is_owed = given.source == Source::Local && given.taken > 0;

@@ -9,7 +9,9 @@ use smallvec::SmallVec;
 
 use super::RateLimiter;
 use super::leases::Slot;
-use crate::engine::{Demand, Operation, Outcome, Outcomes, Reading, Refusal, Step, new_holder};
+use crate::engine::{
+    Demand, Operation, Outcome, Outcomes, Reading, Refusal, Step, all_pass, new_holder,
+};
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Split};
 use crate::time::Micros;
@@ -116,7 +118,7 @@ impl RateLimiter {
         let mut doubt = Doubt { limiter: self, holder, steps: takes.collect() };
         let result = self.run_whole(&all).await;
         let is_certain = match &result {
-            Ok(outcomes) if outcomes.iter().all(|it| it.refusal.is_none()) => true,
+            Ok(outcomes) if all_pass(outcomes) => true,
             Ok(outcomes) => outcomes.iter().all(|it| !it.may_have_landed),
             Err(error) => error.is_unapplied() || !error.is_unavailable(),
         };

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::remote::Remote;
-use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step};
+use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step, all_pass};
 use crate::error::Error;
 use crate::policy::OnOutage;
 use crate::time::{Micros, SECOND, micros};
@@ -41,7 +41,7 @@ impl Remote {
             Some(blanket(refusal, self.clock.now()))
         };
         let mut outcomes: Outcomes = steps.iter().map(blanket_for).collect::<Option<_>>()?;
-        if outcomes.iter().all(|outcome| outcome.refusal.is_none()) {
+        if all_pass(&outcomes) {
             let local: SmallVec<[_; 4]> = steps.iter().copied().filter(is_local).collect();
             let places = steps.iter().zip(&mut outcomes).filter(|(step, _)| is_local(step));
             if !local.is_empty() {
@@ -49,7 +49,7 @@ impl Remote {
                 places.zip(decided).for_each(|((_, place), new)| *place = new);
             }
         }
-        if outcomes.iter().all(|outcome| outcome.refusal.is_none()) {
+        if all_pass(&outcomes) {
             let let_through = steps.iter().zip(&mut outcomes).filter(|(step, _)| !is_local(step));
             let_through.for_each(|(step, outcome)| outcome.taken = cost_let_through(step));
         }

@@ -11,7 +11,7 @@ use super::hurry::callers_deadline;
 use super::last_known::{FloodRule, LastKnown};
 use super::repay::Debts;
 use crate::clock::{Clock, RoundTrip};
-use crate::engine::{BucketState, Operation, Outcomes, Step};
+use crate::engine::{BucketState, Operation, Outcomes, Step, all_pass};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
@@ -188,7 +188,7 @@ impl Remote {
 
     /// Keeps what the store has said of the buckets.
     pub(super) fn remember(&self, steps: &[Step<'_>], answer: Answer, trip: RoundTrip) -> Outcomes {
-        let was_refused = answer.outcomes.iter().any(|outcome| outcome.refusal.is_some());
+        let was_refused = !all_pass(&answer.outcomes);
         for ((step, outcome), snapshot) in steps.iter().zip(&answer.outcomes).zip(answer.snapshots)
         {
             if let Some(snapshot) = snapshot {

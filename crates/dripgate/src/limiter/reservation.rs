@@ -6,7 +6,7 @@ use super::blocking::Blocking;
 use super::leases::Slot;
 use super::{Patience, Place, RateLimiter};
 use crate::decision::Decision;
-use crate::engine::{Operation, Outcome, Outcomes, Source, Step};
+use crate::engine::{Operation, Outcome, Outcomes, Source, Step, all_pass};
 use crate::error::Result;
 use crate::key::Key;
 use crate::policy::Policy;
@@ -98,7 +98,7 @@ impl Receipt {
 impl Reservation {
     pub(crate) fn new(limiter: &RateLimiter, receipts: impl IntoIterator<Item = Receipt>) -> Self {
         let receipts: SmallVec<[_; 1]> = receipts.into_iter().collect();
-        let allowed = receipts.iter().all(|receipt| receipt.outcome.refusal.is_none());
+        let allowed = all_pass(receipts.iter().map(|receipt| &receipt.outcome));
         Self { limiter: limiter.clone(), receipts, allowed, place: None }
     }
 
@@ -195,7 +195,7 @@ impl Reservation {
 
     /// Replaces the forecast with the store's answer. A call that passed keeps its delay.
     fn record_turn(&mut self, outcomes: Outcomes) {
-        self.allowed = outcomes.iter().all(|outcome| outcome.refusal.is_none());
+        self.allowed = all_pass(&outcomes);
         for (Receipt { outcome, .. }, answer) in self.receipts.iter_mut().zip(outcomes) {
             let Outcome { source, taken, holder, may_have_landed, at, .. } = answer;
             let keeps_forecast = self.allowed && source == outcome.source;

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tokio::sync::SetOnce;
 
 use super::{Bucket, LastKnown};
-use crate::engine::{self, BucketState, Operation, Outcomes, Source, Step};
+use crate::engine::{self, BucketState, Operation, Outcomes, Source, Step, all_pass};
 use crate::key::Key;
 use crate::policy::Policy;
 use crate::store::memory::Note as _;
@@ -89,14 +89,14 @@ impl LastKnown {
                 (&mut bucket.state, step.policy.local_share(), step.operation, now)
             });
             let mut outcomes = engine::apply(work);
-            let all_pass = outcomes.iter().all(|outcome| outcome.refusal.is_none());
+            let has_passed = all_pass(&outcomes);
             for ((bucket, step), outcome) in buckets.iter_mut().zip(steps).zip(&mut outcomes) {
                 outcome.source = Source::Local;
                 if outcome.wrote {
                     bucket.writer = Some(step.policy.local_share());
                 }
                 let fallback = fall_back(bucket, step, outcome.now);
-                if may_have_landed && all_pass && step.operation.charges() {
+                if may_have_landed && has_passed && step.operation.charges() {
                     for (limit, spec) in (0..).zip(step.policy.specs()) {
                         let amount = spec.amount(outcome.taken);
                         fallback.settle(Operation::Repay { limit, amount }, outcome.now);

@@ -22,7 +22,7 @@ use super::RateLimiter;
 use super::leases::Slot;
 use crate::clock::RoundTrip;
 use crate::engine::claim::{GRACE, rank_at};
-use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step, Turn};
+use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step, Turn, all_pass};
 use crate::error::{Error, Result};
 
 pub(super) struct Waiting {
@@ -77,10 +77,6 @@ impl Waiting {
 
 fn may_wait(step: &Step<'_>) -> bool {
     matches!(step.operation, Operation::Wait { .. } | Operation::Queue { .. })
-}
-
-fn all_pass(outcomes: &[Outcome]) -> bool {
-    outcomes.iter().all(|outcome| outcome.refusal.is_none())
 }
 
 impl RateLimiter {

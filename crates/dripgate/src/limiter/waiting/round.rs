@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::queues::{Id, Number, Part, Patience, Queue, Queues, Stage, Waiter, line_of};
 use crate::clock::{Clock, RoundTrip};
 use crate::engine::claim::{GRACE, LEASE, UNRANKED, rank_at};
-use crate::engine::{Operation, Outcome, Outcomes, Refusal, Step, Turn};
+use crate::engine::{Operation, Outcome, Outcomes, Refusal, Step, Turn, all_pass};
 use crate::error::Result;
 use crate::time::Micros;
 
@@ -262,7 +262,7 @@ impl Queues {
     /// Cancels the charges of a call, if it has passed.
     pub(super) fn give_back(&mut self, parts: &[Part], result: &Result<Outcomes>) {
         let Ok(outcomes) = result else { return };
-        if outcomes.iter().all(|outcome| outcome.refusal.is_none()) {
+        if all_pass(outcomes) {
             self.refunds.extend(parts.iter().cloned().zip(outcomes.iter().copied()));
         }
     }

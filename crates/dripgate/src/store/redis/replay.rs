@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::job::{JobResult, Obstacle};
 use super::plan::{Member, ScriptCall};
-use crate::engine::{self, Outcomes};
+use crate::engine::{self, Outcomes, all_pass};
 use crate::error::Error;
 use crate::store::{Answer, Snapshot};
 use crate::time::Micros;
@@ -56,7 +56,7 @@ impl Reading {
         // Of the calls that passed, only the last one on a bucket needs its state.
         for member in call.members.iter().rev().filter(|member| !member.job.done.is_closed()) {
             let Some(JobResult::Done(answer)) = &mut results[member.number] else { continue };
-            let is_refused = answer.outcomes.iter().any(|outcome| outcome.refusal.is_some());
+            let is_refused = !all_pass(&answer.outcomes);
             for (task, &bucket) in member.job.tasks.iter().zip(&member.buckets) {
                 let (found, planned) =
                     (&mut self.buckets[usize::from(bucket)], &call.buckets[usize::from(bucket)]);
