@@ -9,6 +9,8 @@ use tokio::net::TcpStream;
 
 /// A header with a cloud balancer's extensions takes about 100 bytes.
 pub(super) const MAX_HEADER_BYTES: usize = 4 * 1024;
+/// The protocol's limit for a header in text. The parser enforces it only on one that comes in pieces.
+const MAX_TEXT_BYTES: usize = 107;
 const STEP_BYTES: usize = 256;
 /// The client of a header that names none. With the balancer's own address, whoever sent the bytes
 /// that follow would be trusted as a proxy.
@@ -31,6 +33,7 @@ pub(super) async fn read_client(stream: &mut TcpStream) -> io::Result<Option<IpA
             seen => bytes.truncate(taken + seen),
         }
         let (client, end) = match ProxyHeader::parse(&bytes, config) {
+            Ok((_, end)) if end > MAX_TEXT_BYTES && bytes.starts_with(b"PROXY") => break,
             Ok((header, end)) => {
                 (Some(header.proxied_address().map_or(UNNAMED, |it| it.source.ip())), end)
             }

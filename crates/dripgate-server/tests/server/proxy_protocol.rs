@@ -106,6 +106,15 @@ fn forwarding_headers_count_only_if_the_named_client_is_a_trusted_proxy() {
 }
 
 #[test]
+fn a_header_in_text_has_at_most_107_bytes() {
+    let (server, _upstream) = start(&rule("9/day"), &[]);
+    for (length, status) in [(107, 200), (108, 400)] {
+        let header = format!("{:1$}\r\n", "PROXY UNKNOWN", length - 2);
+        assert_eq!(after(header, &server).exchange(&server.get("/")).status, status);
+    }
+}
+
+#[test]
 fn a_header_that_stalls_is_cut_off() {
     let (server, _upstream) = start(&rule("9/day"), &["--client-timeout", "500ms"]);
     let stalled = ["", "PROXY TCP4 192.0.", &v1("192.0.2.7")].map(|sent| after(sent, &server));
