@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dripgate::OnOutage;
 use foldhash::{HashMap, HashSet};
 use serde_saphyr::Spanned;
@@ -15,6 +15,7 @@ use crate::files::Files;
 
 /// A link to a parent directory ends here.
 const MAX_DIRECTORY_DEPTH: usize = 8;
+const MAX_ERROR_LINE_BYTES: usize = 600;
 
 #[derive(Default)]
 pub(super) struct Loader {
@@ -44,7 +45,7 @@ impl Loader {
     /// Reads a file, or all that a directory holds.
     pub(super) fn read(&mut self, path: &Path, depth: usize, files: &mut Files) -> Result<()> {
         if !path.is_dir() {
-            return self.add_file(&path.display().to_string(), &files.read(path)?);
+            return self.add_file(&path.display().to_string(), &files.read(path)?).map_err(clipped);
         }
         let shown = path.display();
         ensure!(
@@ -152,4 +153,11 @@ impl Loader {
             self.warnings.push(format!("{line}: `{setting}` is not followed: {why}"));
         }
     }
+}
+
+/// An error quotes the file, in which one word may be megabytes long.
+fn clipped(error: anyhow::Error) -> anyhow::Error {
+    let text = format!("{error:#}");
+    let lines = text.lines().map(|line| &line[..line.floor_char_boundary(MAX_ERROR_LINE_BYTES)]);
+    anyhow!(Vec::from_iter(lines).join("\n"))
 }

@@ -94,11 +94,13 @@ fn a_wrong_file_is_refused_with_its_line_and_the_cause() {
         ),
         ("- {key: a, value: b, share_threshold: true}", "needs a `value` with a *"),
         (&format!("- {}", "{key: a, descriptors: [".repeat(10_000)), "a.yaml"),
+        (&format!("- {{{}: b}}", "a".repeat(10_000)), "unknown field `aaa"),
     ] {
         let text = format!("domain: shop\ndescriptors:\n{descriptors}\n");
         let (code, output) = check(&[("a.yaml", &text)], &["a.yaml"]);
         assert_eq!(code, 1, "{output}");
         assert_says(&output, phrase);
+        assert!(output.len() < 2000, "{output}");
     }
     assert_says(&check(&[("a.yaml", "descriptors: []")], &["a.yaml"]).1, "a.yaml has no `domain`");
     assert_says(&check(&[], &["config"]).1, "config holds no files");
@@ -131,6 +133,7 @@ descriptors:
         "config/b.yaml:3: `shadow_mode` has no effect at this depth",
     ] {
         assert_says(&output, phrase);
+        assert!(output.len() < 2000, "{output}");
     }
     assert_says(
         &check(&files, &["limits.toml", "--envoy-config", "config/a"]).1,
