@@ -1,9 +1,11 @@
 //! Sets or removes one exception.
 
 use dripgate::exceptions::{Caller, Effect, Exception, Kind};
+use dripgate::rules::Rule;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::caller::check_labels;
 use super::record::system_time;
 use super::{Context, Limits, Record, Values};
 use crate::problem::Problem;
@@ -40,6 +42,8 @@ impl Verb {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Change {
     pub(crate) caller: Option<Values>,
+    /// In place of `caller`, the words that a person gave a command or the status page.
+    pub(crate) typed: Option<Values>,
     pub(crate) rule: Option<String>,
     pub(crate) tier: Option<String>,
     pub(crate) limits: Option<Limits>,
@@ -63,12 +67,23 @@ impl Change {
         verb: Verb,
         context: Context<'_>,
     ) -> Result<ChangeReport, Problem> {
-        let missing = || Problem::bad_request("give an address, a range, a name or an API key");
-        let values = self.caller.as_ref().ok_or_else(|| missing().at("caller"))?.to_vec();
+        let rule = self.rule.as_deref().and_then(|name| context.rules.get(name.trim()));
+        let (meant, values) = match (&self.caller, &self.typed) {
+            (Some(values), None) => {
+                check_labels(&values.to_vec()).map_err(|it| it.at("caller"))?;
+                (context.caller(&values.to_vec(), rule), values)
+            }
+            (None, Some(words)) => (context.typed_caller(&words.to_vec(), rule), words),
+            _ => {
+                let detail = "give an address, a range, name=NAME or api-key=KEY";
+                return Err(Problem::bad_request(detail).at("caller"));
+            }
+        };
         self.check_fields(verb)?;
+        let meant = meant.map_err(|it| it.at("caller"));
         match verb {
-            Verb::Set(_) => self.set(&values, context).await,
-            Verb::Remove(kind) => self.remove(kind, &values, context).await,
+            Verb::Set(_) => self.set(meant?, rule, context).await,
+            Verb::Remove(kind) => self.remove(kind, meant, &values.to_vec(), context).await,
         }
     }
 
@@ -92,9 +107,12 @@ impl Change {
         })
     }
 
-    async fn set(&self, values: &[String], context: Context<'_>) -> Result<ChangeReport, Problem> {
-        let rule = self.rule.as_deref().and_then(|name| context.rules.get(name.trim()));
-        let caller = context.caller(values, rule).map_err(|it| it.at("caller"))?;
+    async fn set(
+        &self,
+        caller: Caller,
+        rule: Option<&Rule>,
+        context: Context<'_>,
+    ) -> Result<ChangeReport, Problem> {
         let mut notes = Vec::from_iter(context.note_on_name(&caller).filter(|_| rule.is_none()));
         let effect = match (&self.tier, &self.limits) {
             (Some(tier), _) => Effect::Tier(tier.trim().to_owned()),
@@ -122,17 +140,17 @@ impl Change {
     async fn remove(
         &self,
         kind: Kind,
+        meant: Result<Caller, Problem>,
         values: &[String],
         context: Context<'_>,
     ) -> Result<ChangeReport, Problem> {
         // The rule may be gone, or may spell its keys otherwise than it did. So the caller is also
         // taken just as the list shows it.
         let (name, exceptions) = (self.rule.as_deref(), context.exceptions());
-        let meant = context.caller(values, name.and_then(|name| context.rules.get(name)));
         let mut callers = Vec::from_iter(Caller::from_values(values));
         match meant {
             Ok(meant) if !callers.contains(&meant) => callers.insert(0, meant),
-            Err(problem) if callers.is_empty() => return Err(problem.at("caller")),
+            Err(problem) if callers.is_empty() => return Err(problem),
             _ => {}
         }
         let mut removed = None;

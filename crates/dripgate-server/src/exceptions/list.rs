@@ -6,6 +6,7 @@ use dripgate::exceptions::{Caller, Exception};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
+use super::caller::check_labels;
 use super::{Context, Record};
 use crate::problem::Problem;
 
@@ -70,7 +71,7 @@ impl Query {
             failure.iter().map(|it| format!("these are as this instance last saw them: {it}"));
         let notes = stale.chain(context.note_on_store()).collect();
         let search = self.search.as_deref().unwrap_or_default().trim();
-        let callers = [context.caller(&[search.to_owned()], None).ok(), search.parse().ok()];
+        let callers = [context.typed_caller(&[search.to_owned()], None).ok(), search.parse().ok()];
         let (text, top) = (search.to_lowercase(), self.top.unwrap_or(usize::MAX));
         let (exceptions, rules) = (context.exceptions().clone(), context.rules.clone());
         // A long list must not hold up the requests on this thread.
@@ -93,7 +94,9 @@ fn fits(exception: &Arc<Exception>, text: &str, callers: &[Option<Caller>]) -> b
 impl Import {
     /// Takes each caller just as it is written, which is right only for a listing.
     pub(crate) fn read(&self) -> Result<Vec<Exception>, Problem> {
-        self.read_with(|values, _| Ok(Caller::from_values(values)?))
+        self.read_with(|values, _| {
+            check_labels(values).and_then(|()| Ok(Caller::from_values(values)?))
+        })
     }
 
     fn read_with(

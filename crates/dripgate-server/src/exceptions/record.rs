@@ -13,9 +13,9 @@ use crate::problem::Problem;
 use crate::text::wait;
 
 #[derive(Clone, Deserialize, Serialize)]
-#[serde(untagged, expecting = "expected a string, a whole number, or a list of strings")]
+#[serde(untagged, expecting = "expected a string, or a list of strings")]
 pub(crate) enum Values {
-    One(Word),
+    One(String),
     Several(Vec<String>),
 }
 
@@ -76,14 +76,14 @@ impl Word {
 impl Values {
     pub(crate) fn of(mut values: Vec<String>) -> Self {
         match values.len() {
-            1 => Self::One(Word::Text(values.remove(0))),
+            1 => Self::One(values.remove(0)),
             _ => Self::Several(values),
         }
     }
 
     pub(super) fn to_vec(&self) -> Vec<String> {
         match self {
-            Self::One(word) => vec![word.text()],
+            Self::One(value) => vec![value.clone()],
             Self::Several(values) => values.clone(),
         }
     }
@@ -125,7 +125,7 @@ impl Record {
                 Kind::Tier => RecordKind::Tier,
                 Kind::Override => RecordKind::Override,
             },
-            caller: Values::of(written(exception.caller(), rules)),
+            caller: Values::of(written(exception.caller())),
             rule: exception.rule().map(str::to_owned),
             tier,
             limits,

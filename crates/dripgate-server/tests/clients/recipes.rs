@@ -119,7 +119,7 @@ fn each_caller_is_served_up_to_the_limit_and_then_told_how_long_to_wait() {
 #[test]
 fn a_blocked_caller_gets_403() {
     let server = launch().env("DRIPGATE_ADMIN_TOKEN", "the-admin-token").start();
-    let block = server.call("block", &json!({"caller": "eve"})).bearer("the-admin-token");
+    let block = server.call("block", &json!({"caller": "name=eve"})).bearer("the-admin-token");
     assert_eq!(block.send().status, 200);
     for recipe in RECIPES {
         let app = App::start(recipe, server.control, USUAL);

@@ -23,7 +23,9 @@ fn blocked(server: &Dripgate) -> String {
 
 /// Tells the first server, once Redis takes it, and gives the other a second to obey.
 fn change([told, other]: &[Dripgate; 2], verb: &str, name: &str) {
-    wait_until("Redis takes it", || told.api(verb, json!({"caller": name})).status == 200);
+    wait_until("Redis takes it", || {
+        told.api(verb, json!({"caller": format!("name={name}")})).status == 200
+    });
     let made = Instant::now();
     wait_until("the other obeys", || blocked(other).contains(name) == (verb == "block"));
     println!("    the other server obeyed {verb} after {:.0?}", made.elapsed());
@@ -110,7 +112,7 @@ fn a_change_among_100_000_exceptions_arrives_within_a_second() {
     let redis = Redis::start();
     let servers = [(); 2].map(|()| start(&redis.url()));
     for page in 0..25 {
-        let block = |it| json!({"kind": "block", "caller": format!("user-{page}-{it}")});
+        let block = |it| json!({"kind": "block", "caller": format!("name=user-{page}-{it}")});
         let all = json!({"exceptions": Vec::from_iter((0..4000).map(block))});
         assert_eq!(servers[0].api("exceptions/import", all).json()["imported"], 4000);
     }

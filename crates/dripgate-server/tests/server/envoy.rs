@@ -197,11 +197,11 @@ fn quotas_refuse_only_when_every_group_is_spent() {
 #[test]
 fn exceptions_block_a_value_and_change_its_limit() {
     let shop = shop();
-    shop.server.api("block", json!({"caller": "eve"}));
-    shop.server.api("block", json!({"caller": "mal", "rule": "shop-quota"}));
+    shop.server.api("block", json!({"caller": "name=eve"}));
+    shop.server.api("block", json!({"caller": "name=mal", "rule": "shop-quota"}));
     let listed = shop.server.api("inspect", json!({"rule": "shop-user", "key": "a"})).json();
     let limits = json!({listed["limit"].as_str().unwrap(): "3/day"});
-    shop.server.api("override", json!({"caller": "a", "rule": "shop-user", "limits": limits}));
+    shop.server.api("override", json!({"caller": "name=a", "rule": "shop-user", "limits": limits}));
     shop.expect(&[
         ("user=eve site=all", "OVER: over, over"),
         ("quota=mal quota=b", "OVER: over, ok 0/1"),
@@ -215,7 +215,9 @@ fn exceptions_block_a_value_and_change_its_limit() {
 #[test]
 fn a_block_holds_for_a_value_that_is_in_no_buckets_key() {
     let shop = shop();
-    for caller in ["root", "identity.team=red", "203.0.113.0/24", "api-key=sk-1234", "all"] {
+    for caller in
+        ["name=root", "identity.team=red", "203.0.113.0/24", "api-key=sk-1234", "name=all"]
+    {
         assert_eq!(shop.server.api("block", json!({"caller": caller})).status, 200, "{caller}");
     }
     shop.expect(&[

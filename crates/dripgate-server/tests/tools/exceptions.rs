@@ -189,7 +189,7 @@ fn they_are_listed_explained_exported_and_imported() {
     };
     assert_says(&import(&export).exits(0), "Imported 4 exceptions");
     assert_eq!(run(&second, "exceptions export").json(), export);
-    let many = (0..4000).map(|it| json!({"kind": "block", "caller": it}));
+    let many = (0..4000).map(|it| json!({"kind": "block", "caller": format!("name={it}")}));
     export["exceptions"].as_array_mut().unwrap().extend(many);
     let mut bad = export.clone();
     bad["exceptions"][4003]["caller"] = "10.0.0.300".into();
@@ -218,7 +218,8 @@ fn a_mistake_is_named_and_only_the_admin_token_opens_the_endpoints() {
     }
     let guarded =
         launch().env("DRIPGATE_TOKEN", "user").env("DRIPGATE_ADMIN_TOKEN", "admin").start();
-    for call in [guarded.call("block", &json!({"caller": "a"})), guarded.control("/v1/exceptions")]
+    for call in
+        [guarded.call("block", &json!({"caller": "name=a"})), guarded.control("/v1/exceptions")]
     {
         let statuses = ["wrong", "user", "admin"].map(|it| call.clone().bearer(it).send().status);
         assert_eq!(statuses, [401, 403, 200]);
@@ -241,11 +242,13 @@ fn the_decision_api_obeys_the_files_blocks_and_settles_under_an_override() {
         assert_eq!(server.api("estimate", call).json()["reason"], "blocked");
     }
     let limits = json!({"year": {"rate": 1}});
-    server.api("override", json!({"caller": "al", "rule": "api", "limits": limits})).problem(400);
+    server
+        .api("override", json!({"caller": "name=al", "rule": "api", "limits": limits}))
+        .problem(400);
     let limits = json!({"year": "{ rate = '1000/365d', algorithm = 'sliding-log' }"});
-    server.api("override", json!({"caller": "al", "rule": "api", "limits": limits}));
+    server.api("override", json!({"caller": "name=al", "rule": "api", "limits": limits}));
     let id = server.api("reserve", json!({"rule": "api", "key": "al", "cost": 500})).json();
-    server.api("block", json!({"caller": "al"}));
+    server.api("block", json!({"caller": "name=al"}));
     let settled = server.api("settle", json!({"reservation": id["reservation"], "cost": 300}));
     assert_eq!(settled.status, 200);
     let bucket = server.api("inspect", json!({"rule": "api", "key": "al"})).json();
@@ -288,7 +291,7 @@ fn is_blocked(server: &Dripgate, rule: &str, key: serde_json::Value) -> bool {
 fn a_credential_is_not_stored_however_it_is_pasted() {
     let server = Launch::rules(KEYED_BY_CREDENTIALS).start();
     for pasted in ["Bearer Secret1", "basic Secret2", &"Secret3".repeat(100)] {
-        let refusal = server.api("block", json!({"caller": pasted}));
+        let refusal = server.api("block", json!({"typed": pasted}));
         assert_says(&refusal.json().to_string(), "put name= or api-key=");
         server.api("block", json!({"caller": format!("api-key={pasted}")}));
         assert!(is_blocked(&server, "token", json!(pasted)), "{pasted}");
@@ -297,18 +300,19 @@ fn a_credential_is_not_stored_however_it_is_pasted() {
     assert!(is_blocked(&server, "pair", json!(["Secret4", "al"])));
     run(&server, "block al api-key=Secret5 --rule pair").exits(0);
     assert!(!run(&server, "exceptions export").exits(0).to_lowercase().contains("secret"));
-    assert_says(&run(&launch().start(), "block eyJhbGc.eyJzdWI.c2ln").exits(1), "this is a JWT");
+    let jwt = format!("block eyJhbGc.eyJzdWI.{}", "c2ln".repeat(20));
+    assert_says(&run(&launch().start(), &jwt).exits(1), "put name= or api-key=");
 }
 
 #[test]
-fn an_import_reads_callers_as_the_commands_do_and_an_export_keeps_names_as_names() {
+fn an_import_stores_no_credential_and_an_export_keeps_names_as_names() {
     let [first, second] = [(); 2].map(|()| Launch::rules(KEYED_BY_CREDENTIALS).start());
     let import = |server: &Dripgate, all| server.api("exceptions/import", all);
     let block =
         |caller, rule| json!({"exceptions": [{"kind": "block", "caller": caller, "rule": rule}]});
-    import(&first, block(json!("Secret1"), Some("token")));
-    import(&first, block(json!(["Secret2", "al"]), Some("pair")));
-    import(&first, block(json!("Secret3-0123456789abcdef"), None)).problem(400);
+    import(&first, block(json!("api-key=Secret1"), Some("token")));
+    import(&first, block(json!(["name=Secret2", "name=al"]), Some("pair")));
+    import(&first, block(json!("Secret3"), None)).problem(400);
     assert!(is_blocked(&first, "token", json!("Secret1")));
     assert!(is_blocked(&first, "pair", json!(["Secret2", "al"])));
     for name in ["0b8f1c1e-8d0b-4c59-a1d7-3f1c9e5b7a42", "jos%C3%A9"] {
@@ -346,70 +350,68 @@ fn a_server_that_stops_writes_back_what_a_flush_has_taken() {
 }
 
 #[test]
-fn a_pasted_header_is_refused_under_any_rules_unless_it_holds_a_known_key() {
-    let digest = hex::encode(Sha256::digest("sk-live-1=="));
-    let rules = "[api_keys]\nfile = 'keys.toml'\n\
-                 [[rule]]\nname = 'api'\nmatch = '/**'\nkey = 'identity.user'\nlimits.a = '9/s'\n\
-                 [[rule]]\nname = 'pair'\nkey = ['identity.team', 'identity.user']\nlimits.a = '9/s'";
-    let keys = format!("'sha256:{digest}' = {{ user = 'al' }}");
-    let upstream = Upstream::start();
-    let server = Launch::rules(rules).file("keys.toml", keys).in_front_of(&upstream).start();
-    let block = |caller| server.api("block", json!({"caller": caller, "rule": "pair"})).status;
-    for pasted in
-        ["Bearer Secret", "Bearer\tSecret", "X-API-Key: Secret", "Authorization: Basic Secret"]
-    {
-        assert_eq!([block(json!(pasted)), block(json!([pasted, "al"]))], [400; 2], "{pasted}");
-    }
-    for pasted in [
-        json!("Authorization:Bearer Secret"),
-        json!(["Bearer", "Secret"]),
-        json!(["X-API-Key:", "Secret"]),
+fn the_api_takes_no_value_that_does_not_say_what_it_is() {
+    let server = Launch::rules(KEYED_BY_CREDENTIALS).start();
+    for bare in [
+        json!("al"),
+        json!("Bearer Secret"),
+        json!("X-API-Key:Secret"),
+        json!(["Secret", "name=al"]),
+        json!(["api-key=Secret", "al"]),
     ] {
-        assert_eq!(block(pasted.clone()), 400, "{pasted}");
+        let call = json!({"caller": bare, "rule": "pair"});
+        let import = json!({"exceptions": [{"kind": "block", "caller": bare, "rule": "pair"}]});
+        for (verb, body) in [("block", &call), ("unblock", &call), ("exceptions/import", &import)] {
+            let problem = server.api(verb, body.clone()).problem(400).to_string();
+            assert!(problem.contains("put name= or api-key=") && !problem.contains("Secret"));
+        }
     }
-    for name in [
+    for caller in [
+        json!("name=al"),
         json!("name=Basic Plan"),
-        json!("session:42"),
-        json!("name=10.0.0.8 anonymous"),
-        json!("token"),
-        json!(["name=basic", "al"]),
+        json!("name=10.0.0.8"),
+        json!("10.0.0.8"),
+        json!("identity.user=al"),
     ] {
-        assert_eq!(block(name.clone()), 200, "{name}");
+        let set = server.api("block", json!({"caller": caller})).json();
+        assert_eq!(set["exception"]["caller"], caller);
     }
+    run(&server, "block bo").exits(0);
     let exported = run(&server, "exceptions export").json();
-    assert_eq!(server.api("exceptions/import", exported.clone()).status, 200);
-    assert_eq!(run(&server, "exceptions export").json(), exported);
-
-    server.api("block", json!({"caller": "Authorization:Bearer\tsk-live-1=="}));
-    assert_eq!(server.get("/").bearer("sk-live-1==").send().status, 403);
-    let named = server.api("unblock", json!({"caller": "name=Acme sk-live-1=="})).json();
-    assert!(named.get("exception").is_none(), "a name is no key: {named}");
-    for pasted in ["sk-live-1==", "Token sk-live-1=="] {
-        server.api("unblock", json!({"caller": pasted}));
-        assert_eq!(server.get("/").bearer("sk-live-1==").send().status, 200, "{pasted}");
-        server.api("block", json!({"caller": pasted}));
-        assert_eq!(server.get("/").bearer("sk-live-1==").send().status, 403, "{pasted}");
-    }
-    let export = run(&server, "exceptions export").exits(0);
-    assert!(!export.contains("sk-live") && !export.contains("Secret"), "{export}");
+    assert_eq!(exported["exceptions"][0]["caller"], "name=bo");
+    assert_eq!(server.api("exceptions/import", exported).json()["imported"], 0);
 }
 
 #[test]
-fn an_anonymous_key_from_a_log_blocks_its_address_under_any_rule() {
-    let server = Launch::rules(KEYED_BY_CREDENTIALS).start();
-    for (rule, address, shown) in [
-        ("token", "10.0.0.7", "10.0.0.7 anonymous"),
-        ("token", "2001:db8::9", "2001:db8::1 anonymous preflight"),
-        ("pair", "10.0.0.8", "10.0.0.8 10.0.0.8 anonymous 3"),
-        ("pair", "10.0.0.5", "10.0.0.5 anonymous"),
-        ("pair", "10.0.0.9", "192.0.2.1 10.0.0.9 anonymous 2"),
+fn a_command_knows_a_listed_key_and_asks_about_what_is_not_plainly_a_name() {
+    let keys = format!("'sha256:{}' = {{ user = 'al' }}", hex::encode(Sha256::digest("sk-1==")));
+    let server = Launch::rules(RULES).file("keys.toml", keys).start();
+    for (word, key) in [
+        ("sk-1==", "sk-1=="),
+        ("dg_withdrawn", "dg_withdrawn"),
+        ("0b8f1c1e-8d0b-4c59-a1d7-3f1c9e5b7a42", "0b8f1c1e-8d0b-4c59-a1d7-3f1c9e5b7a42"),
+        ("Ann%20Lee", "Ann Lee"),
     ] {
-        run(&server, &format!("block {shown} --rule {rule}")).exits(0);
-        let call = json!({"rule": rule, "address": address});
-        assert_eq!(server.api("consume", call).status, 403, "{shown}");
+        run(&server, &format!("block {word}")).exits(0);
+        assert!(is_blocked(&server, "api", json!(key)), "{word}");
     }
-    server.api("block", json!({"caller": "10.0.0.6 anonymous"}));
-    assert_eq!(server.api("consume", json!({"rule": "token", "address": "10.0.0.6"})).status, 403);
-    server.api("block", json!({"caller": "Token dg_abc"}));
-    assert!(is_blocked(&server, "token", json!("Token dg_abc")));
+    assert_says(&run(&server, "block name=sk-1==").exits(1), "this is an API key");
+    assert_says(&run(&server, "block 10.0.0.8 anonymous --rule api").exits(1), "the address alone");
+    for pasted in ["Bearer dg_withdrawn", "X-API-Key: sk-2", "Basic\tsk-2"] {
+        server.api("block", json!({"typed": pasted})).problem(400);
+    }
+    let export = run(&server, "exceptions export").exits(0);
+    assert!(!export.contains("sk-") && !export.contains("dg_"), "{export}");
+}
+
+#[test]
+fn the_log_hides_a_listed_key_that_the_decision_api_is_given() {
+    let server = launch().start();
+    let consume = |tier| json!({"rule": "api", "key": "Key-1", "cost": 100, "tier": tier});
+    let statuses = ["", "", "suspended"].map(|tier| server.api("consume", consume(tier)).status);
+    assert_eq!(statuses, [200, 429, 403]);
+    server.wait_for_log("rate limit exceeded", 1);
+    server.wait_for_log("caller blocked", 1);
+    assert_says(&server.output(), "key=(API-key:");
+    assert!(!server.output().contains("Key-1"), "{}", server.output());
 }

@@ -166,7 +166,7 @@ fn set_and_remove_exceptions(browser: &mut Browser, server: &Dripgate) {
     }
 
     browser.press("main", "Block a caller");
-    browser.submit("[name=caller]", "203.0.113.0/24");
+    browser.submit("[name=typed]", "203.0.113.0/24");
     browser.wait_for("#exceptions .entry", "203.0.113.0/24 is blocked");
     browser.wait_for("#exceptions", HOSTILE);
     let visitor = json!({"rule": "api", "address": "203.0.113.9"});

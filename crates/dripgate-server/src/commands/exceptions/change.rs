@@ -116,8 +116,8 @@ pub(crate) struct Removal {
 
 impl Details {
     fn for_caller(self, caller: Vec<String>) -> Change {
-        let (Self { length, until, reason }, caller) = (self, Some(Values::of(caller)));
-        Change { caller, length, until, reason, ..Change::default() }
+        let (Self { length, until, reason }, typed) = (self, Some(Values::of(caller)));
+        Change { typed, length, until, reason, ..Change::default() }
     }
 }
 
@@ -152,7 +152,7 @@ impl Override {
 impl Removal {
     pub(crate) fn run(self, kind: Kind, arguments: &ArgMatches) -> Result<()> {
         ensure!(kind != Kind::Override || self.common.rule.is_some(), "give the override's --rule");
-        let change = Change { caller: Some(Values::of(self.caller)), ..Change::default() };
+        let change = Change { typed: Some(Values::of(self.caller)), ..Change::default() };
         self.common.run(Verb::Remove(kind), change, arguments)
     }
 }

@@ -18,20 +18,23 @@ function addressIn(parts, kinds) {
   return parts.find((part, position) => (missing >> position) & 1 && isAddress(part));
 }
 
-/** Its `values` for the API, its `name` for people, and whether it `isOfRule` alone. */
+/** `whom` for a call to the API, its `name` for people, and whether it `isOfRule` alone. */
 export function callerOf({ key, name }, { key_parts: kinds, ipv6_prefix }, typed) {
-  if (key === "(the API key)") return { name: key, values: [typed.trim()] };
+  if (key === "(the API key)") {
+    const words = typed.trim().split(/\s+/);
+    return { name: key, whom: { typed: words }, isOfRule: words.length > 1 };
+  }
   const parts = key.split(" ");
   const [kind = "", address] = [kinds[0], addressIn(parts, kinds)];
   if (address) {
     const range = address.includes(":") ? `${address}/${ipv6_prefix}` : address;
-    return { name: range, values: [range] };
+    return { name: range, whom: { caller: range } };
   }
   const values = parts.map(value);
   if (parts.length > 1 || !/^(identity\.|header\.|ip$)/.test(kind)) {
-    return { name, values, isOfRule: true };
+    return { name, whom: { caller: values }, isOfRule: true };
   }
   // A user may have the name of a tenant. A name in quotes may not survive in this form.
   const isField = kind.startsWith("identity.") && !/^["#]/.test(name);
-  return { name, values: isField ? [`${kind}=${name}`] : values };
+  return { name, whom: { caller: isField ? `${kind}=${name}` : values } };
 }

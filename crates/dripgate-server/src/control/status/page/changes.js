@@ -32,7 +32,7 @@ export function block(caller, rule, report) {
     effect: BLOCKING,
     fields: [scope(caller, rule), ...terms("1h")],
     verb: "Block",
-    change: (values) => set("v1/block", { ...values, caller: caller.values }, report),
+    change: (values) => set("v1/block", { ...values, ...caller.whom }, report),
   });
 }
 
@@ -41,7 +41,7 @@ export function blockAnyone(report) {
   confirmChange({
     title: "Block a caller?",
     effect: BLOCKING,
-    fields: [field("Address, range, user or API key", "caller", caller), ...terms("1h")],
+    fields: [field("Address, range, user or API key", "typed", caller), ...terms("1h")],
     verb: "Block",
     change: (values) => set("v1/block", values, report),
   });
@@ -54,7 +54,7 @@ export function setTier(caller, rule, report) {
     effect: "It replaces the tier that the caller's credentials give. Usage is kept.",
     fields: [menu("Tier", "tier", tiers), scope(caller, rule), ...terms("")],
     verb: "Set tier",
-    change: (values) => set("v1/set-tier", { ...values, caller: caller.values }, report),
+    change: (values) => set("v1/set-tier", { ...values, ...caller.whom }, report),
   });
 }
 
@@ -73,7 +73,7 @@ export function override(caller, rule, report, earlier) {
     async change(values) {
       const typed = rule.limit_names.map((name) => [name, values[`limit ${name}`]]);
       const limits = Object.fromEntries(typed.filter(([, value]) => value));
-      const whose = { caller: caller.values, rule: rule.name };
+      const whose = { ...caller.whom, rule: rule.name };
       await set(
         "v1/override",
         { ...whose, limits, for: values.for, reason: values.reason },
