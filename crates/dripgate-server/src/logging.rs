@@ -1,8 +1,6 @@
 //! Logs on standard error, as text or JSON.
 
 use std::io::{self, IsTerminal};
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -33,29 +31,12 @@ pub(crate) fn install(format: Format, level: LevelFilter) -> io::Result<()> {
     Ok(())
 }
 
-/// When one place last logged, so that clients cannot flood the log through it.
-pub(crate) struct LogThrottle(pub(crate) Mutex<Option<Instant>>);
-
-impl LogThrottle {
-    const PAUSE: Duration = Duration::from_secs(10);
-
-    pub(crate) fn is_due(&self) -> bool {
-        let Ok(mut last) = self.0.try_lock() else { return false };
-        let due = last.is_none_or(|last| last.elapsed() >= Self::PAUSE);
-        if due {
-            *last = Some(Instant::now());
-        }
-        due
-    }
-}
-
-/// `tracing::warn!`, at most once in ten seconds for each place that uses it.
+/// `tracing::warn!`, a few times in ten seconds at most, so that clients cannot flood the log.
 macro_rules! warn_throttled {
     ($($event:tt)*) => {{
-        use $crate::logging::LogThrottle;
-        static PLACE: LogThrottle = LogThrottle(std::sync::Mutex::new(None));
-        if PLACE.is_due() {
-            tracing::warn!($($event)*);
+        static THROTTLE: dripgate::internal::LogThrottle = dripgate::internal::LogThrottle::new();
+        if let Some(suppressed) = THROTTLE.admit(std::time::SystemTime::now()) {
+            tracing::warn!(suppressed = (suppressed > 0).then_some(suppressed), $($event)*);
         }
     }};
 }

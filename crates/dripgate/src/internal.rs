@@ -2,6 +2,7 @@
 
 pub use toml::Spanned;
 
+pub use crate::charge::telemetry::LogThrottle;
 pub use crate::charge::{Target, Verb};
 use crate::engine::Operation;
 use crate::http::Identity;

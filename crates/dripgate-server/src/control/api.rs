@@ -6,6 +6,7 @@ use super::answer::Answer;
 use super::call::Call;
 use super::{body, reservation};
 use crate::buckets::{Action, LimitReport};
+use crate::key_text::masked;
 use crate::problem::Problem;
 use crate::reply::Reply;
 use crate::state::Config;
@@ -56,10 +57,13 @@ async fn act(config: &Config, call: &Call, action: Action) -> Result<Reply, Prob
     tier.unless_set_in(&terms).check(action, rule, ["`tier`", "an empty one"])?;
     let (policy, tier) = (terms.policy.as_ref(), terms.tier.as_deref());
     let inspections = action.apply(limiter, rule, &key, policy, cost).await?;
+    let shown = || masked(&key.to_string(), &config.identities);
     match action {
         Action::Inspect => {}
-        Action::Reset => tracing::debug!(rule = rule.name(), %key, "bucket reset"),
-        Action::Add => tracing::debug!(rule = rule.name(), %key, tokens = cost, "tokens added"),
+        Action::Reset => tracing::debug!(rule = rule.name(), key = %shown(), "bucket reset"),
+        Action::Add => {
+            tracing::debug!(rule = rule.name(), key = %shown(), tokens = cost, "tokens added")
+        }
     }
     let (estimate, next);
     let is_blocked = terms.is_blocked && !rule.is_shadow();

@@ -1,5 +1,7 @@
 //! Everything that a reload replaces.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use dripgate::RateLimiter;
 use dripgate::http::Gate;
@@ -13,6 +15,7 @@ use crate::config::{Document, EnvoyOptions, ServeOptions};
 use crate::envoy_config::EnvoyConfig;
 use crate::files::Files;
 use crate::identity::{ControlTokens, Identities};
+use crate::key_text::masked;
 use crate::net::tls;
 use crate::upstream::Upstream;
 
@@ -20,7 +23,7 @@ use crate::upstream::Upstream;
 pub(crate) struct Config {
     pub(crate) gate: Gate,
     pub(crate) rules: Rules,
-    pub(crate) identities: Identities,
+    pub(crate) identities: Arc<Identities>,
     /// The headers that the rules believe only from a trusted proxy.
     pub(crate) proxy_headers: Vec<String>,
     pub(crate) upstreams: Vec<Upstream>,
@@ -66,19 +69,21 @@ impl Config {
             (Some(chain), Some(key)) => Some(tls::acceptor(chain, key, files)?),
             _ => None,
         };
-        let identities = match &document {
+        let identities = Arc::new(match &document {
             Some(document) => {
-                Identities::load(document, previous.map(|it| &it.identities), files).await?
+                Identities::load(document, previous.map(|it| &*it.identities), files).await?
             }
             None => Identities::default(),
-        };
+        });
         let envoy = load_envoy(&options.envoy, &tokens, files)?;
         let has_own_rules = rules.iter().next().is_some();
         let (shown, counted) = match &envoy {
             Some(envoy) => envoy.add_rules(rules.clone())?,
             None => (rules.clone(), rules.clone()),
         };
-        let gate = observed_gate(limiter.clone(), counted, super::most_refused::observe);
+        let known = Arc::clone(&identities);
+        let mask = move |key: String| masked(&key, &known);
+        let gate = observed_gate(limiter.clone(), counted, super::most_refused::observe, mask);
         let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
         let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
         let config = Self {

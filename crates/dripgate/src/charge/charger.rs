@@ -1,7 +1,7 @@
 //! What the charges under one set of rules share, and who observes them.
 
 use super::target::RuleCharge;
-use super::telemetry::{Instruments, RuleOutcome};
+use super::telemetry::{Instruments, KeyMask, RuleOutcome};
 use crate::exceptions::{Exceptions, Facts, Lookup};
 use crate::rules::{Rule, Rules};
 use crate::{Policy, RateLimiter};
@@ -14,6 +14,7 @@ pub(crate) struct Charger {
     pub(crate) rules: Rules,
     pub(crate) exceptions: Exceptions,
     pub(crate) observer: Option<Observer>,
+    pub(crate) mask: KeyMask,
     /// One for each rule.
     pub(super) states: Vec<RuleState>,
 }
@@ -32,7 +33,8 @@ impl Charger {
             instruments: Instruments::default(),
         };
         let exceptions = limiter.exceptions().clone();
-        Self { states: rules.iter().map(state).collect(), limiter, rules, exceptions, observer }
+        let (states, mask) = (rules.iter().map(state).collect(), KeyMask::default());
+        Self { states, limiter, rules, exceptions, observer, mask }
     }
 
     /// Gives `then` the caller beside the exceptions, or nothing if nobody is blocked or has one.
@@ -67,7 +69,7 @@ impl Charger {
     #[inline]
     pub(super) fn count(&self, part: &RuleCharge) {
         let seen = self.outcome(part);
-        self.states[part.rule].instruments.count(seen);
+        self.states[part.rule].instruments.count(seen, &self.mask);
         if let Some(observer) = self.observer {
             observer(seen);
         }

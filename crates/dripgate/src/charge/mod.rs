@@ -108,7 +108,7 @@ impl Charge {
             self.parts.clear();
             if verb != Verb::Estimate {
                 let rule = block.rule.map(|position| charger.rules.at(position).name());
-                telemetry::report_blocked(rule, &block.whom);
+                telemetry::report_blocked(rule, &block.whom, &charger.mask);
             }
             return Ok(());
         }

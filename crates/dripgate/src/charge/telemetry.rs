@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use metrics::{Counter, Histogram, counter, histogram};
@@ -92,6 +92,16 @@ pub struct RuleOutcome<'a> {
     pub decision: Option<&'a Decision>,
 }
 
+/// Hides the credentials in a key that is about to be logged. Only the server knows any.
+#[derive(Clone, Default)]
+pub(crate) struct KeyMask(pub(crate) Option<Arc<dyn Fn(String) -> String + Send + Sync>>);
+
+impl KeyMask {
+    fn apply(&self, key: String) -> String {
+        self.0.iter().fold(key, |key, mask| mask(key))
+    }
+}
+
 /// One rule's instruments. They are registered at first use, so a recorder may be installed late.
 #[derive(Default)]
 pub(super) struct Instruments {
@@ -103,7 +113,8 @@ pub(super) struct Instruments {
 
 impl Instruments {
     #[inline]
-    pub(super) fn count(&self, RuleOutcome { rule, key, outcome, decision, .. }: RuleOutcome<'_>) {
+    pub(super) fn count(&self, seen: RuleOutcome<'_>, mask: &KeyMask) {
+        let RuleOutcome { rule, key, outcome, decision, .. } = seen;
         let label = || rule.name().to_owned();
         let register = || counter!("dripgate_requests_total", "rule" => label(), "outcome" => outcome.as_str());
         self.requests[outcome as usize].get_or_init(register).increment(1);
@@ -113,18 +124,24 @@ impl Instruments {
             self.degraded.get_or_init(register).increment(1);
         }
         if outcome.is_violation() {
-            self.log_violation(rule.name(), key, outcome, decision);
+            self.log_violation(rule.name(), (key, mask), outcome, decision);
         }
     }
 
     #[cold]
-    fn log_violation(&self, rule: &str, key: &Key, outcome: Outcome, decision: &Decision) {
+    fn log_violation(
+        &self,
+        rule: &str,
+        (key, mask): (&Key, &KeyMask),
+        outcome: Outcome,
+        decision: &Decision,
+    ) {
         if let Some(suppressed) = self.violations.admit(decision.decided_at()) {
             tracing::warn!(
                 target: "dripgate::violation",
                 rule,
                 limit = decision.tightest().map(|limit| limit.name()),
-                %key,
+                key = %mask.apply(key.to_string()),
                 outcome = outcome.as_str(),
                 retry_after_ms = decision.retry_after().map(|wait| wait.as_millis() as u64),
                 suppressed,
@@ -149,10 +166,11 @@ pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
 
 /// Counts and logs a call that was blocked under a rule, or under every rule.
 #[cold]
-pub(crate) fn report_blocked(rule: Option<&str>, caller: &str) {
+pub(crate) fn report_blocked(rule: Option<&str>, caller: &str, mask: &KeyMask) {
     static THROTTLE: LogThrottle = LogThrottle::new();
     counter!("dripgate_blocked_total", "rule" => rule.unwrap_or("*").to_owned()).increment(1);
     if let Some(suppressed) = THROTTLE.admit(SystemTime::now()) {
+        let caller = mask.apply(caller.to_owned());
         tracing::warn!(target: "dripgate::violation", rule, %caller, suppressed, "caller blocked");
     }
 }
@@ -183,18 +201,19 @@ pub(crate) fn report_unreadable(rule: &Rule, source: &str, value: &str) {
 
 /// Lets a few events through in each window of time, and counts the rest.
 #[derive(Default)]
-pub(crate) struct LogThrottle {
+pub struct LogThrottle {
     window: AtomicU64,
     seen: AtomicU64,
 }
 
 impl LogThrottle {
-    pub(crate) const fn new() -> Self {
+    /// One that has seen no event.
+    pub const fn new() -> Self {
         Self { window: AtomicU64::new(0), seen: AtomicU64::new(0) }
     }
 
     /// If this event is to be logged, how many were not since the last one that was.
-    pub(crate) fn admit(&self, now: SystemTime) -> Option<u64> {
+    pub fn admit(&self, now: SystemTime) -> Option<u64> {
         let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let window = since_epoch.as_secs() / WINDOW_SECONDS;
         if self.window.load(Relaxed) < window && self.window.fetch_max(window, Relaxed) < window {

@@ -21,9 +21,16 @@ pub struct Gate {
     active: Arc<ArcSwap<Active>>,
 }
 
-/// A gate that tells `observer` of each outcome that it counts.
-pub fn observed_gate(limiter: RateLimiter, rules: Rules, observer: Observer) -> Gate {
-    Gate::of(Charger::new(limiter, rules, Some(observer)))
+/// A gate that tells `observer` of each outcome that it counts, and logs keys through `mask`.
+pub fn observed_gate(
+    limiter: RateLimiter,
+    rules: Rules,
+    observer: Observer,
+    mask: impl Fn(String) -> String + Send + Sync + 'static,
+) -> Gate {
+    let mut charger = Charger::new(limiter, rules, Some(observer));
+    charger.mask.0 = Some(Arc::new(mask));
+    Gate::of(charger)
 }
 
 /// The private addresses that forward for different clients, and that the rules do not trust.
@@ -61,7 +68,8 @@ pub fn blocks_any<'a>(
             })
         },
     );
-    whom.inspect(|whom| crate::charge::telemetry::report_blocked(None, whom)).is_some()
+    whom.inspect(|whom| crate::charge::telemetry::report_blocked(None, whom, &active.charger.mask))
+        .is_some()
 }
 
 impl Gate {
@@ -80,7 +88,8 @@ impl Gate {
     fn replace(&self, rules: Option<Rules>, hook: Option<RejectionHook>) {
         self.active.rcu(|active| {
             let rules = rules.as_ref().unwrap_or(&active.charger.rules).clone();
-            let charger = Charger::new(self.limiter.clone(), rules, active.charger.observer);
+            let mut charger = Charger::new(self.limiter.clone(), rules, active.charger.observer);
+            charger.mask = active.charger.mask.clone();
             Active::new(charger, hook.clone().or(active.on_rejection.clone()))
         });
     }
