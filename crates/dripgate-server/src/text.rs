@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use dripgate::rules::{KeyPart, Rule};
-use dripgate::{Algorithm, Calendar, DAY, HOUR, Limit, LimitSettings, MINUTE, SECOND};
+use dripgate::{Algorithm, DAY, HOUR, Limit, LimitSettings, MINUTE, SECOND};
 use indicatif::HumanCount;
 
 pub(crate) fn settings(limit: &Limit) -> LimitSettings {
@@ -49,18 +49,10 @@ pub(crate) fn milliseconds(wait: Duration) -> u64 {
     (wait.as_micros() as u64).div_ceil(1000)
 }
 
-pub(crate) fn calendar_unit(unit: Calendar) -> &'static str {
-    match unit {
-        Calendar::Day => "day",
-        Calendar::Week => "week",
-        Calendar::Month => "month",
-    }
-}
-
 /// What follows "per" or "any": `minute`, `15 minutes`, `calendar month`.
 fn period(limit: &LimitSettings) -> String {
     match &limit.calendar {
-        Some((unit, _)) => format!("calendar {}", calendar_unit(*unit)),
+        Some((unit, _)) => format!("calendar {unit}"),
         None => length(limit.rate.period).trim_start_matches("1 ").to_owned(),
     }
 }
@@ -132,6 +124,7 @@ pub(crate) fn worst_burst(rule: &Rule, limit: &Limit) -> String {
                 }
             }
         }
+        _ => format!("{at_once} at once"),
     }
 }
 

@@ -52,7 +52,8 @@ impl SqliteStore {
 
 impl Store for SqliteStore {
     async fn apply(&self, call: Call<'_>) -> Result<Reply> {
-        self.transact(call).map_err(Error::unavailable)?
+        self.transact(call)
+            .map_err(|cause| Error::unavailable("SQLite failed").with_source(cause))?
     }
 
     fn deadline(&self) -> Duration {

@@ -1,5 +1,6 @@
 //! Days, weeks and months in a time zone.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use crate::time::{HORIZON, Micros};
 
 /// The length of a [calendar window](crate::Limit::calendar_window).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Calendar {
     /// From midnight to midnight, which is 23 or 25 hours when the clocks change.
     Day,
@@ -29,6 +31,16 @@ impl Calendar {
             Self::Week => 7,
             Self::Month => 31,
         }
+    }
+}
+
+impl fmt::Display for Calendar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Day => "day",
+            Self::Week => "week",
+            Self::Month => "month",
+        })
     }
 }
 

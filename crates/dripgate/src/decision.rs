@@ -1,7 +1,9 @@
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use crate::clock::Clock;
 use crate::engine::{Outcome, Refusal, Source};
+use crate::error::Error;
 use crate::limit::Name;
 use crate::policy::Policy;
 use crate::time::{Micros, system_time};
@@ -97,6 +99,15 @@ impl Decision {
         (wait, self.tightest.as_ref().map(|limit| std::cmp::Reverse(limit.remaining)))
     }
 
+    /// How long an allowed call waited, and a refusal as an error.
+    pub(crate) fn paid(self) -> Result<Duration, Error> {
+        if self.allowed() { Ok(self.delay()) } else { Err(self.into_error()) }
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        Error::refused(self)
+    }
+
     /// Whether the call may go ahead.
     #[inline]
     pub fn allowed(&self) -> bool {
@@ -166,6 +177,39 @@ impl Decision {
     #[inline]
     pub fn degraded(&self) -> bool {
         self.degraded
+    }
+}
+
+/// As `allowed, 9 left under "minute" of "api"`, or `refused under "minute" of "api": the limit is
+/// used up; retry in 1.5s`.
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.allowed() { "allowed" } else { "refused" })?;
+        if let Some(LimitStatus { policy, name, remaining, .. }) = &self.tightest {
+            if self.allowed() {
+                write!(f, ", {remaining} left")?;
+            }
+            write!(f, " under {name:?} of {policy:?}")?;
+        }
+        if let Some(refusal) = self.refusal {
+            write!(f, ": {refusal}")?;
+            if let Some(wait) = self.retry_after() {
+                write!(f, "; retry in {wait:?}")?;
+            }
+        }
+        f.write_str(if self.degraded { " (decided without the store)" } else { "" })
+    }
+}
+
+impl Error {
+    /// The decision that refused a call which had to [pay](crate::Bucket::pay).
+    pub fn decision(&self) -> Option<&Decision> {
+        self.refused_by()
+    }
+
+    /// Why such a call was refused. `None` for every other error.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.decision()?.refusal()
     }
 }
 

@@ -1,16 +1,31 @@
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 /// The result of a call that can fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call has no answer. A refusal is an answer, and never an error.
-#[derive(Clone, PartialEq, Eq)]
+/// Why a call has no answer, or has not [paid](crate::Bucket::pay). To every other verb a refusal is
+/// an answer.
+///
+/// The message is complete by itself. A `source`, such as the `io::Error` of a lost connection, adds
+/// to it and does not repeat it. Errors are equal whatever their sources.
+#[derive(Clone)]
 pub struct Error {
     kind: Kind,
     message: Cow<'static, str>,
     /// The store is known not to have applied the call.
     is_unapplied: bool,
+    /// It is only ever read, so a panic cannot leave it broken.
+    detail: Option<Arc<AssertUnwindSafe<Detail>>>,
+}
+
+enum Detail {
+    Source(Box<dyn std::error::Error + Send + Sync>),
+    /// A `Decision`, whose type belongs to a layer above this one.
+    Refusal(Box<dyn Any + Send + Sync>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,11 +34,12 @@ enum Kind {
     Unavailable,
     Denied,
     Unreadable,
+    Refused,
 }
 
 impl Error {
     fn new(kind: Kind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into(), is_unapplied: false }
+        Self { kind, message: message.into(), is_unapplied: false, detail: None }
     }
 
     /// For a [`Store`](crate::store::Store) that cannot answer now. The policy's
@@ -37,6 +53,26 @@ impl Error {
     #[must_use]
     pub fn unapplied(self) -> Self {
         Self { is_unapplied: true, ..self }
+    }
+
+    /// Gives it a cause for `source` to return. Leave the cause's words out of the message, or a
+    /// report of the whole chain has them twice.
+    #[must_use]
+    pub fn with_source(self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        self.with(Detail::Source(cause.into()))
+    }
+
+    fn with(self, detail: Detail) -> Self {
+        Self { detail: Some(Arc::new(AssertUnwindSafe(detail))), ..self }
+    }
+
+    pub(crate) fn refused(decision: impl Any + fmt::Display + Send + Sync) -> Self {
+        Self::new(Kind::Refused, decision.to_string()).with(Detail::Refusal(Box::new(decision)))
+    }
+
+    pub(crate) fn refused_by<T: Any>(&self) -> Option<&T> {
+        let Detail::Refusal(decision) = &self.detail.as_ref()?.0 else { return None };
+        decision.downcast_ref()
     }
 
     pub(crate) fn is_unapplied(&self) -> bool {
@@ -84,14 +120,29 @@ impl fmt::Display for Error {
     }
 }
 
-/// As `Display`, since this is what a `main` that fails prints.
+/// The message and its source, since this is what a `main` that fails prints.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        f.write_str(&self.message)?;
+        std::error::Error::source(self).map_or(Ok(()), |cause| write!(f, ": {cause}"))
     }
 }
 
-impl std::error::Error for Error {}
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message, self.is_unapplied)
+            == (other.kind, &other.message, other.is_unapplied)
+    }
+}
+
+impl Eq for Error {}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        let Detail::Source(cause) = &self.detail.as_ref()?.0 else { return None };
+        Some(&**cause)
+    }
+}
 
 /// Quotes a user's text for a message: escaped, and cut short if it is long.
 pub(crate) fn quoted(text: &str) -> String {

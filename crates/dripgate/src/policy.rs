@@ -18,6 +18,7 @@ pub(crate) const HOUSEKEEPING_NAME: &str = "dripgate.internal";
 
 /// What a call gets while the store cannot answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum OnOutage {
     /// The error.
     #[default]

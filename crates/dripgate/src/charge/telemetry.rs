@@ -20,6 +20,7 @@ const TIMED_IN_MEMORY: u8 = 64;
 
 /// What became of a request under one rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Outcome {
     /// It was charged and passed.
     Allowed,

@@ -1,6 +1,7 @@
 //! Works out the answer to a call from the state that the call leaves.
 
 use std::cmp::Reverse;
+use std::fmt;
 
 use smallvec::SmallVec;
 
@@ -29,6 +30,18 @@ impl Refusal {
     /// Whether the call hit a limit, which starts a policy's ban.
     pub(crate) fn is_over_limit(self) -> bool {
         matches!(self, Self::Exhausted | Self::QueueFull)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Exhausted => "the limit is used up",
+            Self::QueueFull => "the queue is full",
+            Self::Banned => "a ban or a hold-off is in force",
+            Self::TooCostly => "the cost is above the capacity",
+            Self::StoreUnavailable => "the store is unavailable",
+        })
     }
 }
 

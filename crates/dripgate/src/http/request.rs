@@ -10,6 +10,7 @@ use super::{Identity, is_same_header};
 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Client {
     /// The other end of the socket. It is the client, unless the rules list it as a trusted proxy.
     Peer(IpAddr),

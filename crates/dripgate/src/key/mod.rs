@@ -2,8 +2,11 @@ pub(crate) mod address;
 #[cfg(feature = "http")]
 pub(crate) mod shown;
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sha2::{Digest as _, Sha256};
@@ -223,19 +226,25 @@ impl From<&str> for Key {
     }
 }
 
-impl From<&String> for Key {
-    #[inline]
-    fn from(text: &String) -> Self {
-        text.as_str().into()
-    }
+macro_rules! from_texts {
+    ($($text:ty),+) => {$(
+        impl From<$text> for Key {
+            #[inline]
+            fn from(text: $text) -> Self {
+                Self::from(&text)
+            }
+        }
+
+        impl From<&$text> for Key {
+            #[inline]
+            fn from(text: &$text) -> Self {
+                Self::from(&**text)
+            }
+        }
+    )+};
 }
 
-impl From<String> for Key {
-    #[inline]
-    fn from(text: String) -> Self {
-        text.as_str().into()
-    }
-}
+from_texts!(String, Box<str>, Rc<str>, Arc<str>, Cow<'_, str>);
 
 impl From<&Key> for Key {
     #[inline]
@@ -256,6 +265,13 @@ macro_rules! from_integers {
             #[inline]
             fn from(number: $integer) -> Self {
                 itoa::Buffer::new().format(number).into()
+            }
+        }
+
+        impl From<&$integer> for Key {
+            #[inline]
+            fn from(number: &$integer) -> Self {
+                Self::from(*number)
             }
         }
     )+};
@@ -308,6 +324,20 @@ mod tests {
             assert_eq!(Key::from(text).as_bytes(), text.as_bytes());
         }
         assert_eq!(Key::from(-42), Key::from("-42"));
+    }
+
+    #[test]
+    fn text_is_one_key_however_it_is_held() {
+        let (shared, borrowed) = (Arc::<str>::from("42"), Cow::Borrowed("42"));
+        let keys: [Key; 6] = [
+            (&shared).into(),
+            shared.into(),
+            (&borrowed).into(),
+            borrowed.into(),
+            Box::<str>::from("42").into(),
+            (&42_u64).into(),
+        ];
+        assert_eq!(keys.to_vec(), vec![Key::from("42"); 6]);
     }
 
     #[test]

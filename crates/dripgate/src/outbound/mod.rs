@@ -152,7 +152,13 @@ impl fmt::Display for NotSent {
     }
 }
 
-impl std::error::Error for NotSent {}
+impl std::error::Error for NotSent {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        // The limiter's own words are in the message already.
+        let Self::Failed(error) = self else { return None };
+        error.source()
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -30,6 +30,12 @@ pub(super) fn fields_of<'a>(table: &'a DeTable<'a>) -> Vec<Field<'a>> {
 }
 
 impl<'a> Field<'a> {
+    /// A value that stands in no table.
+    #[cfg(feature = "serde")]
+    pub(super) fn new(name: &'a str, value: &'a Spanned<DeValue<'a>>) -> Self {
+        Self { name, name_span: 0..0, value }
+    }
+
     pub(super) fn span(&self) -> Range<usize> {
         self.value.span()
     }

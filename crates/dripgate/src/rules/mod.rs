@@ -33,10 +33,13 @@ mod override_batches;
 pub(crate) mod pattern;
 mod read;
 mod read_limit;
+mod read_policy;
 mod rule;
 mod rule_builder;
 mod secrets;
 pub(crate) mod segment;
+#[cfg(feature = "serde")]
+mod serde;
 pub(crate) mod set;
 pub(crate) mod spelling;
 mod tier_order;
@@ -52,7 +55,7 @@ pub use self::rule::{Preflights, Rule};
 pub use self::rule_builder::RuleBuilder;
 pub use self::set::{ErrorStyle, HeaderStyle, Rules};
 
-type Result<T> = std::result::Result<T, RulesError>;
+type Result<T, E = RulesError> = std::result::Result<T, E>;
 
 /// Whether the text can name a rule, a capture or a part of a host.
 fn is_name(text: &str) -> bool {

@@ -7,15 +7,13 @@ use foldhash::HashSet;
 use toml::Spanned;
 use toml::de::DeTable;
 
-use super::field::{Field, fields_of, parse};
+use super::field::{Field, fields_of};
 use super::read_limit::{self, Written};
 use super::variants::{Changes, Override};
 use super::{
-    ErrorStyle, HeaderStyle, Preflights, Result, Rule, RuleBuilder, Rules, RulesBuilder, RulesError,
+    ErrorStyle, HeaderStyle, Preflights, Result, Rule, RuleBuilder, Rules, RulesBuilder,
+    RulesError, read_policy,
 };
-use crate::OnOutage;
-use crate::limit::check_period;
-use crate::rate::read_period;
 
 pub(super) const SECTIONS: [&str; 3] = ["rule", "client_ip", "response"];
 
@@ -132,18 +130,8 @@ fn rule(table: &Field<'_>) -> Result<(RuleBuilder, OverrideReader)> {
             "cost_body" => rule.cost_body = Some(field.text()?),
             "cost_header" => rule.cost_header = Some(field.text()?),
             "refund_on" => rule.refund_on = field.texts()?,
-            "ban" => {
-                let period = |text: &str| {
-                    let period = read_period(text).map_err(RulesError::misread)?;
-                    check_period("the ban", period).map(|()| period).map_err(RulesError::new)
-                };
-                rule.ban = Some(parse(&field.text()?, period)?);
-            }
-            "on_outage" => {
-                let local = ("local", OnOutage::Local { instances: 1 });
-                rule.on_outage =
-                    field.choice(&[local, ("allow", OnOutage::Allow), ("deny", OnOutage::Deny)])?;
-            }
+            "ban" => rule.ban = Some(read_policy::ban(field)?),
+            "on_outage" => rule.on_outage = field.choice(&read_policy::FALLBACKS)?,
             "shadow" => rule.is_shadow = field.flag()?,
             // These depend on other fields, which may come later.
             "limits" | "tiers" | "overrides" | "instances" => {}
@@ -156,10 +144,7 @@ fn rule(table: &Field<'_>) -> Result<(RuleBuilder, OverrideReader)> {
             .with_help("add one, as in name = \"api\""));
     }
     if let Some(field) = named("instances") {
-        let OnOutage::Local { instances } = &mut rule.on_outage else {
-            return Err(RulesError::at(field.span(), "`instances` needs on_outage = \"local\""));
-        };
-        *instances = field.number::<std::num::NonZero<u32>>()?.into_inner().get();
+        rule.on_outage = read_policy::with_instances(rule.on_outage, field)?;
     }
 
     let inner = |name, example| named(name).map_or(Ok(Vec::new()), |field| field.fields(example));

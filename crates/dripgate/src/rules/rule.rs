@@ -20,6 +20,7 @@ pub struct Rule(pub(crate) Arc<Checked>);
 
 /// Which bucket a rule charges for a CORS preflight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Preflights {
     /// One of its own for each address, as large as the most generous tier that has limits.
     #[default]

@@ -17,6 +17,7 @@ use crate::{OnOutage, Policy};
 
 /// Which headers tell callers how their limits stand. A refusal has `Retry-After` under all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum HeaderStyle {
     /// `RateLimit` and `RateLimit-Policy`, by the IETF draft.
     #[default]

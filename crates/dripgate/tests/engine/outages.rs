@@ -236,3 +236,13 @@ fn a_store_that_never_answers_meets_the_deadline() {
     let error = block_on(RateLimiter::new(Silent).check()).unwrap_err();
     assert!(error.is_unavailable() && error.to_string().contains("250ms"), "{error}");
 }
+
+#[test]
+fn a_failed_connection_has_the_systems_error_as_its_source_and_does_not_repeat_it() {
+    let url = format!("redis://127.0.0.1:{}", testkit::free_port());
+    let error = RateLimiter::connect_blocking(&url).unwrap_err();
+    let cause: &std::io::Error = std::error::Error::source(&error).unwrap().downcast_ref().unwrap();
+    assert!(!error.to_string().contains(&cause.to_string()), "{error}");
+    assert_eq!(format!("{error:?}"), format!("{error}: {cause}"));
+    assert_eq!(error.clone(), error);
+}

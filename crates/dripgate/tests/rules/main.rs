@@ -2,4 +2,6 @@
 
 mod errors;
 mod reading;
+#[cfg(feature = "serde")]
+mod serde;
 mod sizes;

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::limiter::ReplayLimiter;
 use super::spool::{Spool, SpooledCharge};
 use super::tally::RuleTally;
-use crate::text::{calendar_unit, settings};
+use crate::text::settings;
 
 /// The shares of clients to leave untouched, in thousandths, from the least.
 const SHARES: [usize; 3] = [990, 999, 1000];
@@ -176,7 +176,7 @@ fn resized(old: &LimitSettings, count: u64) -> Option<Policy> {
 fn setting(limit: &LimitSettings) -> String {
     let count = limit.rate.count;
     let mut setting = match &limit.calendar {
-        Some((unit, _)) => format!("{count}/{}", calendar_unit(*unit)),
+        Some((unit, _)) => format!("{count}/{unit}"),
         None => limit.rate.to_string(),
     };
     for (name, size, default) in [

@@ -84,8 +84,33 @@ pub(super) fn describe(address: &Address, error: &RedisError) -> Error {
             "it answers CLUSTERDOWN, as every node does while any shard has no primary, \
              unless cluster-require-full-coverage is no",
         ),
-        _ => unavailable(address, error),
+        _ => network_failure(address, error).unwrap_or_else(|| unavailable(address, error)),
     }
+}
+
+/// A common failure in words of our own, so that the system's can be its source and not repeat them.
+fn network_failure(address: &Address, error: &RedisError) -> Option<Error> {
+    use std::io::ErrorKind::{
+        BrokenPipe, ConnectionAborted, ConnectionRefused, ConnectionReset, HostUnreachable,
+        NetworkUnreachable, UnexpectedEof,
+    };
+    // The `redis` crate gives the `Arc` around its cause as the source.
+    let shared = std::error::Error::source(error)?;
+    let shared: &Arc<dyn std::error::Error + Send + Sync> = shared.downcast_ref()?;
+    let cause: &std::io::Error = shared.downcast_ref()?;
+    let words = match cause.kind() {
+        ConnectionRefused => "nothing accepts connections there",
+        BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof => {
+            "the connection is lost"
+        }
+        HostUnreachable | NetworkUnreachable => "it cannot be reached from this machine",
+        _ => return None,
+    };
+    let copy = match cause.raw_os_error() {
+        Some(code) => std::io::Error::from_raw_os_error(code),
+        None => std::io::Error::new(cause.kind(), cause.to_string()),
+    };
+    Some(unavailable(address, words).with_source(copy))
 }
 
 /// The codes with which a server turns a command away before it changes anything.

@@ -1,3 +1,5 @@
+pub(crate) mod spelling;
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -16,6 +18,7 @@ pub(crate) type Name = arrayvec::ArrayString<64>;
 
 /// What "N per period" means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Algorithm {
     /// Tokens arrive at the rate, and unused ones gather up to a capacity.
     #[default]
