@@ -1,11 +1,14 @@
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
+use futures_util::future::select;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use crate::runtime;
-use crate::time::{HORIZON, Micros, micros, since_epoch, system_time};
+use crate::time::{DAY, HORIZON, Micros, micros, since_epoch, system_time};
 
 /// A clock that moves only when told, for testing limits without sleeping. Clones share one time.
 ///
@@ -31,8 +34,11 @@ pub struct ManualClock(Arc<ManualTime>);
 
 #[derive(Debug)]
 struct ManualTime {
-    now: AtomicU64,
+    /// The time, less what the followed runtime has counted. It wraps.
+    base: AtomicU64,
     moved: Notify,
+    /// The runtime whose time moves this clock, and since when.
+    followed: Option<(Handle, tokio::time::Instant)>,
 }
 
 impl ManualClock {
@@ -43,7 +49,25 @@ impl ManualClock {
 
     /// A clock that stands at `time`.
     pub fn at(time: SystemTime) -> Self {
-        Self(Arc::new(ManualTime { now: since_epoch(time).into(), moved: Notify::new() }))
+        Self::starting(since_epoch(time), None)
+    }
+
+    /// A clock that moves with the current Tokio runtime's, for tests under `start_paused`.
+    ///
+    /// It starts at today's midnight in UTC, so windows fall alike in every run. Use it with the
+    /// async verbs: a paused runtime's time stands still while one of its threads blocks.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn following_tokio() -> Self {
+        let now = since_epoch(SystemTime::now());
+        let followed = (Handle::current(), tokio::time::Instant::now());
+        Self::starting(now - now % micros(DAY), Some(followed))
+    }
+
+    fn starting(now: Micros, followed: Option<(Handle, tokio::time::Instant)>) -> Self {
+        Self(Arc::new(ManualTime { base: now.into(), moved: Notify::new(), followed }))
     }
 
     /// The time that the clock shows.
@@ -53,27 +77,42 @@ impl ManualClock {
 
     /// Moves the clock forward.
     pub fn advance(&self, by: Duration) {
-        self.0.now.update(Relaxed, Relaxed, |now| (now + micros(by)).min(HORIZON));
+        let counted = self.counted();
+        self.0.base.update(Relaxed, Relaxed, |base| {
+            (base.wrapping_add(counted) + micros(by)).min(HORIZON).wrapping_sub(counted)
+        });
         self.0.moved.notify_waiters();
     }
 
     /// Moves the clock to `time`, which may be earlier than it shows.
     pub fn set(&self, time: SystemTime) {
-        self.0.now.store(since_epoch(time), Relaxed);
+        self.0.base.store(since_epoch(time).wrapping_sub(self.counted()), Relaxed);
         self.0.moved.notify_waiters();
     }
 
     pub(crate) fn micros(&self) -> Micros {
-        self.0.now.load(Relaxed)
+        self.0.base.load(Relaxed).wrapping_add(self.counted()).min(HORIZON)
+    }
+
+    fn counted(&self) -> Micros {
+        self.0.followed.as_ref().map_or(0, |(runtime, since)| {
+            // The library's own thread reads this clock too.
+            let _context = runtime.enter();
+            micros(since.elapsed())
+        })
     }
 
     async fn reach(&self, instant: Micros) {
         loop {
             let moved = self.0.moved.notified();
-            if self.micros() >= instant {
-                return;
+            let left = Duration::from_micros(instant.saturating_sub(self.micros()));
+            match &self.0.followed {
+                _ if left.is_zero() => return,
+                Some((runtime, _)) => {
+                    select(pin!(moved), pin!(runtime::sleep_on(runtime, left))).await;
+                }
+                None => moved.await,
             }
-            moved.await;
         }
     }
 }
@@ -111,10 +150,26 @@ impl Clock {
     pub(crate) async fn sleep_until(&self, instant: Micros) {
         match self {
             Self::Monotonic => {
-                runtime::sleep(Duration::from_micros(instant.saturating_sub(self.now()))).await;
+                let left = || Duration::from_micros(instant.saturating_sub(self.now()));
+                runtime::sleep(left()).await;
+                // A paused runtime's timer fires at once, and its waiter would spin.
+                if !left().is_zero() {
+                    runtime::sleep_on(runtime::background(), left()).await;
+                }
             }
             Self::Manual(clock) => clock.reach(instant).await,
         }
+    }
+
+    /// Keeps a followed runtime that is paused from skipping ahead, until the guard is dropped or for
+    /// `longest` of real time. It would otherwise take a wait for the store's answer for idleness.
+    #[inline]
+    pub(crate) fn hold(&self, longest: Duration) -> Option<mpsc::Sender<()>> {
+        let (runtime, _) = self.manual()?.0.followed.as_ref()?;
+        let (guard, dropped) = mpsc::channel();
+        // Tokio skips no time while a blocking task runs.
+        runtime.spawn_blocking(move || dropped.recv_timeout(longest));
+        Some(guard)
     }
 }
 

@@ -32,12 +32,19 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
 }
 
 /// Runs a task on the caller's runtime, or on the library's thread if there is none.
-pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+pub(crate) fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
     within_a_runtime(|| tokio::spawn(task))
 }
 
 pub(crate) fn sleep(duration: Duration) -> Sleep {
     within_a_runtime(|| tokio::time::sleep(duration))
+}
+
+pub(crate) fn sleep_on(runtime: &Handle, duration: Duration) -> Sleep {
+    let _context = runtime.enter();
+    tokio::time::sleep(duration)
 }
 
 /// A limit on how long to wait for another process, which does not run while this one is held up.

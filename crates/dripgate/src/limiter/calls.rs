@@ -182,7 +182,11 @@ impl RateLimiter {
         if self.answers_at_once() {
             self.block_on(calls);
         } else {
-            drop(runtime::background().spawn(calls));
+            let held = self.clock().hold(self.deadline());
+            drop(runtime::background().spawn(async move {
+                calls.await;
+                drop(held);
+            }));
         }
     }
 

@@ -157,6 +157,7 @@ impl Remote {
         steps: &[Step<'_>],
         deadline: &mut Deadline,
     ) -> Result<Option<(Answer, RoundTrip)>> {
+        let _held = self.clock.hold(self.timeout);
         if self.debts.may_exist() {
             Box::pin(deadline.wait_for(self.repay(steps))).await;
         }

@@ -41,7 +41,9 @@ impl Node {
     pub(super) fn submit(&self, job: Job) -> Result<()> {
         self.peer.breaker.check()?;
         let address = &self.peer.address;
-        if let Ok(runtime) = Handle::try_current()
+        // A test's runtime may be paused, and a lane there would time out at once.
+        if job.clock.is_none()
+            && let Ok(runtime) = Handle::try_current()
             && runtime.id() != runtime::background().id()
         {
             let lanes = self.own_lanes.read();
