@@ -1,5 +1,5 @@
 //! Compiles and runs the Rust snippets of the README and the manual.
-#![cfg(all(feature = "actix", feature = "axum", feature = "redis", feature = "reqwest"))]
+#![cfg(all(feature = "actix", feature = "axum", feature = "redis", feature = "reqwest", feature = "serde"))]
 
 macro_rules! pages {
     ($($page:ident: $path:literal),+ $(,)?) => {$(

@@ -24,6 +24,7 @@
 //! | `redis-tls` | `rediss://` URLs |
 //! | `calendar` | Windows of calendar days, weeks and months |
 //! | `rules` | Rules files, which say what gets which policy under which key |
+//! | `serde` | `Serialize` and `Deserialize` for limits and policies, spelt as in a rules file |
 //! | `http` | The gate, which applies rules and live exceptions to requests and knows no framework |
 //! | `tower`, `axum`, `tonic` | A tower layer, and the peer's address from axum or tonic |
 //! | `actix` | Middleware for actix-web |
@@ -72,7 +73,8 @@ pub use error::{Error, Result};
 pub use key::Key;
 pub use limit::{Algorithm, Limit, LimitSettings};
 pub use limiter::{
-    Blocking, Bucket, Buckets, Health, Permit, RateLimiter, Reservation, TicketedBucket,
+    Blocking, Bucket, Buckets, Health, Permit, RateLimiter, Reservation, Throttled, ThrottledBytes,
+    TicketedBucket,
 };
 pub use policy::{OnOutage, Policy, PolicyBuilder};
 pub use rate::{Rate, parse_period};

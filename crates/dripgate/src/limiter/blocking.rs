@@ -28,6 +28,30 @@ macro_rules! blocking_verbs {
     };
 }
 
+/// These need the library's timers even in memory.
+macro_rules! waiting_verbs {
+    ($($Handle:ident),+) => {$(
+        impl Blocking<&$Handle<'_>> {
+            #[doc = concat!("[`", stringify!($Handle), "::consume`], blocking.")]
+            pub fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
+                runtime::block_on(self.0.consume(cost, max_wait))
+            }
+
+            #[doc = concat!("[`", stringify!($Handle), "::pay`], blocking.")]
+            pub fn pay(&self, cost: u64, max_wait: Duration) -> Result<Duration> {
+                runtime::block_on(self.0.pay(cost, max_wait))
+            }
+
+            #[doc = concat!("[`", stringify!($Handle), "::acquire`], blocking.")]
+            pub fn acquire(&self, cost: u64, max_wait: Duration) -> Result<Permit> {
+                runtime::block_on(self.0.acquire(cost, max_wait))
+            }
+        }
+    )+};
+}
+
+waiting_verbs!(Bucket, Buckets);
+
 impl Blocking<&Bucket<'_>> {
     /// [`Bucket::try_consume`], blocking.
     #[inline(always)]
@@ -38,16 +62,6 @@ impl Blocking<&Bucket<'_>> {
             Some(outcome) => Ok(Decision::new(step.policy, &outcome)),
             None => Ok(Decision::new(step.policy, &self.take_remotely(cost)?)),
         }
-    }
-
-    /// [`Bucket::consume`], blocking.
-    pub fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
-        runtime::block_on(self.0.consume(cost, max_wait))
-    }
-
-    /// [`Bucket::acquire`], blocking.
-    pub fn acquire(&self, cost: u64, max_wait: Duration) -> Result<Permit> {
-        runtime::block_on(self.0.acquire(cost, max_wait))
     }
 
     #[inline(never)]
@@ -71,6 +85,7 @@ blocking_verbs!(Buckets {
     try_consume(cost: u64) -> Decision;
     estimate(cost: u64) -> Decision;
     reserve(estimate: u64) -> Reservation;
+    try_acquire(cost: u64) -> Permit;
     queue(cost: u64) -> Reservation;
 });
 

@@ -1,13 +1,13 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use super::RateLimiter;
 use super::blocking::Blocking;
 use super::buckets::Buckets;
 use super::in_flight::refuse_slots;
 use super::inspection::Inspection;
 use super::permit::Permit;
 use super::reservation::{Receipt, Reservation};
-use super::{Patience, RateLimiter};
 use crate::decision::{Decision, LimitStatus};
 use crate::engine::{Operation, Outcome, Step};
 use crate::error::{Error, Result};
@@ -21,7 +21,8 @@ use crate::time::micros;
 /// | To | Call |
 /// |---|---|
 /// | Refuse what is over the limit | [`try_consume`](Self::try_consume) |
-/// | Slow down to the limit | [`consume`](Self::consume) |
+/// | Slow down to the limit | [`pay`](Self::pay), or [`consume`](Self::consume) to handle a refusal yourself |
+/// | Slow down a stream, a reader or a writer | [`throttle`](Self::throttle), [`throttle_bytes`](Self::throttle_bytes) |
 /// | Take a batch, as large as there is room for | [`consume_up_to`](Self::consume_up_to) |
 /// | Pay for work whose cost is known afterwards | [`reserve`](Self::reserve) |
 /// | Limit the calls in flight | [`try_acquire`](Self::try_acquire), [`acquire`](Self::acquire) |
@@ -64,7 +65,11 @@ impl<'a> Bucket<'a> {
 
     /// Adds another bucket, for one decision over both.
     pub fn and(self, policy: &'a Policy, key: impl Into<Key>) -> Buckets<'a> {
-        Buckets::new(self.limiter).with(self.policy, self.key).and(policy, key)
+        self.into_group().and(policy, key)
+    }
+
+    pub(super) fn into_group(self) -> Buckets<'a> {
+        Buckets::new(self.limiter).with(self.policy, self.key)
     }
 
     #[inline]
@@ -100,6 +105,16 @@ impl<'a> Bucket<'a> {
         Ok(Decision::new(&self.policy, &self.wait_and_pay(cost, max_wait).await?))
     }
 
+    /// Waits as [`consume`](Self::consume) does, but returns only once it has paid. It gives the time
+    /// that it waited.
+    ///
+    /// # Errors
+    ///
+    /// Also whenever `consume` would refuse. [`Error::decision`] then tells why.
+    pub async fn pay(&self, cost: u64, max_wait: Duration) -> Result<Duration> {
+        self.consume(cost, max_wait).await?.paid()
+    }
+
     /// Takes a slot and `cost` tokens if every limit has them now. The permit holds the slot.
     pub async fn try_acquire(&self, cost: u64) -> Result<Permit> {
         self.reserve(cost).await.map(Permit)
@@ -112,19 +127,9 @@ impl<'a> Bucket<'a> {
     }
 
     async fn wait_and_pay(&self, cost: u64, max_wait: Duration) -> Result<Outcome> {
-        let (clock, max_wait) = (self.limiter.clock(), micros(max_wait));
-        let arrived = clock.now();
-        let step = self.step(Operation::Wait { cost, max_wait });
-        let (outcomes, place) = self.limiter.join(&[step]).await?;
-        let Some(place) = place else { return Ok(outcomes[0]) };
-        let mut outcome = place.wait(Patience::Until(arrived + max_wait)).await?[0];
-        if outcome.refusal.is_none() {
-            // So that the decision's delay is the time from the call to its turn.
-            let waited = clock.now().saturating_sub(arrived);
-            let began = outcome.now.saturating_sub(waited);
-            outcome.now = if clock.manual().is_some() { arrived } else { began };
-        }
-        Ok(outcome)
+        let max_wait = micros(max_wait);
+        let steps = [self.step(Operation::Wait { cost, max_wait })];
+        Ok(self.limiter.wait_and_pay(&steps, max_wait).await?[0])
     }
 
     /// Takes `estimate` tokens, to be corrected once the true cost is known.

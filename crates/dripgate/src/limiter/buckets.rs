@@ -1,16 +1,19 @@
 use std::borrow::Cow;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::RateLimiter;
 use super::blocking::Blocking;
 use super::in_flight::refuse_slots;
+use super::permit::Permit;
 use super::reservation::{Receipt, Reservation};
 use crate::decision::Decision;
 use crate::engine::{Operation, Outcomes, Step};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
+use crate::time::{Micros, micros};
 
 pub(super) const MAX_BUCKETS: usize = 256;
 
@@ -79,6 +82,18 @@ impl<'a> Buckets<'a> {
         self
     }
 
+    /// A group that borrows nothing, to keep in a struct or move to a task.
+    pub fn into_owned(self) -> Buckets<'static> {
+        let owned = |Member { policy, key, own_cost, is_estimate }: Member<'_>| Member {
+            policy: Cow::Owned(policy.into_owned()),
+            key,
+            own_cost,
+            is_estimate,
+        };
+        let members = self.members.into_iter().map(owned).collect();
+        Buckets { limiter: Cow::Owned(self.limiter.into_owned()), members }
+    }
+
     /// The same verbs without async.
     pub fn blocking(&self) -> Blocking<&Self> {
         Blocking(self)
@@ -86,13 +101,42 @@ impl<'a> Buckets<'a> {
 
     /// Takes the cost from every bucket if each has it now, and otherwise from none.
     pub async fn try_consume(&self, cost: u64) -> Result<Decision> {
-        self.members.iter().try_for_each(|member| refuse_slots(&member.policy))?;
+        self.refuse_slots()?;
         self.decide(cost, |_, cost| Operation::Take { cost }).await
     }
 
     /// Says what [`try_consume`](Self::try_consume) would, and changes nothing.
     pub async fn estimate(&self, cost: u64) -> Result<Decision> {
         self.decide(cost, |_, cost| Operation::Estimate { cost }).await
+    }
+
+    /// Waits as [`Bucket::consume`](crate::Bucket::consume) does, and charges every bucket at one
+    /// instant, at which each has room.
+    pub async fn consume(&self, cost: u64, max_wait: Duration) -> Result<Decision> {
+        self.refuse_slots()?;
+        Ok(self.acquire(cost, max_wait).await?.decision())
+    }
+
+    /// Waits as [`consume`](Self::consume) does, but returns only once it has paid. It gives the time
+    /// that it waited.
+    ///
+    /// # Errors
+    ///
+    /// Also whenever `consume` would refuse. [`Error::decision`] then tells why.
+    pub async fn pay(&self, cost: u64, max_wait: Duration) -> Result<Duration> {
+        self.consume(cost, max_wait).await?.paid()
+    }
+
+    /// Takes the cost and any slots if every bucket has them now. The permit holds the slots.
+    pub async fn try_acquire(&self, cost: u64) -> Result<Permit> {
+        self.reserve(cost).await.map(Permit)
+    }
+
+    /// Waits for the cost and any slots, and takes them all at one instant.
+    pub async fn acquire(&self, cost: u64, max_wait: Duration) -> Result<Permit> {
+        let max_wait = micros(max_wait);
+        let steps = self.waiting_steps(cost, max_wait)?;
+        Ok(Permit(self.reservation(self.limiter.wait_and_pay(&steps, max_wait).await?)))
     }
 
     /// Takes `estimate` from every bucket or none, to be corrected once the true cost is known.
@@ -121,14 +165,26 @@ impl<'a> Buckets<'a> {
         Ok(self.reservation(self.limiter.run(&steps).await?))
     }
 
-    fn reservation(&self, outcomes: Outcomes) -> Reservation {
+    pub(super) fn reservation(&self, outcomes: Outcomes) -> Reservation {
         let answered = self.members.iter().zip(outcomes);
         let receipts = answered
             .map(|(it, outcome)| Receipt::new(&it.policy, &it.key, outcome, it.is_estimate));
         Reservation::new(&self.limiter, receipts).holding_slots()
     }
 
-    fn steps(&self, cost: u64, operation: ToOperation) -> Result<SmallVec<[Step<'_>; 2]>> {
+    pub(super) fn policies_without_own_cost(&self) -> impl Iterator<Item = &Policy> {
+        self.members.iter().filter(|it| it.own_cost.is_none()).map(|it| &*it.policy)
+    }
+
+    pub(super) fn refuse_slots(&self) -> Result<()> {
+        self.members.iter().try_for_each(|member| refuse_slots(&member.policy))
+    }
+
+    pub(super) fn waiting_steps(&self, cost: u64, max_wait: Micros) -> Result<Steps<'_>> {
+        self.steps(cost, |_, cost| Operation::Wait { cost, max_wait })
+    }
+
+    fn steps(&self, cost: u64, operation: impl Fn(&Policy, u64) -> Operation) -> Result<Steps<'_>> {
         self.check()?;
         let steps = self.members.iter().map(|Member { policy, key, own_cost, .. }| Step {
             policy,
@@ -159,4 +215,5 @@ impl<'a> Buckets<'a> {
     }
 }
 
+type Steps<'a> = SmallVec<[Step<'a>; 2]>;
 type ToOperation = fn(&Policy, u64) -> Operation;

@@ -20,6 +20,7 @@ mod reservation;
 pub(crate) mod settlement;
 #[cfg(feature = "http")]
 pub(crate) mod survey;
+mod throttle;
 mod ticket;
 mod waiting;
 
@@ -39,6 +40,7 @@ pub(crate) use self::leases::Slot;
 pub use self::permit::Permit;
 use self::remote::{Remote, Settings};
 pub use self::reservation::Reservation;
+pub use self::throttle::{Throttled, ThrottledBytes};
 pub use self::ticket::TicketedBucket;
 use self::waiting::Waiting;
 pub(crate) use self::waiting::{Patience, Place};

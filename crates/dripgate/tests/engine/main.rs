@@ -13,11 +13,13 @@ mod memory;
 mod outages;
 #[cfg(all(feature = "reqwest", feature = "tower-client"))]
 mod outbound;
+mod paused;
 mod policies;
 mod reservations;
 #[cfg(feature = "http")]
 mod settlement;
 mod several_buckets;
+mod streams;
 #[cfg(feature = "http")]
 mod survey;
 mod waiting;

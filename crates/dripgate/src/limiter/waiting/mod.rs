@@ -5,11 +5,12 @@ mod queues;
 mod round;
 
 use std::hash::{BuildHasher, Hasher, RandomState};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select};
 use parking_lot::Mutex;
 use siphasher::sip128::{Hasher128, SipHasher13};
 use smallvec::SmallVec;
@@ -24,6 +25,7 @@ use crate::clock::RoundTrip;
 use crate::engine::claim::{GRACE, rank_at};
 use crate::engine::{Operation, Outcome, Outcomes, Refusal, Source, Step, Turn, all_pass};
 use crate::error::{Error, Result};
+use crate::time::Micros;
 
 pub(super) struct Waiting {
     queues: Mutex<Queues>,
@@ -39,6 +41,13 @@ pub(crate) struct Place {
     woken: Arc<Notify>,
     /// Whether the caller has been told the result, and so answers for the charge.
     is_told: AtomicBool,
+}
+
+/// How far back in a leaky bucket's queue a call may stand.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Depth {
+    OfItsLimit,
+    Any,
 }
 
 impl Waiting {
@@ -80,9 +89,41 @@ fn may_wait(step: &Step<'_>) -> bool {
 }
 
 impl RateLimiter {
+    /// Waits until a call has paid or is refused. Its steps are `Wait`s of `max_wait`.
+    pub(super) async fn wait_and_pay(
+        &self,
+        steps: &[Step<'_>],
+        max_wait: Micros,
+    ) -> Result<Outcomes> {
+        let (clock, arrived) = (self.clock(), self.clock().now());
+        let (outcomes, place) = self.join(steps).await?;
+        let Some(place) = place else { return Ok(outcomes) };
+        let mut outcomes = place.wait(Patience::Until(arrived + max_wait)).await?;
+        if all_pass(&outcomes) {
+            // So that the decision's delay is the time from the call to its turn.
+            let waited = clock.now().saturating_sub(arrived);
+            for outcome in &mut outcomes {
+                let began = outcome.now.saturating_sub(waited);
+                outcome.now = if clock.manual().is_some() { arrived } else { began };
+            }
+        }
+        Ok(outcomes)
+    }
+
     /// Charges a call now, refuses it, or gives it a place to wait in and a forecast. Its steps are
     /// `Wait`s, or else `Queue`s and `Take`s.
-    pub(crate) async fn join(&self, steps: &[Step<'_>]) -> Result<(Outcomes, Option<Place>)> {
+    pub(crate) fn join(
+        &self,
+        steps: &[Step<'_>],
+    ) -> impl Future<Output = Result<(Outcomes, Option<Place>)>> {
+        self.join_to_depth(steps, Depth::OfItsLimit)
+    }
+
+    pub(super) async fn join_to_depth(
+        &self,
+        steps: &[Step<'_>],
+        depth: Depth,
+    ) -> Result<(Outcomes, Option<Place>)> {
         let mut answers = Outcomes::new();
         if !steps.iter().any(may_wait) || !self.0.waiting.has_line_for(steps) {
             let at_once = |step: &Step<'_>| {
@@ -97,7 +138,7 @@ impl RateLimiter {
                 return Ok((answers, None));
             }
         }
-        let (mut outcomes, place) = self.admit(steps, &answers);
+        let (mut outcomes, place) = self.admit(steps, &answers, depth);
         if place.is_none() {
             Box::pin(self.turn_away(steps, &answers, &mut outcomes)).await;
         }
@@ -106,7 +147,12 @@ impl RateLimiter {
 
     /// Judges a call by the known state and the waiters before it. `answers` are the store's, if it
     /// was asked.
-    fn admit(&self, steps: &[Step<'_>], answers: &[Outcome]) -> (Outcomes, Option<Place>) {
+    fn admit(
+        &self,
+        steps: &[Step<'_>],
+        answers: &[Outcome],
+        depth: Depth,
+    ) -> (Outcomes, Option<Place>) {
         let (waiting, parts) = (&self.0.waiting, self.0.waiting.parts(steps));
         let mut queues = waiting.queues.lock();
         let judge = |(index, step): (usize, &Step<'_>)| match answers.get(index) {
@@ -114,6 +160,11 @@ impl RateLimiter {
             _ => self.forecast(step, queues.ahead(parts[index].id, line_of(&parts))),
         };
         let mut outcomes: Outcomes = steps.iter().enumerate().map(judge).collect();
+        if depth == Depth::Any {
+            outcomes
+                .iter_mut()
+                .for_each(|it| _ = it.refusal.take_if(|why| *why == Refusal::QueueFull));
+        }
         if !all_pass(&outcomes) {
             return (outcomes, None);
         }
@@ -231,11 +282,7 @@ impl Place {
                 // Others depend on the round, so it must not stop if this waiter does.
                 Next::Ask(round) => limiter.detach(limiter.clone().ask(round)),
                 Next::Sleep(until) => {
-                    tokio::select! {
-                        biased;
-                        () = self.woken.notified() => {}
-                        () = clock.sleep_until(until) => {}
-                    }
+                    select(pin!(self.woken.notified()), pin!(clock.sleep_until(until))).await;
                 }
             }
         }
