@@ -1,5 +1,12 @@
 //! Compiles and runs the Rust snippets of the README and the manual.
-#![cfg(all(feature = "actix", feature = "axum", feature = "redis", feature = "reqwest", feature = "serde"))]
+#![cfg(all(
+    feature = "actix",
+    feature = "axum",
+    feature = "metering",
+    feature = "redis",
+    feature = "reqwest",
+    feature = "serde"
+))]
 
 macro_rules! pages {
     ($($page:ident: $path:literal),+ $(,)?) => {$(

@@ -26,6 +26,7 @@
 //! | `rules` | Rules files, which say what gets which policy under which key |
 //! | `serde` | `Serialize` and `Deserialize` for limits and policies, spelt as in a rules file |
 //! | `http` | The gate, which applies rules and live exceptions to requests and knows no framework |
+//! | `metering` | A rule's `cost_body`, which reads the cost from a response's body |
 //! | `tower`, `axum`, `tonic` | A tower layer, and the peer's address from axum or tonic |
 //! | `actix` | Middleware for actix-web |
 //! | `conformance` | A test suite for custom stores |

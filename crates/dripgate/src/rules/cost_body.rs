@@ -15,6 +15,10 @@ pub(crate) enum CostBody {
 
 impl CostBody {
     pub(super) fn parse(text: &str) -> Result<Self> {
+        if !cfg!(feature = "metering") {
+            return Err(RulesError::new("this build cannot read a cost from a body")
+                .with_help("turn on the `metering` feature of dripgate"));
+        }
         if text == MODEL_USAGE {
             return Ok(Self::ModelUsage);
         }

@@ -1,0 +1,29 @@
+//! Without the `metering` feature no rule with a `cost_body` can be built, so there is never a meter.
+
+use super::{ByteCount, Cost};
+use crate::http::Headers;
+use crate::rules::Rule;
+
+pub(crate) enum Meter {}
+
+impl Meter {
+    pub(crate) fn new(_: &dyn Headers) -> Self {
+        unreachable!("no rule has a cost_body")
+    }
+
+    pub(crate) fn count_request(&mut self) -> ByteCount {
+        match *self {}
+    }
+
+    pub(crate) fn begin<'a>(&mut self, _: impl Iterator<Item = &'a Rule>, _: &dyn Headers) {}
+
+    pub(crate) fn read(&mut self, _: &[u8]) {}
+
+    pub(crate) fn is_done(&mut self) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn cost(&mut self, _: &Rule, _: bool) -> Cost {
+        match *self {}
+    }
+}
