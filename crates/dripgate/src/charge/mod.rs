@@ -34,7 +34,8 @@ pub enum Verb {
     Rehearse,
     /// Gives the costs back, and then says how the buckets stand. Nothing is counted.
     Refund,
-    /// Takes the costs whatever the room, for what is already used. Nothing is decided or counted.
+    /// Takes the costs whatever the room or any block, for what is already used. Nothing is decided
+    /// or counted.
     Surcharge,
 }
 
@@ -47,6 +48,8 @@ pub(crate) struct Charge {
     pub(crate) parts: SmallVec<[RuleCharge; 1]>,
     /// If this is set, nothing is charged.
     pub(crate) block: Option<Box<Block>>,
+    /// Whether a caller who is blocked is charged like any other.
+    pub(crate) ignores_blocks: bool,
     /// The decision over the enforced rules, where there are several.
     combined: Option<Box<Decision>>,
     /// The enforced rules' reservation, while the call waits in a queue.
@@ -66,7 +69,7 @@ impl Charge {
         let lookup = lookup.filter(|lookup| lookup.may_affect(rule, &key));
         if let Some(ruling) = lookup.map(|lookup| lookup.ruling(rule, &key, tier)) {
             (tier, given) = (ruling.tier, ruling.overridden(rule, &key).or(given));
-            if ruling.is_blocked {
+            if ruling.is_blocked && !self.ignores_blocks {
                 let position = Some(position).filter(|_| !ruling.is_blocked_everywhere());
                 if !rule.is_shadow() || position.is_none() {
                     // The key may be the very credential that is blocked.

@@ -122,6 +122,7 @@ impl Verdict {
         let name = target.rule.name();
         let unknown = || Error::invalid(format!("no rule in force is named {name:?}"));
         let position = self.active.charger.rules.position(name).ok_or_else(unknown)?;
+        self.charge.ignores_blocks = self.verb == Verb::Surcharge;
         self.active
             .charger
             .look_up(|| Facts::BY_NAME, |lookup| self.charge.add(position, target.clone(), lookup));
