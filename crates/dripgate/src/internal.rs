@@ -16,7 +16,7 @@ pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::openai::OpenAiError;
 pub use crate::http::verdict::take_reservations;
 pub use crate::key::shown::key_shown_as;
-pub use crate::limiter::hurry::answer_by;
+pub use crate::limiter::hurry::{answer_by, report_usage_by};
 pub use crate::limiter::inspection::Inspection;
 pub use crate::limiter::leases::release_all_slots;
 pub use crate::limiter::settlement::settle_ticket;

@@ -72,7 +72,10 @@ pub(super) async fn decide(
     let entries = request.descriptors.iter().flat_map(|it| &it.entries);
     let entries = entries.map(|it| (&*it.key, &*it.value));
     if internal::blocks_any(&config.gate, entries, ADDRESS_KEY) {
-        Box::pin(claims.ask(&config.gate, Step::Refunds)).await?;
+        let is_report =
+            |it: &Descriptor| it.is_negative_hits || may_be_usage(request, it, usage_in);
+        Box::pin(claims.charge_blocked(&config.gate, request.descriptors.iter().all(is_report)))
+            .await?;
         let statuses = found.iter().map(|_| status::unknown(OVER_LIMIT)).collect();
         return Ok(Response { overall_code: OVER_LIMIT, statuses, ..Response::default() });
     }
@@ -205,6 +208,15 @@ impl<'a> Claims<'a> {
         }
         // Boxed, so that the usual call does not carry its state.
         Box::pin(self.charge_in_steps(gate)).await
+    }
+
+    /// A caller who was blocked during a stream still pays for it.
+    async fn charge_blocked(&mut self, gate: &Gate, is_report: bool) -> Result<(), Failure> {
+        self.ask(gate, Step::Refunds).await?;
+        let used = self.0.iter().filter(|it| is_report && it.step != Step::Refunds && it.usage > 0);
+        let used = used.map(|it| Target { cost: it.usage, ..it.bucket.target.clone() });
+        drop(internal::charge(gate, &Vec::from_iter(used), Verb::Surcharge).await?);
+        Ok(())
     }
 
     async fn charge_in_steps(&mut self, gate: &Gate) -> Result<bool, Failure> {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use dripgate::http::Grpc;
-use dripgate::internal::answer_by;
+use dripgate::internal::{answer_by, report_usage_by};
 use grpc::{Code, Failure};
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Version};
@@ -66,6 +66,7 @@ impl Envoy {
         let decision = async move {
             let decision = decide::decide(&loaded.config, &request, usage_in);
             match deadline {
+                Some(deadline) if takes_steps => report_usage_by(deadline, decision).await,
                 Some(deadline) => answer_by(deadline, decision).await,
                 None => decision.await,
             }

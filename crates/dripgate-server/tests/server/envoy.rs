@@ -151,6 +151,31 @@ fn usage_after_a_stream_is_charged_even_over_the_limit() {
 }
 
 #[test]
+fn a_caller_who_is_blocked_during_a_stream_still_pays_for_it() {
+    on_each_store(|shop| {
+        let left = |key| {
+            let bucket = json!({"rule": "shop-tokens", "key": key});
+            shop.server.api("inspect", bucket).json()["remaining"].take()
+        };
+        let tokens = |user: &str| descriptor(&format!("tokens={user}")).hits(30);
+        for (blocked, team, block) in [
+            ("eve", "red", json!({"caller": "eve"})),
+            ("mal", "blue", json!({"caller": "mal", "rule": "shop-tokens"})),
+        ] {
+            shop.server.api("block", block.clone());
+            assert_says(&shop.send([tokens(blocked), tokens(team)]), "OVER");
+            // A descriptor that counts requests shows that this one was never served.
+            assert_says(
+                &shop.send([tokens(blocked), tokens(team), descriptor("site=all")]),
+                "OVER",
+            );
+            shop.server.api("unblock", block);
+            assert_eq!([left(blocked), left(team)], [70, 70], "{blocked}");
+        }
+    });
+}
+
+#[test]
 fn a_flag_says_which_hits_are_usage() {
     for (which, own, of_request) in [("neither", "OK", "OK"), ("both", "OVER", "OVER")] {
         let shop = Service::start(with_yaml(SHOP).args(&["--envoy-usage-in", which]));

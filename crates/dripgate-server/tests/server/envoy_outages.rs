@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use testkit::{Proxy, Redis, free_port, wait_until};
+use testkit::{Cluster, Proxy, Redis, free_port, wait_until};
 
 use crate::support::assert_says;
 use crate::support::envoy::{Service, descriptor, with_yaml};
@@ -50,16 +50,49 @@ fn a_late_call_is_answered_here_and_charged_once_without_an_outage() {
 
 #[test]
 fn late_usage_is_charged_even_if_redis_had_no_room_for_it() {
-    let redis = Redis::start();
-    let [other, mut shop] = [(); 2].map(|()| Service::start(with_yaml(SHOP).redis(&redis.url())));
-    shop.expect(&[("user=b", "OK: ok 9/10")]);
-    assert_eq!(other.send([descriptor("user=a").hits(8)]), "OK: ok 2/10");
-    redis.freeze();
-    shop.metadata.clear();
-    assert_eq!(shop.send([descriptor("user=a").hits(5)]), "OK: ok 5/10");
-    redis.thaw();
-    wait_until("Redis has the usage", || left_in_redis(&other, "a") == 0);
-    assert_eq!(other.send([descriptor("user=a").refund(7)]), "OK: ok 4/10");
+    for (on_outage, answer) in
+        [("local", "OK: ok 5/10"), ("allow", "OK: ok"), ("deny", "OVER: over")]
+    {
+        let redis = Redis::start();
+        let launch = || with_yaml(SHOP).redis(&redis.url()).args(&["--envoy-on-outage", on_outage]);
+        let [other, mut shop] = [(); 2].map(|()| Service::start(launch()));
+        shop.expect(&[("user=b", "OK: ok 9/10")]);
+        assert_eq!(other.send([descriptor("user=a").hits(8)]), "OK: ok 2/10");
+        redis.freeze();
+        shop.metadata.clear();
+        assert_eq!(shop.send([descriptor("user=a").hits(5)]), answer);
+        redis.thaw();
+        wait_until("Redis has the usage", || left_in_redis(&other, "a") == 0);
+        assert_eq!(other.send([descriptor("user=a").refund(7)]), "OK: ok 4/10", "{on_outage}");
+    }
+}
+
+#[test]
+fn a_late_shard_gives_back_its_part_of_a_call_that_another_refused() {
+    let cluster = Cluster::start();
+    let owner = |user: &str| cluster.owner_of(cluster.slot_of(user.as_bytes()));
+    for on_outage in ["local", "allow"] {
+        let launch = with_yaml(SHOP).redis(&cluster.url());
+        let mut shop = Service::start(launch.args(&["--envoy-on-outage", on_outage]));
+        let mut users = (0..).map(|number| format!("{on_outage}{number}"));
+        let late = users.next().unwrap();
+        let spent = users.find(|it| owner(it).port() != owner(&late).port()).unwrap();
+        let user = |name: &str| descriptor(&format!("user={name}"));
+        assert_eq!(shop.send([user(&late), user(&spent).hits(10)]), "OK: ok 9/10, ok 0/10");
+
+        owner(&late).freeze();
+        // At equal costs both shards are asked at once, and the other has a second to refuse in.
+        shop.metadata = vec![("x-envoy-expected-rq-timeout-ms", "1000")];
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert_says(&shop.send([user(&late), user(&spent)]), "OVER"));
+            assert_says(&shop.send([user(&late).hits(3), user(&spent).hits(3)]), "OVER");
+        });
+        owner(&late).thaw();
+        shop.metadata = vec![("grpc-timeout", "30S")];
+        // This one goes behind them, so Redis has had every charge.
+        shop.send([user(&late).hits(0)]);
+        wait_until("only the usage stays", || left_in_redis(&shop, &late) == 6);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
 
+use super::hurry::{LateParts, callers_hurry};
 use super::remote::Remote;
 use crate::engine::{Outcome, Outcomes, Source, Step, all_pass};
 use crate::error::Result;
@@ -16,6 +17,7 @@ impl Remote {
         &self,
         steps: &[Step<'_>],
         mut deadline: Deadline,
+        late: &LateParts,
     ) -> Result<Outcomes> {
         let mut order = units(steps);
         order.sort_by_key(round_of);
@@ -30,8 +32,10 @@ impl Remote {
                 }
                 let mut deadline = deadline;
                 async move {
-                    let answer = match self.together(&unit, &mut deadline).await {
-                        Ok(None) if unit.len() > 1 => Box::pin(self.apart(&unit, deadline)).await,
+                    let answer = match self.together(&unit, &mut deadline, Some(late)).await {
+                        Ok(None) if unit.len() > 1 => {
+                            Box::pin(self.apart(&unit, deadline, late)).await
+                        }
                         answer => answer.map(|it| it.expect("one bucket is on one shard")),
                     };
                     (first..first + unit.len(), unit[0].operation.charges(), answer, deadline)
@@ -53,6 +57,7 @@ impl Remote {
         }
         let is_refused = !all_pass(&outcomes);
         if failure.is_some() || is_refused {
+            late.turn_away();
             let charges =
                 steps.iter().zip(&mut outcomes).enumerate().filter(|(at, _)| paid.contains(at));
             join_all(charges.map(|(_, (step, outcome))| self.undo(step, outcome, deadline))).await;
@@ -73,9 +78,13 @@ impl Remote {
         let (remote, policy, key) = (self.clone(), step.policy.clone(), step.key.clone());
         let refund = runtime::spawn(async move {
             let step = Step { policy: &policy, key: &key, operation };
-            let _ = remote.together(&[step], &mut remote.deadline()).await;
+            let _ = remote.together(&[step], &mut remote.deadline(), None).await;
         });
-        deadline.wait_for(refund).await;
+        let refunded = deadline.wait_for(refund);
+        match callers_hurry() {
+            Some(hurry) => drop(tokio::time::timeout_at(hurry.until, refunded).await),
+            None => drop(refunded.await),
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 //! Such a call gets its outage answer in time, and goes on in the background. Only the store's own
 //! deadline says that the store is down, and only the store's answer says what was charged.
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::remote::Remote;
@@ -16,17 +18,60 @@ use crate::runtime::{self, Deadline};
 use crate::store::Answer;
 
 tokio::task_local! {
-    static ANSWER_BY: Instant;
+    static HURRY: Hurry;
+}
+
+/// What a caller who cannot wait long asks for.
+#[derive(Clone, Copy)]
+pub(super) struct Hurry {
+    pub(super) until: Instant,
+    /// Its costs may be used already, so the store is owed them under any outage policy.
+    is_usage: bool,
 }
 
 /// Runs `calls`, in which outage policies decide whatever the store has not answered by `instant`.
 pub fn answer_by<F: Future>(instant: Instant, calls: F) -> impl Future<Output = F::Output> {
-    ANSWER_BY.scope(instant, calls)
+    HURRY.scope(Hurry { until: instant, is_usage: false }, calls)
+}
+
+/// As [`answer_by`], for calls that may report usage. What `allow` lets through is charged even if
+/// the store then has no room for it.
+pub fn report_usage_by<F: Future>(instant: Instant, calls: F) -> impl Future<Output = F::Output> {
+    HURRY.scope(Hurry { until: instant, is_usage: true }, calls)
 }
 
 #[inline]
-pub(super) fn callers_deadline() -> Option<Instant> {
-    ANSWER_BY.try_with(|instant| *instant).ok()
+pub(super) fn callers_hurry() -> Option<Hurry> {
+    HURRY.try_with(|hurry| *hurry).ok()
+}
+
+/// The late parts of a call whose buckets are asked apart. Each waits to hear whether the whole call
+/// was turned away, and dropping this says that it was not.
+#[derive(Default)]
+pub(super) struct LateParts(Mutex<Vec<oneshot::Sender<()>>>);
+
+impl LateParts {
+    fn add(&self) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        self.0.lock().push(sender);
+        receiver
+    }
+
+    /// Has each give back whatever the store takes for it.
+    pub(super) fn turn_away(&self) {
+        for part in self.0.lock().drain(..) {
+            let _ = part.send(());
+        }
+    }
+}
+
+/// What the caller of a late call was told.
+struct Told {
+    /// `None` for an error.
+    outcomes: Option<Outcomes>,
+    /// Another part of its call was refused, or failed.
+    is_turned_away: bool,
+    is_usage: bool,
 }
 
 /// Steps that can outlive their caller.
@@ -51,13 +96,14 @@ impl OwnedCall {
         }
     }
 
-    /// Squares the store's late answer with the one that the caller was `given`.
-    async fn reconcile(self, answer: Result<Option<(Answer, RoundTrip)>>, given: Option<Outcomes>) {
-        let (remote, steps) = (&self.remote, self.steps());
+    /// Squares the store's late answer with what the caller was told.
+    async fn reconcile(self, answer: Result<Option<(Answer, RoundTrip)>>, told: Told) {
+        let (remote, steps, given) = (&self.remote, self.steps(), told.outcomes);
         let was_refused = given.as_ref().is_some_and(|given| !all_pass(given));
         match answer {
             Ok(Some((answer, trip))) => {
                 let outcomes = remote.remember(&steps, answer, trip);
+                let was_refused = was_refused || told.is_turned_away;
                 if was_refused && all_pass(&outcomes) {
                     let paid = steps.iter().zip(&outcomes).filter(|(it, _)| it.operation.charges());
                     let refunds: Vec<_> = paid
@@ -70,7 +116,8 @@ impl OwnedCall {
                 } else if let Some(given) = given.filter(|_| !was_refused && !all_pass(&outcomes)) {
                     // The store took nothing for a call that was admitted here.
                     for (step, given) in steps.iter().zip(&given) {
-                        let is_owed = given.source == Source::Local && given.taken > 0;
+                        let is_counted = given.source == Source::Local || told.is_usage;
+                        let is_owed = is_counted && given.taken > 0;
                         if is_owed && step.operation.charges() && !step.policy.is_of_slots() {
                             self.pay(step, given.taken).await;
                         }
@@ -78,7 +125,8 @@ impl OwnedCall {
                 }
             }
             Err(error) if !error.is_unapplied() => {}
-            // It never reached the store, so what was admitted here is owed after all.
+            // It never reached the store, so what was admitted here is owed after all. For a part that
+            // was turned away, this cancels out the refund that it got here.
             _ if was_refused => {}
             _ => {
                 for (index, step) in steps.iter().enumerate() {
@@ -99,12 +147,13 @@ impl OwnedCall {
 }
 
 impl Remote {
-    /// [`together`](Self::together), with an answer by `instant`.
+    /// [`together`](Self::together), for a caller in a hurry.
     pub(super) async fn together_by(
         &self,
-        instant: Instant,
+        hurry: Hurry,
         steps: &[Step<'_>],
         deadline: &mut Deadline,
+        whole: Option<&LateParts>,
     ) -> Result<Option<Outcomes>> {
         let owned = steps.iter().map(|it| (it.policy.clone(), it.key.clone(), it.operation));
         let (call, mut left) =
@@ -113,16 +162,22 @@ impl Remote {
             let answer = call.remote.ask_in_time(&call.steps(), &mut left).await;
             (call, answer, left)
         });
-        if let Ok((_, answer, left)) = tokio::time::timeout_at(instant, &mut asking).await {
+        if let Ok((_, answer, left)) = tokio::time::timeout_at(hurry.until, &mut asking).await {
             *deadline = left;
             return self.conclude(steps, answer);
         }
         let given =
             self.conclude(steps, Err(Error::unavailable("the caller's deadline has passed")));
-        let outcomes = given.as_ref().ok().cloned().flatten();
+        let (outcomes, verdict) =
+            (given.as_ref().ok().cloned().flatten(), whole.map(LateParts::add));
         runtime::spawn(async move {
             let (call, answer, _) = asking.await;
-            call.reconcile(answer, outcomes).await;
+            let is_turned_away = match verdict {
+                Some(verdict) => verdict.await.is_ok(),
+                None => false,
+            };
+            call.reconcile(answer, Told { outcomes, is_turned_away, is_usage: hurry.is_usage })
+                .await;
         });
         given
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use super::health::{Health, Outages};
-use super::hurry::callers_deadline;
+use super::hurry::{LateParts, callers_hurry};
 use super::last_known::{FloodRule, LastKnown};
 use super::repay::Debts;
 use crate::clock::{Clock, RoundTrip};
@@ -107,21 +107,22 @@ impl Remote {
 
     pub(super) async fn run(&self, steps: &[Step<'_>]) -> Result<Outcomes> {
         let mut deadline = self.deadline();
-        match self.together(steps, &mut deadline).await? {
+        match self.together(steps, &mut deadline, None).await? {
             Some(outcomes) => Ok(outcomes),
-            None => Box::pin(self.apart(steps, deadline)).await,
+            None => Box::pin(self.apart(steps, deadline, &LateParts::default())).await,
         }
     }
 
     /// One atomic call, decided by the policies' fallbacks if the store cannot. `None` if the buckets
-    /// must be asked apart.
+    /// must be asked apart. `whole` is given for a part of such a call.
     pub(super) async fn together(
         &self,
         steps: &[Step<'_>],
         deadline: &mut Deadline,
+        whole: Option<&LateParts>,
     ) -> Result<Option<Outcomes>> {
-        match callers_deadline() {
-            Some(instant) => self.together_by(instant, steps, deadline).await,
+        match callers_hurry() {
+            Some(hurry) => self.together_by(hurry, steps, deadline, whole).await,
             None => self.conclude(steps, self.ask_in_time(steps, deadline).await),
         }
     }
