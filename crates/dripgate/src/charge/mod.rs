@@ -15,7 +15,7 @@ pub use self::telemetry::{Outcome, RuleOutcome};
 use crate::engine::{Operation, Step};
 use crate::exceptions::{Exception, Lookup};
 use crate::limiter::in_flight::refuse_slots;
-use crate::limiter::{Patience, Place, Slot};
+use crate::limiter::{Patience, Place, Slot, check_group};
 use crate::rules::Rule;
 use crate::{Decision, Reservation, Result};
 
@@ -133,7 +133,10 @@ impl Charge {
                 let step = Step { policy: only.policy(&charger.rules), key: &only.key, operation };
                 charger.limiter.decide(step).await.map(|decision| only.decision = Some(decision))
             }
-            // Boxed, so that the plain call above does not carry its state.
+            // Boxed, so that the plain call above does not carry their state.
+            parts @ [_, _, ..] if parts.iter().all(|it| is_final(it) && !it.is_shadow) => {
+                Box::pin(self.take_all(charger)).await
+            }
             _ => Box::pin(self.ask_all(charger, verb)).await,
         };
         if verb == Verb::Estimate || asked.as_ref().is_err_and(|error| error.is_invalid()) {
@@ -157,6 +160,26 @@ impl Charge {
             }
         }
         asked
+    }
+
+    /// Charges several enforced rules for good, which needs no reservation.
+    async fn take_all(&mut self, charger: &Charger) -> Result<()> {
+        let mut steps = SmallVec::<[_; 4]>::new();
+        for part @ RuleCharge { key, cost, .. } in &self.parts {
+            let (policy, operation) =
+                (part.policy(&charger.rules), Operation::Take { cost: *cost });
+            refuse_slots(policy)?;
+            steps.push(Step { policy, key, operation });
+        }
+        check_group(&steps)?;
+        let outcomes = charger.limiter.run(&steps).await?;
+        drop(steps);
+        for (part, outcome) in self.parts.iter_mut().zip(&outcomes) {
+            part.decision = Some(Decision::new(part.policy(&charger.rules), outcome));
+        }
+        let decisions = self.parts.iter().filter_map(|part| part.decision.clone());
+        self.combined = Some(Box::new(Decision::combine(decisions, charger.limiter.clock())));
+        Ok(())
     }
 
     /// Changes each bucket alone. Neither verb can be refused, so a failure is only reported.

@@ -185,34 +185,35 @@ impl<'a> Buckets<'a> {
     }
 
     fn steps(&self, cost: u64, operation: impl Fn(&Policy, u64) -> Operation) -> Result<Steps<'_>> {
-        self.check()?;
         let steps = self.members.iter().map(|Member { policy, key, own_cost, .. }| Step {
             policy,
             key,
             operation: operation(policy, own_cost.unwrap_or(cost)),
         });
-        Ok(steps.collect())
+        let steps: Steps<'_> = steps.collect();
+        check_group(&steps)?;
+        Ok(steps)
     }
+}
 
-    fn check(&self) -> Result<()> {
-        let count = self.members.len();
-        if count > MAX_BUCKETS {
+/// Refuses a call with too many buckets, or with one bucket twice.
+pub(crate) fn check_group(steps: &[Step<'_>]) -> Result<()> {
+    let count = steps.len();
+    if count > MAX_BUCKETS {
+        return Err(Error::invalid(format!(
+            "one call names {count} buckets, but the most is {MAX_BUCKETS}"
+        )));
+    }
+    for (index, &Step { policy, key, .. }) in steps.iter().enumerate() {
+        if steps[..index].iter().any(|it| it.policy.shares_buckets_with(policy) && it.key == key) {
             return Err(Error::invalid(format!(
-                "one call names {count} buckets, but the most is {MAX_BUCKETS}"
+                "one call names the bucket of policy {:?} and key {key} twice; \
+                 name it once, with the sum of the costs",
+                policy.name()
             )));
         }
-        for (index, Member { policy, key, .. }) in self.members.iter().enumerate() {
-            let mut earlier = self.members[..index].iter();
-            if earlier.any(|other| other.policy.shares_buckets_with(policy) && other.key == *key) {
-                return Err(Error::invalid(format!(
-                    "one call names the bucket of policy {:?} and key {key} twice; \
-                     name it once, with the sum of the costs",
-                    policy.name()
-                )));
-            }
-        }
-        Ok(())
     }
+    Ok(())
 }
 
 type Steps<'a> = SmallVec<[Step<'a>; 2]>;

@@ -32,6 +32,8 @@ use std::sync::{Arc, LazyLock};
 pub use self::blocking::Blocking;
 pub use self::bucket::Bucket;
 pub use self::buckets::Buckets;
+#[cfg(feature = "http")]
+pub(crate) use self::buckets::check_group;
 pub use self::health::Health;
 use self::last_known::FloodRule;
 use self::leases::SharedLeases;
