@@ -140,7 +140,15 @@ async fn run<H: Handler>(
         }
     });
     if is_http2 {
-        Box::pin(serve_http2(stream, service, &mut watchdog, &client, timeouts.client)).await;
+        Box::pin(serve_http2(
+            stream,
+            service,
+            &mut watchdog,
+            &client,
+            timeouts.client,
+            H::SENDS_DATE,
+        ))
+        .await;
     } else {
         serve_http1(stream, service, &mut watchdog, &client).await;
     }
@@ -243,6 +251,7 @@ async fn serve_http2<S, B>(
     watchdog: &mut Watchdog,
     client: &Rc<Client>,
     max_wait: Duration,
+    sends_date: bool,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = h2::Error>,
     S::Future: 'static,
@@ -250,6 +259,7 @@ async fn serve_http2<S, B>(
 {
     let mut connection = pin!(
         http2::Builder::new(StreamExecutor { client: Rc::clone(client), max_wait })
+            .auto_date_header(sends_date)
             .initial_connection_window_size(RECEIVE_WINDOW_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES as u32)

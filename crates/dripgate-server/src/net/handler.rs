@@ -17,6 +17,8 @@ pub(crate) trait Handler: 'static {
     const REQUEST_BYTES: usize;
     /// Whether a request's body stays in memory once it has been read.
     const KEEPS_BODIES: bool;
+    /// Whether its HTTP/2 responses get a `Date`, which gRPC has no use for.
+    const SENDS_DATE: bool = true;
 
     async fn answer(
         &self,

@@ -4,21 +4,21 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Client;
 
 tokio::task_local! {
-    /// Since when this task's response has waited for the client to read on.
-    static UNREAD_SINCE: Cell<Option<Instant>>;
+    /// Whether this task's response waits for the client to read on, if it has moved during this poll.
+    static PROGRESS: Cell<Option<bool>>;
 }
 
 /// Notes whether the calling task's response now waits for the client. False outside HTTP/2.
 pub(super) fn note_progress(is_unread: bool) -> bool {
-    UNREAD_SINCE.try_with(|since| since.set(is_unread.then(Instant::now))).is_ok()
+    PROGRESS.try_with(|progress| progress.set(Some(is_unread))).is_ok()
 }
 
 /// hyper does not poll a body that the client has no room for, so only ending its task resets it.
@@ -36,27 +36,18 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
             return;
         }
         let Self { client, max_wait } = self.clone();
-        tokio::task::spawn_local(UNREAD_SINCE.scope(Cell::new(None), async move {
-            let mut stream = pin!(stream);
-            let stream = poll_fn(|context| {
-                let outcome = stream.as_mut().poll(context);
-                if outcome.is_pending() {
-                    client.report_growth();
-                }
-                outcome
-            });
-            tokio::select! {
-                biased;
-                _ = stream => {}
-                () = stalled(max_wait) => {}
+        // Boxed, since a task is copied several times on its way in and out.
+        let (mut stream, mut timer) = (Box::pin(stream), None);
+        let task = poll_fn(move |context| {
+            if stream.as_mut().poll(context).is_ready() {
+                return Poll::Ready(());
             }
-        }));
-    }
-}
-
-async fn stalled(max_wait: Duration) {
-    let waited = || UNREAD_SINCE.with(Cell::get).map_or(Duration::ZERO, |since| since.elapsed());
-    while let Some(left) = max_wait.checked_sub(waited()) {
-        sleep(left).await;
+            client.report_growth();
+            if let Some(is_unread) = PROGRESS.with(Cell::take) {
+                timer = is_unread.then(|| Box::pin(sleep(max_wait)));
+            }
+            timer.as_mut().map_or(Poll::Pending, |timer| timer.as_mut().poll(context))
+        });
+        tokio::task::spawn_local(PROGRESS.scope(Cell::new(None), task));
     }
 }
