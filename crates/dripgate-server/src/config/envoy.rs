@@ -41,6 +41,11 @@ pub(crate) struct EnvoyOptions {
     )]
     pub(crate) envoy_usage_in: UsageIn,
 
+    /// Give Envoy the limits' `metadata` with each answer, as RESPONSE_DYNAMIC_METADATA does
+    #[arg(long, env = "DRIPGATE_ENVOY_DYNAMIC_METADATA")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) envoy_dynamic_metadata: bool,
+
     /// How long a caller that states no timeout is taken to wait
     #[arg(long, env = "DRIPGATE_ENVOY_TIMEOUT", value_name = "TIME", default_value = "20ms")]
     #[arg(value_parser = dripgate::parse_period)]

@@ -16,76 +16,86 @@ use crate::envoy_config::{Counted, EnvoyConfig, Node, NodeLimit, Unit, holds_sec
 use crate::logging::warn_throttled;
 use crate::state::Config;
 
+/// Quotas that agree in these entries are those of one model, which is out if any of them is.
+pub(super) const MODEL_KEYS: [&str; 2] = ["backend_name", "model_name_override"];
 /// What parts the entries in the key of a descriptor's own limit.
 const JOINTS: &AsciiSet = &AsciiSet::EMPTY.add(b',').add(b'=').add(b'%');
 
 type Entries<'d> = [(Cow<'d, str>, Cow<'d, str>)];
 
-/// A descriptor that nothing matches has neither field.
+/// A descriptor that nothing matches has none of the fields.
 #[derive(Default)]
 pub(super) struct Found<'a> {
     /// The `rate_limit` that it matched in the YAML files.
     pub(super) listed: Option<&'a NodeLimit>,
-    pub(super) bucket: Option<Bucket<'a>>,
-}
-
-pub(super) struct Bucket<'a> {
     /// With the cost of one hit.
-    pub(super) target: Target<'a>,
-    /// The limit, where it is stated as Envoy states one.
-    pub(super) stated: Option<(u32, Unit)>,
+    pub(super) target: Option<Target<'a>>,
+    /// The count of the limit, where that is stated as Envoy states one.
+    pub(super) stated: Option<u32>,
 }
 
-impl Bucket<'_> {
-    /// Whether its limit is 0.
-    pub(super) fn is_closed(&self) -> bool {
-        matches!(self.stated, Some((0, _)))
+impl<'a> Found<'a> {
+    pub(super) fn is_unlimited(&self) -> bool {
+        self.listed.is_some_and(|it| it.counted.is_none())
+    }
+
+    /// Looks the descriptor up. It works in place, since a target is large to move.
+    pub(super) fn fill(
+        &mut self,
+        config: &'a Config,
+        envoy: &'a EnvoyConfig,
+        (domain, tree): (&str, Option<&'a Node>),
+        descriptor: &Descriptor,
+    ) -> Result<(), Failure> {
+        let text = String::from_utf8_lossy;
+        let mut entries = SmallVec::<[_; 4]>::new();
+        for entry in &descriptor.entries {
+            entries.push((text(&entry.key), text(&entry.value)));
+        }
+        // A file that was written for envoyproxy/ratelimit may have a use of its own for this key.
+        let names_rule = entries.first().is_some_and(|(key, _)| key == "rule")
+            && config.has_own_rules
+            && !tree.is_some_and(|tree| tree.has_key("rule"));
+        match (&descriptor.limit, tree) {
+            (Some(limit), _) if names_rule || tree.is_some() => {
+                self.target = Some(own_limit(envoy, domain, &entries, limit)?);
+                self.stated = Some(limit.requests_per_unit);
+            }
+            _ if names_rule => {
+                self.target = Some(by_name(config, &entries, descriptor.hits_addend.is_some())?);
+            }
+            (_, Some(tree)) => self.fill_from_files(tree, &entries),
+            (_, None) => {
+                let domain = &domain[..domain.floor_char_boundary(80)];
+                warn_throttled!(
+                    ?domain,
+                    "no file has the domain of Envoy's call, so nothing limits it"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn fill_from_files(&mut self, tree: &'a Node, entries: &Entries) {
+        let entries = entries.iter().map(|(key, value)| (&**key, &**value));
+        let Some((listed, values)) = tree.find(entries) else { return };
+        self.listed = Some(listed);
+        if let Some(Counted { rule, count, .. }) = &listed.counted {
+            self.target = Some(target(rule, rule.key(&values), None));
+            self.stated = Some(*count);
+        }
     }
 }
 
-pub(super) fn find<'a>(
-    config: &'a Config,
-    envoy: &'a EnvoyConfig,
-    (domain, tree): (&str, Option<&'a Node>),
-    descriptor: &Descriptor,
-) -> Result<Found<'a>, Failure> {
-    let text = String::from_utf8_lossy;
-    let entries: SmallVec<[_; 4]> =
-        descriptor.entries.iter().map(|it| (text(&it.key), text(&it.value))).collect();
-    // A file that was written for envoyproxy/ratelimit may have a use of its own for this key.
-    let names_rule = entries.first().is_some_and(|(key, _)| key == "rule")
-        && config.has_own_rules
-        && !tree.is_some_and(|tree| tree.has_key("rule"));
-    let bucket = match (&descriptor.limit, tree) {
-        (Some(limit), _) if names_rule || tree.is_some() => {
-            own_limit(envoy, domain, &entries, limit)?
-        }
-        _ if names_rule => by_name(config, &entries, descriptor.hits_addend.is_some())?,
-        (_, Some(tree)) => return Ok(in_files(tree, &entries)),
-        (_, None) => {
-            let domain = &domain[..domain.floor_char_boundary(80)];
-            warn_throttled!(
-                ?domain,
-                "no file has the domain of Envoy's call, so nothing limits it"
-            );
-            return Ok(Found::default());
-        }
-    };
-    Ok(Found { listed: None, bucket: Some(bucket) })
+/// The descriptor's values for [`MODEL_KEYS`], if it has either.
+pub(super) fn model_of(descriptor: &Descriptor) -> Option<[&[u8]; 2]> {
+    let value = |key: &str| descriptor.entries.iter().rfind(|it| it.key == key);
+    let model = MODEL_KEYS.map(|key| value(key).map_or(&[][..], |it| &it.value));
+    model.iter().any(|it| !it.is_empty()).then_some(model)
 }
 
 fn target(rule: &Rule, key: Key, policy: Option<Policy>) -> Target<'_> {
     Target { rule, key, tier: None, cost: rule.cost(), is_estimate: false, policy }
-}
-
-fn in_files<'a>(tree: &'a Node, entries: &Entries) -> Found<'a> {
-    let entries = entries.iter().map(|(key, value)| (&**key, &**value));
-    let Some((listed, values)) = tree.find(entries) else { return Found::default() };
-    let bucket = listed.counted.as_ref().map(|Counted { rule, count, unit }| Bucket {
-        target: target(rule, rule.key(&values), None),
-        stated: Some((*count, *unit)),
-    });
-    Found { listed: Some(listed), bucket }
 }
 
 fn own_limit<'a>(
@@ -93,7 +103,7 @@ fn own_limit<'a>(
     domain: &str,
     entries: &Entries,
     &RateLimit { requests_per_unit: count, unit, .. }: &RateLimit,
-) -> Result<Bucket<'a>, Failure> {
+) -> Result<Target<'a>, Failure> {
     let unit = Unit::numbered(unit).ok_or_else(|| {
         Code::InvalidArgument.because("a descriptor's own limit has no known unit")
     })?;
@@ -110,10 +120,7 @@ fn own_limit<'a>(
         key.push(text);
     }
     let policy = envoy.own_limit_policy(count, unit)?;
-    Ok(Bucket {
-        target: target(&envoy.own_limit_rule, key, Some(policy)),
-        stated: Some((count, unit)),
-    })
+    Ok(target(&envoy.own_limit_rule, key, Some(policy)))
 }
 
 /// `rule=NAME`, then the key's values in order, with a `tier` anywhere among them.
@@ -121,7 +128,7 @@ fn by_name<'a>(
     config: &'a Config,
     entries: &Entries,
     has_own_hits: bool,
-) -> Result<Bucket<'a>, Failure> {
+) -> Result<Target<'a>, Failure> {
     let unfit = |detail: String| Code::FailedPrecondition.because(detail);
     let rule = find_rule(Some(&entries[0].1), &config.rules);
     let rule = rule.map_err(|problem| Code::NotFound.because(problem.detail().to_owned()))?;
@@ -144,5 +151,5 @@ fn by_name<'a>(
         .map_err(|problem| unfit(format!("rule {name:?}: {}", problem.detail())))?;
     let given = with_key(true).next().map(|(_, value)| &**value);
     let tier = Tier::of(given, rule, &key, &config.identities).listed_in(rule);
-    Ok(Bucket { target: Target { tier, ..target(rule, key, None) }, stated: None })
+    Ok(Target { tier, ..target(rule, key, None) })
 }

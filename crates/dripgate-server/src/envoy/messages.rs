@@ -56,6 +56,8 @@ pub(super) struct Response {
     pub(super) statuses: Vec<Status>,
     #[prost(message, repeated, tag = "3")]
     pub(super) response_headers_to_add: Vec<Entry>,
+    #[prost(message, optional, tag = "6")]
+    pub(super) dynamic_metadata: Option<prost_types::Struct>,
 }
 
 #[derive(Message)]

@@ -1,11 +1,15 @@
 //! The address for Envoy's rate limit filter: `ShouldRateLimit` and gRPC's health check.
 
+mod claims;
 mod decide;
 mod descriptor;
 mod grpc;
 mod messages;
+mod metadata;
 mod status;
+mod value_metric;
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -61,22 +65,22 @@ impl Envoy {
             }
             request => request?,
         };
-        let usage_in = options.envoy.envoy_usage_in;
-        let takes_steps = decide::takes_steps(&request, usage_in);
-        let decision = async move {
-            let decision = decide::decide(&loaded.config, &request, usage_in);
-            match deadline {
-                Some(deadline) if takes_steps => report_usage_by(deadline, decision).await,
-                Some(deadline) => answer_by(deadline, decision).await,
-                None => decision.await,
+        let response = match deadline {
+            Some(deadline) if decide::takes_steps(&request, options.envoy.envoy_usage_in) => {
+                let server = Arc::clone(&self.server);
+                // On a task of its own, it is finished even if Envoy hangs up.
+                let task = tokio::task::spawn_local(report_usage_by(deadline, async move {
+                    decide::decide(&loaded.config, &request, &server.options.envoy).await
+                }));
+                task.await.map_err(|error| Code::Internal.because(error.to_string()))?
             }
-        };
-        let response = if takes_steps && deadline.is_some() {
-            // On a task of its own, it is finished even if Envoy hangs up.
-            let task = tokio::task::spawn_local(decision).await;
-            task.map_err(|error| Code::Internal.because(error.to_string()))?
-        } else {
-            decision.await
+            _ => {
+                let decision = pin!(decide::decide(&loaded.config, &request, &options.envoy));
+                match deadline {
+                    Some(deadline) => answer_by(deadline, decision).await,
+                    None => decision.await,
+                }
+            }
         };
         Ok(grpc::reply(&response?))
     }
@@ -98,6 +102,7 @@ impl Handler for Envoy {
     type Body = grpc::Body;
     const REQUEST_BYTES: usize = 8 * 1024;
     const KEEPS_BODIES: bool = true;
+    const SENDS_DATE: bool = false;
 
     async fn answer(&self, request: Request<RequestBody>, _: &Rc<Client>) -> Reply {
         let (head, body) = request.into_parts();

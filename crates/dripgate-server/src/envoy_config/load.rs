@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dripgate::OnOutage;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use serde_saphyr::Spanned;
 
 use super::rule::{self, Level};
 use super::tree::{Counted, Node, NodeLimit};
 use super::yaml::{Mapping, Place};
-use super::{Listed, Unit};
+use super::{Listed, Unit, ValueMetric};
 use crate::files::Files;
 
 /// A link to a parent directory ends here.
@@ -24,8 +24,6 @@ pub(super) struct Loader {
     pub(super) domains: HashMap<String, Node>,
     pub(super) listed: Vec<Listed>,
     pub(super) warnings: Vec<String>,
-    /// The settings that have drawn a warning, which one place is enough for.
-    warned_of: HashSet<&'static str>,
     /// Where each domain was first found.
     origins: HashMap<String, String>,
 }
@@ -87,7 +85,13 @@ impl Loader {
             self.warn(descriptor, Place::Descriptor, &line);
 
             let counts_each_value = value.is_empty() || is_wildcard && !is_shared;
-            at.path.push(Level { key: key.clone(), value: value.clone(), counts_each_value });
+            let value_to_metric = descriptor.value_to_metric == Some(true);
+            at.path.push(Level {
+                key: key.clone(),
+                value: value.clone(),
+                counts_each_value,
+                value_to_metric,
+            });
             let mut node = Node { counts_each_value, ..Node::default() };
             if let Some(Spanned { value: limit, referenced, .. }) = descriptor.rate_limit.as_deref()
             {
@@ -139,18 +143,22 @@ impl Loader {
                 Some(Counted { rule, count, unit })
             }
         };
-        let is_quota = descriptor.quota_mode == Some(true);
-        let descriptor = rule::describe(at.domain, &at.path);
-        self.listed.push(Listed { descriptor, counted: counted.clone() });
-        Ok(NodeLimit { name, replaces, is_quota, counted })
+        let described = rule::describe(at.domain, &at.path);
+        self.listed.push(Listed { descriptor: described, counted: counted.clone() });
+        let is_detailed = descriptor.detailed_metric == Some(true);
+        Ok(NodeLimit {
+            name,
+            replaces,
+            is_quota: descriptor.quota_mode == Some(true),
+            counted,
+            value_metric: ValueMetric::of(at.domain, &at.path, is_detailed).map(Box::new),
+            metadata: descriptor.metadata.clone().unwrap_or_default(),
+        })
     }
 
     fn warn(&mut self, mapping: &Mapping, place: Place, line: &str) {
         for setting in mapping.misplaced(place) {
             self.warnings.push(format!("{line}: `{setting}` has no effect at this depth"));
-        }
-        for (setting, why) in mapping.ignored().filter(|(it, _)| self.warned_of.insert(it)) {
-            self.warnings.push(format!("{line}: `{setting}` is not followed: {why}"));
         }
     }
 }

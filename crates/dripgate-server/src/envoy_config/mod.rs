@@ -4,6 +4,7 @@ mod load;
 mod rule;
 mod tree;
 mod unit;
+mod value_metric;
 mod yaml;
 
 use std::ffi::OsStr;
@@ -18,6 +19,7 @@ use load::Loader;
 pub(crate) use rule::holds_secret;
 pub(crate) use tree::{Counted, Node, NodeLimit};
 pub(crate) use unit::Unit;
+pub(crate) use value_metric::ValueMetric;
 
 use crate::files::Files;
 

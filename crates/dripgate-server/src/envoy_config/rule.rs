@@ -22,6 +22,7 @@ pub(super) struct Level {
     /// Empty for any value.
     pub(super) value: String,
     pub(super) counts_each_value: bool,
+    pub(super) value_to_metric: bool,
 }
 
 /// Whether an entry's value is a credential, which no log or Redis key may show.

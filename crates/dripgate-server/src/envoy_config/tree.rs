@@ -4,7 +4,7 @@ use dripgate::rules::Rule;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::Unit;
+use super::{Unit, ValueMetric};
 
 #[derive(Default)]
 pub(crate) struct Node {
@@ -31,6 +31,8 @@ pub(crate) struct NodeLimit {
     pub(crate) is_quota: bool,
     /// `None` if it is unlimited.
     pub(crate) counted: Option<Counted>,
+    pub(crate) value_metric: Option<Box<ValueMetric>>,
+    pub(crate) metadata: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone)]

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_saphyr::Spanned;
 
 /// A mapping at any depth. That service knows one set of keys, and ignores those that are out of place.
@@ -22,9 +21,9 @@ pub(super) struct Mapping {
     pub(super) unlimited: Option<bool>,
     pub(super) name: Option<String>,
     pub(super) replaces: Option<Vec<Mapping>>,
-    detailed_metric: Option<bool>,
-    value_to_metric: Option<bool>,
-    metadata: Option<IgnoredAny>,
+    pub(super) detailed_metric: Option<bool>,
+    pub(super) value_to_metric: Option<bool>,
+    pub(super) metadata: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
 /// What a mapping stands for.
@@ -65,6 +64,9 @@ impl Mapping {
             ("shadow_mode", self.shadow_mode == Some(true), place == Descriptor),
             ("quota_mode", self.quota_mode == Some(true), place == Descriptor),
             ("share_threshold", self.share_threshold == Some(true), place == Descriptor),
+            ("detailed_metric", self.detailed_metric == Some(true), place == Descriptor),
+            ("value_to_metric", self.value_to_metric == Some(true), place == Descriptor),
+            ("metadata", self.metadata.is_some(), place == Descriptor),
             ("unit", self.unit.is_some(), place == RateLimit),
             ("requests_per_unit", self.requests_per_unit.is_some(), place == RateLimit),
             ("unlimited", self.unlimited == Some(true), place == RateLimit),
@@ -73,16 +75,5 @@ impl Mapping {
             ("replaces", self.replaces.is_some(), place == RateLimit),
         ];
         settings.into_iter().filter(|&(_, is_set, fits)| is_set && !fits).map(|(name, ..)| name)
-    }
-
-    /// The settings that it has which change no decision and are not followed, each with the reason.
-    pub(super) fn ignored(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        let by_rule = "metrics are by rule, and `dripgate usage` lists the values";
-        let settings = [
-            ("detailed_metric", self.detailed_metric == Some(true), by_rule),
-            ("value_to_metric", self.value_to_metric == Some(true), by_rule),
-            ("metadata", self.metadata.is_some(), "answers carry no dynamic metadata"),
-        ];
-        settings.into_iter().filter(|(_, is_set, _)| *is_set).map(|(name, _, why)| (name, why))
     }
 }

@@ -39,6 +39,7 @@ impl Metrics {
             "Requests charged to a private address that forwards for others but is not trusted"
         );
         describe_counter!("dripgate_envoy_errors_total", "Calls of Envoy's answered with an error");
+        describe_counter!("dripgate_envoy_descriptors_total", "Envoy's descriptors, by value");
         // An alert on a counter's increase misses its first step unless it starts at zero.
         counter!("dripgate_untrusted_proxy_requests_total").absolute(0);
         counter!("dripgate_envoy_errors_total").absolute(0);

@@ -61,7 +61,7 @@ descriptors:
         ("rule=default open=1", "OK: ok 999/1000, ok"),
         ("closed=1", "OVER: over 0/0"),
     ]);
-    assert_says(&shop.server.output(), "shop.yaml:16: `detailed_metric` is not followed");
+    assert!(!shop.server.output().contains("shop.yaml:"), "{}", shop.server.output());
 
     let customers =
         (0..500).map(|it| format!("- {{key: customer, value: {it}, rate_limit: *gold}}\n"));

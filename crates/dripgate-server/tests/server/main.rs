@@ -13,6 +13,7 @@ mod conformance;
 mod envoy;
 mod envoy_files;
 mod envoy_outages;
+mod envoy_reports;
 mod ext_authz;
 mod floods;
 mod forward_auth;

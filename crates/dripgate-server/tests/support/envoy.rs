@@ -62,6 +62,8 @@ pub struct Response {
     pub statuses: Vec<Status>,
     #[prost(message, repeated, tag = "3")]
     pub response_headers_to_add: Vec<Pair>,
+    #[prost(message, optional, tag = "6")]
+    pub dynamic_metadata: Option<prost_types::Struct>,
 }
 
 #[derive(Message)]
