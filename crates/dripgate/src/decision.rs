@@ -1,6 +1,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use crate::algorithm::{Kind, Shape};
 use crate::clock::Clock;
 use crate::engine::{Outcome, Refusal, Source};
 use crate::error::Error;
@@ -27,10 +28,26 @@ pub struct Decision {
 pub struct LimitStatus {
     policy: Name,
     name: Name,
+    pub(crate) allowance: Allowance,
     capacity: u64,
     remaining: u64,
     refill_after: Micros,
     full_after: Micros,
+}
+
+/// What the `RateLimit-Policy` header says of a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Allowance {
+    pub(crate) kind: Kind,
+    pub(crate) tokens: u64,
+    pub(crate) period: Micros,
+}
+
+impl Allowance {
+    #[inline(always)]
+    pub(crate) fn of(&Shape { kind, tokens, period, .. }: &Shape) -> Self {
+        Self { kind, tokens, period }
+    }
 }
 
 impl Decision {
@@ -51,6 +68,7 @@ impl Decision {
                 |reading| LimitStatus {
                     policy: enforced.name,
                     name: enforced.limit_names[usize::from(reading.index)],
+                    allowance: Allowance::of(&enforced.specs[usize::from(reading.index)].shape),
                     capacity: enforced.specs[usize::from(reading.index)].shape.capacity,
                     remaining: reading.remaining,
                     refill_after: outcome.until(reading.refill_at),

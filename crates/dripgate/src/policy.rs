@@ -17,7 +17,7 @@ const MAX_LIMITS: usize = 32;
 pub(crate) const HOUSEKEEPING_NAME: &str = "dripgate.internal";
 
 /// What a call gets while the store cannot answer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OnOutage {
     /// The error.

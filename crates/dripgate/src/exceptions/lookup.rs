@@ -304,6 +304,10 @@ impl<'a> Ruling<'a> {
         self.block().is_some_and(|it| it.rule.is_none())
     }
 
+    pub(crate) fn has_override(&self) -> bool {
+        self.chosen[Kind::Override as usize].is_some()
+    }
+
     /// The policy that an exception gives, which is `None` if that is no limit at all.
     #[inline]
     pub(crate) fn overridden(&self, rule: &Rule, key: &Key) -> Option<Option<Policy>> {

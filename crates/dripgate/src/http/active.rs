@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::Response;
 
 use super::Rejection;
+use super::audit::Audit;
 use super::matching::Routes;
 use super::untrusted::UntrustedPeers;
 use crate::charge::Charger;
@@ -18,11 +19,14 @@ pub(super) struct Active {
     pub(super) routes: Routes,
     pub(super) on_rejection: Option<RejectionHook>,
     pub(super) untrusted: UntrustedPeers,
+    pub(super) audit: Audit,
 }
 
 impl Active {
     pub(super) fn new(charger: Charger, on_rejection: Option<RejectionHook>) -> Self {
         let (routes, untrusted) = (Routes::of(&charger.rules), UntrustedPeers::default());
-        Self { routes, charger, on_rejection, untrusted }
+        // Only the server observes, and it checks its rules against its own sources of identity.
+        let audit = if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::over() };
+        Self { routes, charger, on_rejection, untrusted, audit }
     }
 }

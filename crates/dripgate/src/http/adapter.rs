@@ -1,16 +1,63 @@
 //! The settings that the tower layer and the actix-web middleware have in common.
 
-/// Defines an adapter whose `identify` reads a `$Request`. It must implement `From<Gate>`.
+use std::sync::Arc;
+
+use super::Identity;
+use super::supplied::Supplied;
+use crate::Key;
+
+/// A function of the application's over a framework's request.
+pub(crate) type Reader<Request, Output> = Arc<dyn Fn(&Request) -> Output + Send + Sync>;
+
+/// Gives a request its key at once, or starts the `Lookup` of its quota.
+pub(crate) enum Supplier<Request, Lookup> {
+    Key(Reader<Request, Option<Key>>),
+    Quota(Reader<Request, Lookup>),
+}
+
+impl<Request, Lookup> Clone for Supplier<Request, Lookup> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Key(key) => Self::Key(Arc::clone(key)),
+            Self::Quota(look_up) => Self::Quota(Arc::clone(look_up)),
+        }
+    }
+}
+
+/// What the application has said of a request.
+#[derive(Default)]
+pub(crate) struct Caller {
+    pub(crate) identity: Option<Identity>,
+    pub(crate) supplied: Option<Supplied>,
+}
+
+impl Caller {
+    /// Takes the key, or returns the look-up that has yet to give it.
+    #[inline]
+    pub(crate) fn ask<R, Lookup>(
+        &mut self,
+        supplier: Option<&Supplier<R, Lookup>>,
+        request: &R,
+    ) -> Option<Lookup> {
+        match supplier? {
+            Supplier::Key(key) => self.supplied = key(request).map(Supplied::Key),
+            Supplier::Quota(look_up) => return Some(look_up(request)),
+        }
+        None
+    }
+}
+
+/// Defines an adapter whose `identify` reads a `$Request`. It must implement `From<Gate>`, and have
+/// a `Lookup` in scope: its future of an `Option<Supplied>`.
 macro_rules! adapter {
     ($(#[$documentation:meta])* $Adapter:ident reads $Request:ty) => {
-        type Identify = std::sync::Arc<dyn Fn(&$Request) -> Option<Identity> + Send + Sync>;
-
         $(#[$documentation])*
         #[derive(Clone)]
         #[must_use]
         pub struct $Adapter {
             gate: Gate,
-            identify: Option<Identify>,
+            identify: Option<$crate::http::adapter::Reader<$Request, Option<Identity>>>,
+            pub(super) supplier: Option<$crate::http::adapter::Supplier<$Request, Lookup>>,
             is_behind_local_proxy: bool,
         }
 
@@ -59,6 +106,25 @@ macro_rules! adapter {
             /// Its gate, which can swap the rules while it runs.
             pub fn gate(&self) -> &Gate {
                 &self.gate
+            }
+
+            fn of(gate: Gate) -> Self {
+                Self { gate, identify: None, supplier: None, is_behind_local_proxy: false }
+            }
+
+            pub(super) fn with_rules(self, rules: $crate::rules::Rules) -> Self {
+                Self { gate: self.gate.beside(rules), supplier: None, ..self }
+            }
+
+            /// The client's address, after trusted proxies.
+            #[cfg_attr(not(any(feature = "axum", feature = "actix")), allow(dead_code))]
+            pub(super) fn client_address(
+                &self,
+                peer: Option<std::net::SocketAddr>,
+                headers: &impl $crate::http::Headers,
+            ) -> Option<std::net::IpAddr> {
+                let request = Request::new("", "", self.client(peer));
+                self.gate.client_address(&request.with_headers(headers))
             }
 
             #[inline]

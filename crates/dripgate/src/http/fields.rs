@@ -7,9 +7,12 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::cors::Exposure;
 use super::{Headers, caching};
+use crate::algorithm::Kind;
+use crate::decision::Allowance;
 use crate::policy::PolicyHeaders;
 use crate::rules::HeaderStyle;
-use crate::{Decision, Limit, LimitStatus, Policy};
+use crate::time::micros;
+use crate::{DAY, Decision, Limit, LimitStatus, Policy};
 
 const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -25,20 +28,26 @@ const MAX_INTEGER: u128 = 999_999_999_999_999;
 impl PolicyHeaders {
     #[inline]
     pub(super) fn of(policy: &Policy) -> &Self {
-        policy.prepared().headers.get_or_init(|| Self::written(policy))
+        policy.prepared().headers.get_or_init(|| {
+            let names = policy.limits().iter().map(Limit::name);
+            let allowances = policy.specs().iter().map(|spec| Allowance::of(&spec.shape));
+            Self::written(policy.name(), names.zip(allowances))
+        })
     }
 
-    fn written(policy: &Policy) -> Self {
-        let quoted = |limit: &Limit| {
-            let name = format!("{}.{}", policy.name(), limit.name());
-            format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
-        };
-        let limits = policy.limits().iter();
-        let items: Vec<_> = limits.clone().map(|limit| quoted(limit) + &quota(limit)).collect();
-        Self {
-            policy_field: field_value(items.join(", ").into()),
-            names: limits.map(|limit| (limit.name().to_owned(), quoted(limit))).collect(),
-        }
+    /// For a decision, which knows no more of its policy than one limit.
+    pub(super) fn of_limit(limit: &LimitStatus) -> Self {
+        Self::written(limit.policy(), [(limit.name(), limit.allowance)].into_iter())
+    }
+
+    fn written<'a>(policy: &str, limits: impl Iterator<Item = (&'a str, Allowance)>) -> Self {
+        let (items, names): (Vec<_>, _) = limits
+            .map(|(name, allowance)| {
+                let quoted = quoted_name(policy, name);
+                (format!("{quoted}{}", parameters(allowance)), (name.to_owned(), quoted))
+            })
+            .unzip();
+        Self { policy_field: field_value(items.join(", ").into()), names }
     }
 
     /// The rule's item of the `RateLimit` field.
@@ -73,20 +82,22 @@ impl PolicyHeaders {
     }
 }
 
-fn quota(limit: &Limit) -> String {
-    if let Some(slots) = limit.slots() {
-        return format!(";q={slots};qu=\"concurrent-requests\"");
+pub(super) fn quoted_name(policy: &str, limit: &str) -> String {
+    format!("\"{}\"", format!("{policy}.{limit}").replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+fn parameters(Allowance { kind, tokens, period }: Allowance) -> String {
+    match kind {
+        Kind::Slots => format!(";q={tokens};qu=\"concurrent-requests\""),
+        // Months differ in length.
+        Kind::Calendar if period > micros(7 * DAY) => format!(";q={tokens}"),
+        _ => {
+            // A window is whole seconds, so any other period is scaled up to the next.
+            let window = whole_seconds(Duration::from_micros(period));
+            let scaled = u128::from(tokens) * u128::from(window) * 1_000_000 / u128::from(period);
+            format!(";q={};w={window}", scaled.min(MAX_INTEGER))
+        }
     }
-    let Some(settings) = limit.settings() else { return String::new() };
-    let (count, period) = (settings.rate.count, settings.rate.period);
-    #[cfg(feature = "calendar")]
-    if let Some((crate::Calendar::Month, _)) = settings.calendar {
-        return format!(";q={count}");
-    }
-    // A window is whole seconds, so any other period is scaled up to the next.
-    let window = whole_seconds(period);
-    let scaled = u128::from(count) * u128::from(window) * 1_000_000 / period.as_micros();
-    format!(";q={};w={window}", scaled.min(MAX_INTEGER))
 }
 
 /// Rounded up, and at least 1: a client that waits exactly this long must get through.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::Response;
 
 use super::active::{Active, RejectionHook};
-use super::{ContentLimits, Explanation, Rejection, Request, Verdict, address, explain};
+use super::{ContentLimits, Explanation, Rejection, Request, Verdict, address, audit, explain};
 use crate::charge::{Charger, Observer, Target, Verb};
 use crate::rules::{Rule, Rules};
 use crate::{RateLimiter, Result};
@@ -77,12 +77,21 @@ impl Gate {
     ///
     /// The first gate on a limiter blocks until it has the [exceptions](RateLimiter::exceptions).
     pub fn new(limiter: RateLimiter, rules: Rules) -> Self {
+        audit::log_warnings(&rules);
         Self::of(Charger::new(limiter, rules, None))
     }
 
     fn of(charger: Charger) -> Self {
         let limiter = charger.limiter.clone();
         Self { limiter, active: Arc::new(ArcSwap::from_pointee(Active::new(charger, None))) }
+    }
+
+    /// A gate of its own for other rules, with this one's limiter and hook.
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    pub(crate) fn beside(&self, rules: Rules) -> Self {
+        let gate = Self::new(self.limiter.clone(), rules);
+        gate.replace(None, self.active.load().on_rejection.clone());
+        gate
     }
 
     fn replace(&self, rules: Option<Rules>, hook: Option<RejectionHook>) {
@@ -106,6 +115,7 @@ impl Gate {
 
     /// Puts other rules in force at once. Usage is kept, by the names of rules and limits.
     pub fn set_rules(&self, rules: Rules) {
+        audit::log_warnings(&rules);
         self.replace(Some(rules), None);
     }
 

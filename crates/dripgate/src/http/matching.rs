@@ -10,13 +10,12 @@ use std::net::IpAddr;
 use smallvec::SmallVec;
 
 use super::address::{self, Address};
-use super::buffering::ContentLimits;
 use super::index::{Candidates, Index};
 use super::path::Path;
-use super::{Identity, Reason, Rejection, Request, body_key, preflight};
+use super::supplied::Supplied;
+use super::{Reason, Request, body_key, preflight};
 use crate::Key;
-use crate::charge::{Charge, Charger, Target, telemetry};
-use crate::exceptions::{Facts, Lookup, Ruling};
+use crate::exceptions::{Lookup, Ruling};
 use crate::rules::pattern::{Methods, host_fits};
 use crate::rules::spelling::{may_be_trimmed, segments_of};
 use crate::rules::{KeyPart, Pattern, Rule, Rules};
@@ -65,7 +64,7 @@ pub(super) struct Routes {
     index: Index,
     /// False if every pattern is `/**`, as with one limit for a whole site.
     reads_paths: bool,
-    reads_bodies: bool,
+    pub(super) reads_bodies: bool,
     /// The position of each rule's guard.
     pub(super) guards: Vec<Option<usize>>,
 }
@@ -94,143 +93,15 @@ impl Routes {
     pub(super) fn read_path<'a>(&self, request: &Request<'a>) -> Option<Path<'a>> {
         Path::read(if self.reads_paths { request.path } else { "" })
     }
-
-    /// How much of the body to read. `None` if no rule that applies takes a key from it.
-    #[inline]
-    pub(super) fn content_limits(
-        &self,
-        charger: &Charger,
-        request: &Request<'_>,
-    ) -> Option<ContentLimits> {
-        if !self.reads_bodies {
-            return None;
-        }
-        charger.look_up(|| self.facts(request), |lookup| self.find_content_limits(lookup, request))
-    }
-
-    fn find_content_limits(
-        &self,
-        lookup: Option<&Lookup<'_>>,
-        request: &Request<'_>,
-    ) -> Option<ContentLimits> {
-        if lookup.and_then(Lookup::block).is_some() {
-            return None;
-        }
-        let path = self.read_path(request)?;
-        let matcher = Matcher::new(self, request, &path, lookup);
-        let applying = matcher.rules().into_iter().map(|position| self.rules.at(position));
-        let readers =
-            applying.filter(|rule| rule.needs_content() && !matcher.is_separate_preflight(rule));
-        let is_enforced = readers.map(|rule| !rule.is_shadow()).max()?;
-        Some(ContentLimits::new(request.headers, is_enforced))
-    }
-
-    #[inline]
-    pub(super) fn facts<'a>(&self, request: &Request<'a>) -> Facts<'a> {
-        let address = address::of_client(request, &self.rules.0.client_ip);
-        Facts {
-            address: address.map(|address| address.ip),
-            is_own_address: address.is_some_and(|address| address.is_clients_own),
-            credentials: request.identity.map(Identity::credentials).unwrap_or_default(),
-            is_by_name: false,
-        }
-    }
-
-    /// Adds a target for each rule that applies to the request, unless the caller is blocked.
-    #[inline]
-    pub(super) fn plan(
-        &self,
-        charger: &Charger,
-        request: &Request<'_>,
-        charge: &mut Charge,
-    ) -> Result<(), Reason> {
-        charger.look_up(|| self.facts(request), |lookup| self.plan_with(lookup, request, charge))
-    }
-
-    fn plan_with(
-        &self,
-        lookup: Option<&Lookup<'_>>,
-        request: &Request<'_>,
-        charge: &mut Charge,
-    ) -> Result<(), Reason> {
-        if let Some(block) = lookup.and_then(Lookup::block) {
-            charge.block_everywhere(block);
-            return Ok(());
-        }
-        let Some(path) = &self.read_path(request) else {
-            let is_enforced = |rule: &Rule| !rule.is_shadow() && !rule.patterns().is_empty();
-            return if self.rules.iter().any(is_enforced) {
-                Err(Reason::PathTooLong)
-            } else {
-                Ok(())
-            };
-        };
-        let matcher = Matcher::new(self, request, path, lookup);
-        for &position in &matcher.rules() {
-            let rule = self.rules.at(position);
-            if matcher.is_separate_preflight(rule) {
-                plan_preflight(&matcher, position, charge)?;
-                continue;
-            }
-            let tier = matcher.tier(rule);
-            let (cost, is_estimate, policy) = (rule.cost(), true, None);
-            match matcher.key(rule) {
-                Ok(key) => charge.add(
-                    position,
-                    Target { rule, key, tier, cost, is_estimate, policy },
-                    lookup,
-                ),
-                Err(why) => reject_unless_shadow(rule, why)?,
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The policy is chosen under the address's own key, so that its override holds for preflights too.
-#[cold]
-fn plan_preflight(
-    matcher: &Matcher<'_>,
-    position: usize,
-    charge: &mut Charge,
-) -> Result<(), Reason> {
-    let rule = matcher.routes.rules.at(position);
-    let key = match matcher.anonymous_key(rule) {
-        Ok(key) => key,
-        Err(why) => return reject_unless_shadow(rule, why),
-    };
-    let (tier, cost, added) = (rule.preflight_tier(), preflight::cost(rule), charge.parts.len());
-    charge.add(
-        position,
-        Target { rule, key, tier, cost, is_estimate: true, policy: None },
-        matcher.lookup,
-    );
-    if let Some(part) = charge.parts.get_mut(added) {
-        part.key.push(preflight::KEY_SUFFIX);
-    }
-    Ok(())
-}
-
-fn reject_unless_shadow(rule: &Rule, why: Reason) -> Result<(), Reason> {
-    if !rule.is_shadow() {
-        return Err(why);
-    }
-    telemetry::report_lost(&match why {
-        Reason::BodyTooLarge | Reason::BodyTooSlow => {
-            "The body is too large or slow for a shadow rule."
-        }
-        _ => Rejection::new(why).detail(),
-    });
-    Ok(())
 }
 
 /// A request beside the rules. Its query and headers are parsed only if a rule asks about them.
 pub(super) struct Matcher<'a> {
-    routes: &'a Routes,
+    pub(super) routes: &'a Routes,
     request: &'a Request<'a>,
     path: &'a Path<'a>,
     /// `None` if nobody is blocked or has an exception.
-    lookup: Option<&'a Lookup<'a>>,
+    pub(super) lookup: Option<&'a Lookup<'a>>,
     methods: OnceCell<Methods>,
 }
 
@@ -335,6 +206,7 @@ impl<'a> Matcher<'a> {
                 KeyPart::Body(name) => {
                     only(body_key::values(self.request, name)?.iter().filter_map(|it| spelt(it)))
                 }
+                KeyPart::Function => Ok(self.request.supplied.and_then(Supplied::key).cloned()),
                 KeyPart::Ip => Ok(None),
             }
         })
@@ -375,7 +247,7 @@ impl<'a> Matcher<'a> {
         address::of_client(self.request, &self.routes.rules.0.client_ip)
     }
 
-    fn has_method_of(&self, pattern: &Pattern) -> bool {
+    pub(super) fn has_method_of(&self, pattern: &Pattern) -> bool {
         pattern.methods == Methods::ANY || pattern.methods.has_any_of(self.methods())
     }
 
@@ -418,6 +290,11 @@ impl<'a> Matcher<'a> {
     pub(super) fn ruling(&self, rule: &Rule) -> Option<Ruling<'a>> {
         let (lookup, key) = (self.lookup?, self.key(rule).unwrap_or_else(|_| "".into()));
         Some(lookup.ruling(rule, &key, self.tier(rule)))
+    }
+
+    /// Whether the caller is blocked, or an exception gives it limits.
+    pub(super) fn is_ruled_on(&self, rule: &Rule) -> bool {
+        self.ruling(rule).is_some_and(|ruling| ruling.is_blocked || ruling.has_override())
     }
 
     /// A block outranks the allow-list, and a tier that an exception sets replaces the caller's own.

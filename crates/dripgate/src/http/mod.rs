@@ -25,6 +25,7 @@ mod active;
 #[cfg(any(feature = "tower", feature = "actix"))]
 pub(crate) mod adapter;
 pub(crate) mod address;
+mod audit;
 mod body;
 mod body_key;
 mod buffering;
@@ -35,6 +36,7 @@ pub(crate) mod explain;
 pub(crate) mod fields;
 pub(crate) mod gate;
 mod grpc;
+mod handlers;
 pub(crate) mod identity;
 mod index;
 pub(crate) mod masking;
@@ -43,9 +45,16 @@ pub(crate) mod meter;
 mod open_charge;
 pub(crate) mod openai;
 mod path;
+mod planning;
 mod preflight;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub(crate) mod quota;
 mod rejection;
 mod request;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub(crate) mod route_limits;
+pub(crate) mod supplied;
+mod true_cost;
 mod untrusted;
 pub(crate) mod verdict;
 
@@ -54,12 +63,16 @@ pub use self::buffering::{BufferedBody, ContentLimits};
 pub use self::explain::{Explanation, Finding};
 pub use self::gate::Gate;
 pub use self::grpc::Grpc;
+pub use self::handlers::ClientAddress;
 pub use self::identity::Identity;
 pub use self::matching::Skip;
 pub use self::meter::ByteCount;
 pub use self::path::canonical_path;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub use self::quota::{Quota, QuotaResult};
 pub use self::rejection::{Reason, Rejection};
 pub use self::request::{Client, Content, Headers, Request};
+pub use self::true_cost::TrueCost;
 pub use self::verdict::Verdict;
 pub use crate::charge::{Outcome, RuleOutcome};
 pub use crate::rules::spelling::{host_name, is_same_header};

@@ -1,8 +1,8 @@
 //! A charge that the response's head has left open, and what it comes to when the body is over.
 
-use super::Headers;
 use super::correction::header_cost;
 use super::meter::{Cost, Meter};
+use super::{Headers, TrueCost};
 use crate::Reservation;
 use crate::charge::telemetry;
 use crate::rules::Rule;
@@ -32,8 +32,20 @@ impl OpenCharge {
     pub(super) fn close(
         self,
         meter: Option<&mut Meter>,
+        reported: Option<&TrueCost>,
         is_complete: bool,
     ) -> Option<(Reservation, Option<u64>)> {
+        if let Some(reported) = reported.filter(|_| self.rule.0.is_cost_reported) {
+            return match (reported.get(), self.status) {
+                (Some(cost), _) if is_complete => Some((self.hold, Some(cost))),
+                (None, Some(status)) if self.rule.refunds(status) => Some((self.hold, None)),
+                // The work may go on in a task, and a caller must gain nothing by hanging up.
+                _ => {
+                    reported.settle_when_dropped(self.hold);
+                    None
+                }
+            };
+        }
         let Some(meter) = meter.filter(|_| self.is_metered()) else {
             return Some((self.hold, Some(self.trailer_cost?)));
         };

@@ -36,10 +36,11 @@ pub(super) fn is_separate(request: &Request<'_>, rule: &Rule) -> bool {
     rule.preflights() == Preflights::Separate && !rule.key_parts().iter().any(names_a_caller)
 }
 
-/// Under `cost_header` or `cost_body` a rule's cost is an estimate, which no answer to a preflight
+/// Where the true cost comes later, a rule's own is an estimate, which no answer to a preflight
 /// corrects. Preflights would then run out long before calls that prove cheaper.
 pub(super) fn cost(rule: &Rule) -> u64 {
-    if rule.cost_header().or(rule.cost_body()).is_some() { 1 } else { rule.cost() }
+    let has_source = rule.cost_header().or(rule.cost_body()).is_some();
+    if has_source || rule.0.is_cost_reported { 1 } else { rule.cost() }
 }
 
 fn has_header(request: &Request<'_>, name: &str) -> bool {

@@ -1,13 +1,14 @@
 //! Why a request is turned away, and the words for it.
 
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
 use super::cors::Cors;
-use super::fields::whole_seconds;
+use super::fields::{Fields, whole_seconds};
 use super::openai::OpenAiError;
 use crate::charge::telemetry::LogThrottle;
 use crate::rules::ErrorStyle;
@@ -23,10 +24,14 @@ pub enum Reason {
     Banned,
     /// 429: the request costs more than a limit holds.
     TooCostly,
+    /// 429: the application gives the caller a quota of 0.
+    NoQuota,
     /// 403: the caller is blocked, by an exception or by a rule.
     Blocked,
     /// 503: the store cannot answer, and a rule denies requests meanwhile.
     StoreUnavailable,
+    /// 503: the application's function for the caller's quota failed.
+    QuotaUnknown,
     /// 400: the request gives two values for one part of a key.
     AmbiguousKey,
     /// 411: a rule has `cost_body`, and the request's body can be neither counted nor known in size.
@@ -47,6 +52,10 @@ pub enum Reason {
     KeyNotText,
     /// 500: a rule takes a key from the body, and the gate was not given it.
     BodyUnread,
+    /// 500: a handler takes a [`TrueCost`](super::TrueCost), which no limit would hear of.
+    NoEstimate,
+    /// 500: a handler passed on an [invalid](crate::Error::is_invalid) call's error.
+    Misused,
 }
 
 impl Reason {
@@ -56,6 +65,8 @@ impl Reason {
             Self::Exhausted => "rate_limit_exceeded",
             Self::Banned => "banned",
             Self::TooCostly => "too_costly",
+            Self::NoQuota => "no_quota",
+            Self::QuotaUnknown => "quota_unknown",
             Self::Blocked => "blocked",
             Self::StoreUnavailable => "store_error",
             Self::AmbiguousKey => "ambiguous_key",
@@ -68,6 +79,8 @@ impl Reason {
             Self::BodyMalformed => "body_malformed",
             Self::KeyNotText => "key_not_text",
             Self::BodyUnread => "body_unread",
+            Self::NoEstimate => "no_estimate",
+            Self::Misused => "misused",
         }
     }
 }
@@ -81,7 +94,8 @@ pub struct Rejection {
 
 impl Rejection {
     pub(super) fn new(reason: Reason) -> Self {
-        let retry_after = (reason == Reason::StoreUnavailable).then_some(crate::SECOND);
+        let may_pass_soon = matches!(reason, Reason::StoreUnavailable | Reason::QuotaUnknown);
+        let retry_after = may_pass_soon.then_some(crate::SECOND);
         Self { reason, retry_after }
     }
 
@@ -108,15 +122,15 @@ impl Rejection {
     /// The status to answer with.
     pub fn status(&self) -> StatusCode {
         match self.reason {
-            Reason::Exhausted | Reason::Banned | Reason::TooCostly => StatusCode::TOO_MANY_REQUESTS,
+            Reason::Exhausted | Reason::Banned | Reason::TooCostly | Reason::NoQuota => StatusCode::TOO_MANY_REQUESTS,
             Reason::Blocked => StatusCode::FORBIDDEN,
-            Reason::StoreUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Reason::StoreUnavailable | Reason::QuotaUnknown => StatusCode::SERVICE_UNAVAILABLE,
             Reason::AmbiguousKey | Reason::BodyMalformed | Reason::KeyNotText => {
                 StatusCode::BAD_REQUEST
             }
             Reason::LengthRequired => StatusCode::LENGTH_REQUIRED,
             Reason::PathTooLong => StatusCode::URI_TOO_LONG,
-            Reason::NoAddress | Reason::BodyUnread => StatusCode::INTERNAL_SERVER_ERROR,
+            Reason::NoAddress | Reason::BodyUnread | Reason::NoEstimate | Reason::Misused => StatusCode::INTERNAL_SERVER_ERROR,
             Reason::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Reason::BodyTooSlow => StatusCode::REQUEST_TIMEOUT,
             Reason::BodyUnsupported => StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -131,7 +145,8 @@ impl Rejection {
             Reason::Banned => "Requests are refused for a while, after too many.",
             Reason::TooCostly => "The request costs more than the rate limit ever allows.",
             Reason::Blocked => "Requests from this caller are blocked.",
-            Reason::StoreUnavailable => "The rate limit cannot be checked at the moment.",
+            Reason::NoQuota => "The caller's quota is 0.",
+            Reason::StoreUnavailable | Reason::QuotaUnknown => "The rate limit cannot be checked at the moment.",
             Reason::AmbiguousKey => {
                 "The request gives two values for a header, query parameter, body field or path \
                  segment that its rate limit depends on. A URL within a JSON string can give one too, \
@@ -144,6 +159,7 @@ impl Rejection {
                  of dripgate and serve app.into_make_service_with_connect_info::<SocketAddr>(). \
                  With tonic, turn on its tonic feature. With hyper, put the peer's SocketAddr in \
                  the request's extensions. On a Unix socket, call behind_local_proxy(). \
+                 For ClientAddress in actix-web, give the app its Limits with app_data. \
                  A proxy in front must send the client's address in the configured header, \
                  which is X-Forwarded-For by default."
             }
@@ -168,7 +184,26 @@ impl Rejection {
                  tower, turn on the axum feature of dripgate, and give the layer requests whose \
                  body is axum::body::Body. With a Gate, call Request::with_content."
             }
+            Reason::NoEstimate => {
+                "The handler takes a TrueCost, but no limit on its route has an estimate to correct. \
+                 Call estimate on that limit."
+            }
+            Reason::Misused => "The rate limiter was called wrongly. The server's log says how.",
         }
+    }
+
+    /// The headers that every form of response has.
+    pub(super) fn bare_response(&self, cors: &Cors, fields: Option<Fields>) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::new());
+        let headers = response.headers_mut();
+        if let Some(wait) = self.retry_after {
+            headers.insert(RETRY_AFTER, whole_seconds(wait).into());
+        }
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        cors.allow(headers);
+        fields.unwrap_or_default().write(headers);
+        cors.expose_retry_after(headers);
+        response
     }
 
     /// Gives a response its status and its body. `violated` holds limits' names, already in quotes.
@@ -212,9 +247,9 @@ impl Rejection {
         const TYPES: &str = "https://iana.org/assignments/http-problem-types#";
         let status = self.status();
         let kind = match self.reason {
-            Reason::Exhausted | Reason::TooCostly => [TYPES, "quota-exceeded"],
+            Reason::Exhausted | Reason::TooCostly | Reason::NoQuota => [TYPES, "quota-exceeded"],
             Reason::Banned => [TYPES, "abnormal-usage-detected"],
-            Reason::StoreUnavailable => [TYPES, "temporary-reduced-capacity"],
+            Reason::StoreUnavailable | Reason::QuotaUnknown => [TYPES, "temporary-reduced-capacity"],
             _ => ["about:blank", ""],
         };
         let title = status.canonical_reason().unwrap_or_default();
@@ -231,8 +266,14 @@ impl Rejection {
     }
 }
 
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.detail())
+    }
+}
+
 /// Reports a request that no rule could decide.
-pub(super) fn report_undecided(rejection: Rejection, cause: Option<&crate::Error>) {
+pub(super) fn report_undecided(rejection: Rejection, cause: Option<&dyn std::error::Error>) {
     // A caller's bad requests must not crowd out the operator's own faults.
     static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
     let (reason, is_callers_fault) =

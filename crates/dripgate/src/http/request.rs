@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use http::{HeaderMap, Method, Uri};
 use smallvec::SmallVec;
 
+use super::supplied::Supplied;
 use super::{Identity, is_same_header};
 
 /// Where a request came from.
@@ -133,6 +134,7 @@ pub struct Request<'a> {
     pub(super) headers: &'a dyn Headers,
     pub(super) client: Client,
     pub(super) identity: Option<&'a Identity>,
+    pub(super) supplied: Option<&'a Supplied>,
     pub(super) has_body: bool,
     pub(super) content: Content<'a>,
 }
@@ -158,6 +160,7 @@ impl<'a> Request<'a> {
             headers: NO_HEADERS,
             client,
             identity: None,
+            supplied: None,
             has_body: false,
             content: Content::Unread,
         }
@@ -181,6 +184,7 @@ impl<'a> Request<'a> {
             headers,
             client,
             identity: None,
+            supplied: None,
             has_body: false,
             content: Content::Unread,
         }
@@ -221,6 +225,12 @@ impl<'a> Request<'a> {
     #[must_use]
     pub fn with_identity(self, identity: Option<&'a Identity>) -> Self {
         Self { identity, ..self }
+    }
+
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    #[inline]
+    pub(crate) fn with_caller(self, caller: &'a super::adapter::Caller) -> Self {
+        Self { identity: caller.identity.as_ref(), supplied: caller.supplied.as_ref(), ..self }
     }
 }
 

@@ -8,17 +8,18 @@ use arc_swap::Guard;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 
 use super::active::Active;
 use super::correction::{Corrections, header_cost};
 use super::cors::Cors;
-use super::fields::{Fields, whole_seconds};
+use super::fields::Fields;
 use super::meter::{ByteCount, Meter, REQUEST_HEADERS};
 use super::open_charge::OpenCharge;
+use super::supplied::Supplied;
 use super::rejection::report_undecided;
-use super::{Grpc, Headers, Reason, Rejection, Request, grpc};
+use super::{Grpc, Headers, Reason, Rejection, Request, TrueCost, grpc};
 use crate::charge::{Charge, RuleOutcome, Target, Verb, telemetry};
 use crate::exceptions::Facts;
 use crate::limiter::{Patience, Place, Slot};
@@ -48,6 +49,8 @@ pub struct Verdict {
     open: Vec<OpenCharge>,
     /// Set while a rule has its cost to read from the body.
     meter: Option<Box<Meter>>,
+    /// Set while a rule has its cost to hear from the handler.
+    reported: Option<TrueCost>,
 }
 
 /// The charges that [`Verb::Reserve`] holds: the enforced rules' together, then each shadow rule's.
@@ -68,6 +71,7 @@ impl Verdict {
             is_head: false,
             open: Vec::new(),
             meter: None,
+            reported: None,
         }
     }
 
@@ -95,8 +99,9 @@ impl Verdict {
             self.active.routes.plan(&self.active.charger, request, &mut self.charge)
         {
             self.charge = Charge::default();
-            self.reject(reason, None);
+            self.reject(reason, request.supplied.and_then(Supplied::failure));
         }
+        self.active.audit.watch(&self.active.routes, request);
         if self.verb == Verb::Serve && self.metered_rules().next().is_some() {
             self.meter = Some(Box::new(Meter::new(request.headers)));
         }
@@ -154,7 +159,7 @@ impl Verdict {
     }
 
     #[cold]
-    fn reject(&mut self, reason: Reason, cause: Option<&Error>) {
+    fn reject(&mut self, reason: Reason, cause: Option<&dyn std::error::Error>) {
         report_undecided(*self.rejection.insert(Rejection::new(reason)), cause);
     }
 
@@ -233,7 +238,9 @@ impl Verdict {
     /// It can become true at [`finish`](Self::finish), for a `cost_header` that may be a trailer.
     #[inline]
     pub fn needs_body(&self) -> bool {
-        !self.open.is_empty() || !self.charge.slots.is_empty() || self.is_metered()
+        !(self.open.is_empty() && self.charge.slots.is_empty())
+            || self.is_metered()
+            || self.reported.is_some()
     }
 
     /// Whether a rule has its cost to read from the response's body, by `cost_body`.
@@ -259,6 +266,19 @@ impl Verdict {
         Some(self.meter.as_mut()?.count_request())
     }
 
+    /// Whether the handler is to be given a [`TrueCost`], even if this request is charged nothing.
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    #[inline]
+    pub(crate) fn hears_cost(&self) -> bool {
+        self.active.charger.rules.0.is_any_cost_reported
+    }
+
+    /// Listens to the `outer` layer's [`TrueCost`], or else to a new one.
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    pub(crate) fn hear_cost(&mut self, outer: Option<TrueCost>) -> TrueCost {
+        self.reported.insert(outer.unwrap_or_else(TrueCost::new)).clone()
+    }
+
     pub(super) fn is_head(&self) -> bool {
         self.is_head
     }
@@ -275,7 +295,7 @@ impl Verdict {
         self.note_turn();
         let (status, mut corrections) = (grpc::effective_status(status, headers), Vec::new());
         for (rule, hold) in self.charge.take_holds(&self.active.charger) {
-            if self.meter.is_some() && rule.cost_body().is_some() {
+            if self.meter.is_some() && rule.cost_body().is_some() || rule.0.is_cost_reported {
                 self.open.push(OpenCharge::new(rule, hold, Some(status)));
             } else if rule.refunds(status) {
                 corrections.push((hold, None));
@@ -327,14 +347,14 @@ impl Verdict {
     /// The one last step, whether the body ended or the verdict was dropped. After it,
     /// [`needs_body`](Self::needs_body) is false.
     pub(super) fn begin_ending(&mut self, is_complete: bool) -> Corrections {
-        let mut meter = self.meter.take();
-        if meter.is_some() {
+        let (mut meter, reported) = (self.meter.take(), self.reported.take());
+        if meter.is_some() || reported.is_some() {
             // These are left if no response came.
             self.note_turn();
             let holds = self.charge.take_holds(&self.active.charger);
             self.open.extend(holds.map(|(rule, hold)| OpenCharge::new(rule, hold, None)));
         }
-        let close = |it: OpenCharge| it.close(meter.as_deref_mut(), is_complete);
+        let close = |it: OpenCharge| it.close(meter.as_deref_mut(), reported.as_ref(), is_complete);
         let corrections = self.open.drain(..).filter_map(close).collect();
         // A slot that is dropped makes this process's next call on its bucket wait for the release.
         let mut slots = std::mem::take(&mut self.charge.slots);
@@ -374,7 +394,7 @@ impl Verdict {
         let rejection = self.rejection()?;
         let violated = self.enforced().filter(|(_, decision)| !decision.allowed());
         let violated = violated.filter_map(|(headers, it)| headers.quoted_name(it.tightest()?));
-        let mut response = self.bare_response(rejection);
+        let mut response = rejection.bare_response(&self.cors, Some(self.fields()));
         let style = self.active.charger.rules.error_style();
         rejection.write(style, &self.cors, violated, &mut response);
         if let Some(hook) = &self.active.on_rejection {
@@ -388,22 +408,9 @@ impl Verdict {
     /// Its HTTP status is 200, so it is no answer for a proxy that takes 200 for consent.
     pub fn grpc_response(&self) -> Option<Response<Bytes>> {
         let rejection = self.rejection()?;
-        let mut response = self.bare_response(rejection);
+        let mut response = rejection.bare_response(&self.cors, Some(self.fields()));
         grpc::write_status(rejection, response.headers_mut());
         Some(response)
-    }
-
-    fn bare_response(&self, rejection: &Rejection) -> Response<Bytes> {
-        let mut response = Response::new(Bytes::new());
-        if let Some(wait) = rejection.retry_after() {
-            response.headers_mut().insert(RETRY_AFTER, whole_seconds(wait).into());
-        }
-        let headers = response.headers_mut();
-        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        self.cors.allow(headers);
-        self.write_headers(headers);
-        self.cors.expose_retry_after(headers);
-        response
     }
 
     /// [`response`](Self::response) or [`grpc_response`](Self::grpc_response), whichever the sender

@@ -91,28 +91,34 @@ impl RulesBuilder {
             return Err(RulesError::new("there are no rules, so nothing would be limited")
                 .with_help("add a [[rule]]; a file that is only half saved also looks like this"));
         }
-        let ipv6_prefix = check_ipv6_prefix(&self.ipv6_prefix)?;
+        self.build_under(&self.settings()?)
+    }
+
+    /// All that it says but the rules.
+    pub(super) fn settings(&self) -> Result<Set> {
+        Ok(Set {
+            ipv6_prefix: check_ipv6_prefix(&self.ipv6_prefix)?,
+            client_ip: self.client_ip()?,
+            header_style: self.header_style,
+            error_style: self.error_style,
+            cors_origins: parse_each(&self.cors_origins, parse_origin)?,
+            ..Set::of(Vec::new())
+        })
+    }
+
+    pub(super) fn build_under(&self, shared: &Set) -> Result<Rules> {
         self.check_sizes()?;
-        let client_ip = self.client_ip()?;
         let (mut rules, mut names) = (Vec::new(), HashSet::default());
         for settings in &self.rules {
             let name = settings.name.get_ref();
-            rules.push(settings.check(ipv6_prefix).map_err(|error| error.in_rule(name))?);
+            rules.push(settings.check(shared.ipv6_prefix).map_err(|error| error.in_rule(name))?);
             // The RateLimit header compares names without case.
             if !names.insert(name.to_ascii_lowercase()) {
                 let message = format!("two rules are named {name:?}");
                 return Err(RulesError::at(settings.name.span(), message));
             }
         }
-        let cors_origins = parse_each(&self.cors_origins, parse_origin)?;
-        let set = Set {
-            client_ip,
-            header_style: self.header_style,
-            error_style: self.error_style,
-            cors_origins,
-            ..Set::of(rules)
-        };
-        let rules = Rules(set.into());
+        let rules = Rules(shared.with_rules(rules).into());
         for (rule, settings) in rules.iter().zip(&self.rules) {
             if let Some(guard) = &settings.guard {
                 parse(guard, |guard| check_guard(rule, guard, &rules))

@@ -67,6 +67,8 @@ pub enum KeyPart {
     Query(String),
     /// `body.NAME`: a field of a JSON or form body. Dots lead into nested objects.
     Body(String),
+    /// What a function of the application's makes of the request. No rules file can name it.
+    Function,
 }
 
 impl KeyPart {
@@ -97,12 +99,12 @@ impl KeyPart {
 
     /// Whether the caller can set it to anything.
     pub(crate) fn is_chosen_by_caller(&self) -> bool {
-        !matches!(self, Self::Ip | Self::Identity(_))
+        !matches!(self, Self::Ip | Self::Identity(_) | Self::Function)
     }
 
     pub(crate) fn is_secret(&self) -> bool {
         match self {
-            Self::Ip => false,
+            Self::Ip | Self::Function => false,
             Self::Header(_) | Self::Query(_) | Self::Body(_) => true,
             Self::Identity(name) | Self::Path(name) => is_secret_name(name),
         }
@@ -118,6 +120,7 @@ impl fmt::Display for KeyPart {
             Self::Header(name) => write!(f, "header.{name}"),
             Self::Query(name) => write!(f, "query.{name}"),
             Self::Body(name) => write!(f, "body.{name}"),
+            Self::Function => f.write_str("a function of the request"),
         }
     }
 }
@@ -142,7 +145,7 @@ impl KeyRecipe {
             Some(KeyPart::Ip) => {
                 return Some(value.parse().map_or_else(|_| value.into(), |ip| self.address(ip)));
             }
-            Some(KeyPart::Identity(_)) => value.into(),
+            Some(KeyPart::Identity(_) | KeyPart::Function) => value.into(),
             Some(KeyPart::Path(_)) => captured(value),
             // Backends take any spacing after the scheme, so it must not make a new key.
             Some(KeyPart::Header(name)) if name.ends_with("authorization") => {

@@ -34,6 +34,8 @@ pub(crate) mod pattern;
 mod read;
 mod read_limit;
 mod read_policy;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub(crate) mod route;
 mod rule;
 mod rule_builder;
 mod secrets;
@@ -51,6 +53,8 @@ pub use self::error::RulesError;
 pub use self::file::RulesFile;
 pub use self::key_part::KeyPart;
 pub use self::pattern::Pattern;
+#[cfg(any(feature = "tower", feature = "actix"))]
+pub use self::route::LimitSet;
 pub use self::rule::{Preflights, Rule};
 pub use self::rule_builder::RuleBuilder;
 pub use self::set::{ErrorStyle, HeaderStyle, Rules};

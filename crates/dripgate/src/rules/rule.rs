@@ -49,6 +49,8 @@ pub(crate) struct Checked {
     pub(crate) cost: u64,
     pub(crate) cost_header: Option<String>,
     pub(crate) cost_body: Option<CostBody>,
+    /// Whether the handler gives the true cost.
+    pub(crate) is_cost_reported: bool,
     pub(crate) refund_on: Vec<RangeInclusive<u16>>,
     pub(crate) is_shadow: bool,
 }
@@ -73,6 +75,7 @@ impl Checked {
             cost: 1,
             cost_header: None,
             cost_body: None,
+            is_cost_reported: false,
             refund_on: Vec::new(),
             is_shadow: false,
         }
@@ -155,6 +158,7 @@ impl Rule {
         !self.0.refund_on.is_empty()
             || self.0.cost_header.is_some()
             || self.0.cost_body.is_some()
+            || self.0.is_cost_reported
             || self.has_in_flight()
     }
 

@@ -42,6 +42,8 @@ pub struct RuleBuilder {
     pub(super) exceptions: Vec<Text>,
     pub(super) hosts: Vec<Text>,
     pub(super) key: Vec<Text>,
+    /// If this is set, the key has that one part.
+    pub(super) is_keyed_by_function: bool,
     pub(super) ipv6_prefix: Option<Spanned<u8>>,
     pub(super) guard: Option<Text>,
     pub(super) trusted_headers: Vec<Text>,
@@ -55,6 +57,7 @@ pub struct RuleBuilder {
     pub(super) cost: Spanned<u64>,
     pub(super) cost_header: Option<Text>,
     pub(super) cost_body: Option<Text>,
+    pub(super) is_cost_reported: bool,
     pub(super) refund_on: Vec<Text>,
     pub(super) ban: Option<Duration>,
     pub(super) on_outage: OnOutage,
@@ -69,6 +72,7 @@ impl RuleBuilder {
             exceptions: Vec::new(),
             hosts: Vec::new(),
             key: unplaced_texts(["ip"]),
+            is_keyed_by_function: false,
             ipv6_prefix: None,
             guard: None,
             trusted_headers: Vec::new(),
@@ -82,6 +86,7 @@ impl RuleBuilder {
             cost: unplaced(1),
             cost_header: None,
             cost_body: None,
+            is_cost_reported: false,
             refund_on: Vec::new(),
             ban: None,
             on_outage: OnOutage::Local { instances: 1 },
@@ -215,7 +220,11 @@ impl RuleBuilder {
     pub(super) fn check(&self, default_ipv6_prefix: u8) -> Result<Rule> {
         let ipv6_prefix =
             self.ipv6_prefix.as_ref().map_or(Ok(default_ipv6_prefix), check_ipv6_prefix)?;
-        let recipe = KeyRecipe::new(parse_each(&self.key, KeyPart::parse)?, ipv6_prefix);
+        let parts = match self.is_keyed_by_function {
+            true => vec![KeyPart::Function],
+            false => parse_each(&self.key, KeyPart::parse)?,
+        };
+        let recipe = KeyRecipe::new(parts, ipv6_prefix);
         let mut deny = CallerList::default();
         parse_each(&self.deny, |entry| deny.add_denied(entry, ipv6_prefix))?;
         let tiers = self.tiers_with_blocked(&deny.tiers);
@@ -234,6 +243,7 @@ impl RuleBuilder {
             cost: *self.cost.get_ref(),
             cost_header: cost_header.transpose()?,
             cost_body: cost_body.transpose()?,
+            is_cost_reported: self.is_cost_reported,
             refund_on: parse_each(&self.refund_on, parse_statuses)?,
             is_shadow: self.is_shadow,
             deny,
@@ -301,6 +311,10 @@ impl RuleBuilder {
         if let (Some(_), Some(source)) = (&self.cost_header, &self.cost_body) {
             return Err(RulesError::at(source.span(), "a rule takes its cost from one place")
                 .with_help("remove `cost_header` or `cost_body`"));
+        }
+        if self.is_cost_reported && (self.cost_header.is_some() || self.cost_body.is_some()) {
+            return Err(RulesError::new("a rule takes its cost from one place")
+                .with_help("with `estimate`, that is the handler"));
         }
         if rule.cost == 0 {
             return Err(RulesError::at(self.cost.span(), "a cost of 0 would limit nothing"));

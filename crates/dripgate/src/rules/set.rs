@@ -45,7 +45,7 @@ pub enum ErrorStyle {
 #[derive(Clone, Debug)]
 pub struct Rules(pub(crate) Arc<Set>);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Set {
     pub(super) rules: Vec<Rule>,
     /// By name in lower case.
@@ -53,11 +53,14 @@ pub(crate) struct Set {
     /// The names, in lower case, of the rules that guard others.
     pub(super) guards: HashSet<String>,
     pub(crate) client_ip: ClientIp,
+    /// That of the rules that set none.
+    pub(super) ipv6_prefix: u8,
     pub(crate) header_style: HeaderStyle,
     pub(super) error_style: ErrorStyle,
     pub(crate) cors_origins: Vec<String>,
     pub(super) needs_identity: bool,
     pub(crate) has_blocks: bool,
+    pub(crate) is_any_cost_reported: bool,
     /// The patterns and exceptions that capture a credential, which logs must not show.
     pub(crate) secret_patterns: Vec<Pattern>,
 }
@@ -74,9 +77,21 @@ impl Set {
             has_blocks: rules.iter().any(Rule::has_blocks),
             needs_identity: rules.iter().any(Rule::needs_identity),
             secret_patterns: patterns.filter(is_secret).cloned().collect(),
+            is_any_cost_reported: rules.iter().any(|rule| rule.0.is_cost_reported),
             rules,
-            ..Self::default()
+            client_ip: ClientIp::default(),
+            ipv6_prefix: IPV6_PREFIX,
+            header_style: HeaderStyle::default(),
+            error_style: ErrorStyle::default(),
+            cors_origins: Vec::new(),
         }
+    }
+
+    /// Other rules under the same settings.
+    pub(super) fn with_rules(&self, rules: Vec<Rule>) -> Self {
+        let Self { client_ip, ipv6_prefix, header_style, error_style, cors_origins, .. } =
+            self.clone();
+        Self { client_ip, ipv6_prefix, header_style, error_style, cors_origins, ..Self::of(rules) }
     }
 }
 
@@ -88,6 +103,10 @@ impl Rules {
     /// If the file cannot be read, has no rules, or holds anything wrong or unknown.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         RulesFile::read(path)?.parse()
+    }
+
+    pub(crate) fn none() -> Self {
+        Self(Arc::new(Set::of(Vec::new())))
     }
 
     /// Starts a set of rules in code.
@@ -177,7 +196,7 @@ impl Rules {
 
 /// `base`, or with none an empty set, and after its rules these others, which are used only by name.
 pub fn joined_rules(base: Option<Rules>, by_name: impl IntoIterator<Item = Rule>) -> Result<Rules> {
-    let mut rules = base.unwrap_or_else(|| Rules(Arc::default()));
+    let mut rules = base.unwrap_or_else(Rules::none);
     for rule in by_name {
         let set = Arc::make_mut(&mut rules.0);
         if set.positions.insert(rule.name().to_ascii_lowercase(), set.rules.len()).is_some() {

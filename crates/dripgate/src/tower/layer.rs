@@ -2,13 +2,17 @@
 
 use std::net::SocketAddr;
 
+use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Extensions, Uri};
 use tower_layer::Layer;
 
 use super::RateLimit;
 use crate::http::adapter::adapter;
+use crate::http::supplied::Supplied;
 use crate::http::{Client, Gate, Identity, Request};
+
+pub(super) type Lookup = BoxFuture<'static, Option<Supplied>>;
 
 adapter! {
     /// Limits the requests to a tower service.
@@ -32,7 +36,7 @@ impl RateLimitLayer {
 }
 
 #[inline]
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+pub(super) fn peer(extensions: &Extensions) -> Option<SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::ConnectInfo(peer)) = extensions.get() {
         return Some(*peer);
@@ -59,7 +63,7 @@ fn whole_uri<B>(request: &http::Request<B>) -> &Uri {
 
 impl From<Gate> for RateLimitLayer {
     fn from(gate: Gate) -> Self {
-        Self { gate, identify: None, is_behind_local_proxy: false }
+        Self::of(gate)
     }
 }
 

@@ -14,7 +14,7 @@ pub(super) fn prepare<B: 'static>(verdict: &mut Verdict, request: &mut Request<B
     }
     verdict.narrow_request(request.headers_mut());
     #[cfg(feature = "axum")]
-    if let Some(body) = super::content::axum_body(request)
+    if let Some(body) = super::unplanned::axum_body(request)
         && let Some(count) = verdict.count_request()
     {
         use http_body_util::BodyExt;

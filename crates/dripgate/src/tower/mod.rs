@@ -25,12 +25,16 @@
 //! The peer's address comes from axum's `ConnectInfo` under the `axum` feature, from tonic's
 //! `TcpConnectInfo` under `tonic`, or else from a `SocketAddr` in the request's extensions.
 
-mod content;
 mod future;
+#[cfg(feature = "axum")]
+mod handlers;
 mod layer;
+mod limits;
 mod metering;
 mod service;
+mod unplanned;
 
 pub use self::future::{ResponseBody, ResponseFuture};
 pub use self::layer::RateLimitLayer;
+pub use self::limits::{Limits, RouteLimit};
 pub use self::service::RateLimit;

@@ -8,9 +8,10 @@ use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 use tower_service::Service;
 
-use super::content::Unplanned;
 use super::future::{ResponseBody, own_response};
+use super::unplanned::Unplanned;
 use super::{RateLimitLayer, ResponseFuture, metering};
+use crate::http::adapter::Caller;
 use crate::http::{UpgradeGuard, Verdict, VerdictBody};
 
 /// A service behind a [`RateLimitLayer`].
@@ -44,29 +45,29 @@ where
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let mut verdict = self.layer.gate().begin();
-        let mut identity = None;
-        if verdict.needs_identity() {
+        let (mut caller, mut lookup) = (Caller::default(), None);
+        let needs_identity = verdict.needs_identity();
+        if needs_identity || self.layer.supplier.is_some() {
             let (parts, body) = request.into_parts();
-            identity = self.layer.identity(&parts);
+            caller.identity = needs_identity.then(|| self.layer.identity(&parts)).flatten();
+            lookup = caller.ask(self.layer.supplier.as_ref(), &parts);
             request = Request::from_parts(parts, body);
         }
-        let view = self.layer.view(&request).with_identity(identity.as_ref());
-        let unplanned = match verdict.content_limits(&view) {
-            Some(limits) => {
-                Some(Box::new(Unplanned { layer: Arc::clone(&self.layer), identity, limits }))
-            }
-            None => {
-                verdict.plan(&view);
-                metering::prepare(&mut verdict, &mut request);
-                None
-            }
+        let view = self.layer.view(&request).with_caller(&caller);
+        let unplanned = if lookup.is_some() || verdict.content_limits(&view).is_some() {
+            Some(Box::new(Unplanned { layer: Arc::clone(&self.layer), caller, lookup }))
+        } else {
+            verdict.plan(&view);
+            metering::prepare(&mut verdict, &mut request);
+            None
         };
 
         // In memory the answer is there at once, so most requests need no box and no clone.
         let is_decided = unplanned.is_none()
             && self.layer.gate().limiter().answers_at_once()
             && pin!(verdict.decide()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
-        if is_decided && !verdict.needs_response() && verdict.delay().is_zero() {
+        let is_over = is_decided && !verdict.needs_response() && !verdict.hears_cost();
+        if is_over && verdict.delay().is_zero() {
             return match verdict.response_for(request.headers()) {
                 Some(response) => ResponseFuture::rejected(response),
                 None => {
@@ -82,7 +83,7 @@ where
         let mut inner = std::mem::replace(&mut self.inner, clone);
         ResponseFuture::waiting(async move {
             if let Some(unplanned) = unplanned {
-                Box::pin(unplanned.read_and_plan(&mut request, &mut verdict)).await;
+                Box::pin(unplanned.plan(&mut request, &mut verdict)).await;
                 metering::prepare(&mut verdict, &mut request);
             }
             if !is_decided {
@@ -93,6 +94,10 @@ where
                 return Ok(own_response(response));
             }
             share_decision(&verdict, &mut request);
+            if verdict.hears_cost() {
+                let cost = verdict.hear_cost(request.extensions_mut().remove());
+                request.extensions_mut().insert(cost);
+            }
             let response = if verdict.needs_response() {
                 // Boxed, so that a request with nothing to correct does not carry its state.
                 Box::pin(serve(inner, request, verdict)).await?

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod addresses;
+mod audit;
 mod bodies;
 mod body_keys;
 mod browsers;
@@ -9,12 +10,16 @@ mod client;
 mod exceptions;
 mod gate;
 mod grpc;
+mod handlers;
 mod keys;
+mod log;
 mod meter;
 mod multi_tenant;
 mod openai;
 mod outcomes;
 mod paths;
 mod responses;
+mod route_limits;
 mod servers;
 mod telemetry;
+mod true_cost;

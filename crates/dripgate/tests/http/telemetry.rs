@@ -1,13 +1,11 @@
 //! Metrics and log events.
 
-use std::io;
-use std::sync::{Arc, Mutex};
-
 use dripgate::http::Gate;
 use dripgate::{ManualClock, RateLimiter, SECOND};
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 
 use crate::gate::{check, gate, request, rule};
+use crate::log::Log;
 
 #[test]
 fn requests_are_counted_by_rule_and_outcome_and_never_by_key() {
@@ -52,26 +50,9 @@ fn requests_are_counted_by_rule_and_outcome_and_never_by_key() {
     assert_eq!((counts, timed), (expected.map(String::from).to_vec(), 3));
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn a_flood_logs_a_few_events_and_then_how_many_were_left_out() {
-    let log = Log::default();
-    let writer = log.clone();
-    // For the whole process: other threads' tests could otherwise have the event cached as unwanted.
-    tracing_subscriber::fmt().with_ansi(false).with_writer(move || writer.clone()).init();
-
+    let log = Log::start();
     let clock = ManualClock::new();
     let rules = rule("match = '/**'").replace("test", "flooded").parse().unwrap();
     let gate = Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules);
@@ -79,11 +60,10 @@ fn a_flood_logs_a_few_events_and_then_how_many_were_left_out() {
     clock.advance(10 * SECOND);
     drop(check(&gate, request("GET", "/")));
 
-    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-    let events: Vec<_> = log.lines().filter(|line| line.contains("flooded")).collect();
+    let events = log.lines_with("flooded");
     assert_eq!(events.len(), 11);
     let fields = "rule=\"flooded\" limit=\"minute\" key=192.0.2.1 outcome=\"refused\" \
                   retry_after_ms=50000 suppressed=990";
     assert!(events[10].ends_with(fields), "{}", events[10]);
-    assert!(!log.contains("hush"));
+    assert!(log.lines_with("hush").is_empty());
 }
