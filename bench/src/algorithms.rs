@@ -21,6 +21,8 @@ const ALGORITHMS: [(&str, Algorithm); 5] = [
     ("Leaky bucket", Algorithm::LeakyBucket),
 ];
 const KEYS: usize = 1_000;
+/// The target for a sliding log in memory.
+const LOG_NANOSECONDS: f64 = 100.0;
 
 pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
     let redis = LazyCell::new(|| [Redis::start()]);
@@ -35,7 +37,7 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
         ],
     );
     for (name, algorithm) in ALGORITHMS.into_iter().filter(|(name, _)| options.selects(name)) {
-        table.row(name, &time_algorithm(algorithm, &*redis, options));
+        table.row(name, &time_algorithm(algorithm, &*redis, options, scorecard));
     }
 
     let mut table = Table::new(
@@ -58,7 +60,12 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
     }
 }
 
-fn time_algorithm(algorithm: Algorithm, redis: &[Redis], options: &Options) -> [String; 4] {
+fn time_algorithm(
+    algorithm: Algorithm,
+    redis: &[Redis],
+    options: &Options,
+    scorecard: &mut Scorecard,
+) -> [String; 4] {
     let limit = Limit::new("limit", algorithm, "100000/s".parse().expect("the rate is valid"));
     let policy = Policy::new("bench", [limit]).expect("the limit is valid");
     let keys = options.size(KEYS);
@@ -74,8 +81,16 @@ fn time_algorithm(algorithm: Algorithm, redis: &[Redis], options: &Options) -> [
     let mut driver = Driver::tasks(runtime, contender, 100, Shape::Plain, keys);
     let [on_redis] = options.alternate(|_| with_cpu_time(redis, || driver.run(options.duration())));
 
+    let nanoseconds = in_memory.median(|pace| 1e9 / pace.per_second);
+    let mut time = format!("{nanoseconds:.0}");
+    if algorithm == Algorithm::SlidingLog {
+        let figure = format!("time against {LOG_NANOSECONDS} ns");
+        let ratio = nanoseconds / LOG_NANOSECONDS;
+        let cell = scorecard.hold("Sliding log, memory", &figure, ratio, AtMost(1.0));
+        time = format!("{time}; {cell} of {LOG_NANOSECONDS}");
+    }
     [
-        format!("{:.0}", in_memory.median(|pace| 1e9 / pace.per_second)),
+        time,
         format!("{:.1}", on_redis.median(|(sample, _)| sample.per_second / 1e3)),
         format!("{:.2}", on_redis.median(|(sample, cpu)| cpu / sample.calls() as f64)),
         format!(

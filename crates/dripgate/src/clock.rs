@@ -200,6 +200,8 @@ pub(crate) fn correct_drift() {
 struct Monotonic {
     counter: quanta::Clock,
     first_count: u64,
+    /// The microseconds in 2^64 counts, so that a reading takes one multiplication.
+    scale: u64,
     started: Instant,
     started_at: Micros,
     offset: AtomicU64,
@@ -210,12 +212,14 @@ impl Monotonic {
         let counter = quanta::Clock::new();
         let started_at = since_epoch(SystemTime::now());
         let (first_count, started) = (counter.raw(), Instant::now());
-        Self { counter, first_count, started, started_at, offset: started_at.into() }
+        let scale = ((u128::from(counter.delta_as_nanos(0, 1 << 40)) << 24) / 1000) as u64;
+        Self { counter, first_count, scale, started, started_at, offset: started_at.into() }
     }
 
     #[inline]
     fn counted(&self) -> Micros {
-        self.counter.delta_as_nanos(self.first_count, self.counter.raw()) / 1000
+        let counts = self.counter.raw().saturating_sub(self.first_count);
+        ((u128::from(counts) * u128::from(self.scale)) >> 64) as Micros
     }
 
     #[inline]

@@ -80,36 +80,35 @@ impl Decision {
 
     /// The decision over several buckets: that of the most restrictive, with the totals of all.
     pub(crate) fn combine(decisions: impl IntoIterator<Item = Self>, clock: &Clock) -> Self {
-        let combined = decisions.into_iter().reduce(|a, b| {
-            let known = [&a, &b].into_iter().filter(|decision| decision.tightest.is_some());
-            let remaining = known.map(|decision| decision.remaining).min().unwrap_or(0);
-            let (mut stricter, other) =
-                if b.strictness() > a.strictness() { (b, a) } else { (a, b) };
-            if stricter.allowed() {
-                stricter.wait = stricter.wait.max(other.wait);
-            }
-            Self {
-                remaining,
-                degraded: stricter.degraded || other.degraded,
-                consumed: if stricter.allowed() {
-                    stricter.consumed.max(other.consumed)
-                } else {
-                    0
-                },
-                full_after: stricter.full_after.max(other.full_after),
-                ..stricter
-            }
-        });
-        combined.unwrap_or_else(|| Self {
-            refusal: None,
-            degraded: false,
-            consumed: 0,
-            remaining: 0,
-            decided_at: clock.now(),
-            wait: 0,
-            full_after: 0,
-            tightest: None,
-        })
+        let mut decisions = decisions.into_iter();
+        let Some(mut combined) = decisions.next() else {
+            return Self {
+                refusal: None,
+                degraded: false,
+                consumed: 0,
+                remaining: 0,
+                decided_at: clock.now(),
+                wait: 0,
+                full_after: 0,
+                tightest: None,
+            };
+        };
+        decisions.for_each(|other| combined.add(&other));
+        combined
+    }
+
+    /// In place, since a decision is large.
+    fn add(&mut self, other: &Self) {
+        let known = [&*self, other].into_iter().filter(|decision| decision.tightest.is_some());
+        let remaining = known.map(|decision| decision.remaining).min().unwrap_or(0);
+        let (wait, consumed) = (self.wait.max(other.wait), self.consumed.max(other.consumed));
+        let degraded = self.degraded || other.degraded;
+        let full_after = self.full_after.max(other.full_after);
+        if other.strictness() > self.strictness() {
+            self.clone_from(other);
+        }
+        (self.remaining, self.degraded, self.full_after) = (remaining, degraded, full_after);
+        (self.wait, self.consumed) = if self.allowed() { (wait, consumed) } else { (self.wait, 0) };
     }
 
     fn strictness(&self) -> impl Ord + use<> {

@@ -11,7 +11,7 @@ use crate::key::ESCAPED;
 use crate::limit::{Limit, Name, check_name, check_period};
 use crate::time::{DAY, HORIZON, HOUR, Micros, micros};
 
-const MAX_LIMITS: usize = 32;
+pub(crate) const MAX_LIMITS: usize = 32;
 
 /// The policy of the buckets that the library keeps for itself.
 pub(crate) const HOUSEKEEPING_NAME: &str = "dripgate.internal";

@@ -104,9 +104,14 @@ impl Spec {
         self.shape.kind == Kind::Interval || self.shape.starts_low
     }
 
+    /// What a new bucket starts from, before it is advanced.
+    #[inline(always)]
+    pub(crate) fn initial_usage(&self, now: Micros) -> Usage {
+        Usage { at: now, used: self.shape.capacity - self.initial, extra: 0 }
+    }
+
     pub(crate) fn fresh(&self, now: Micros) -> Usage {
-        let usage = Usage { at: now, used: self.shape.capacity - self.initial, extra: 0 };
-        self.advance(usage, Log::EMPTY, now)
+        self.advance(self.initial_usage(now), Log::EMPTY, now)
     }
 
     /// The usage at `now`, which is no earlier than `usage.at`.
@@ -148,16 +153,16 @@ impl Spec {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn full_at(&self, usage: Usage, log: &Log) -> Micros {
         self.ready_at(usage, log, self.shape.capacity)
     }
 
     /// Drops the records that `advance` counted out. It comes before any change.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn trim(&self, usage: Usage, log: &mut Log) {
         match self.shape.kind {
-            Kind::Log => drop(log.0.drain(..log.aged_out(self, usage.at))),
+            Kind::Log => log.trim(self, usage.at),
             Kind::Slots => drop(log.0.drain(..slots::lapsed(log, usage.at))),
             _ => {}
         }
@@ -180,7 +185,7 @@ impl Spec {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(&self, usage: &mut Usage, log: &mut Log, amount: u64) {
         match self.shape.kind {
             Kind::Log => log.charge(usage, amount),

@@ -13,6 +13,9 @@ use crate::time::Micros;
 /// The largest capacity of a log.
 pub(crate) const MAX_LOG: u64 = 100_000;
 
+/// How many of the oldest records a search tries in turn.
+const NEAR: usize = 12;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) at: Micros,
@@ -26,11 +29,32 @@ pub(crate) struct Log(pub(crate) VecDeque<Record>);
 impl Log {
     pub(crate) const EMPTY: &Self = &Self(VecDeque::new());
 
-    pub(super) fn aged_out(&self, spec: &Spec, now: Micros) -> usize {
-        self.0.partition_point(|record| record.at + spec.shape.period <= now)
+    /// How many records are `before` some point. That is nearly always just a few, which are in the
+    /// cache, so they are tried ahead of a binary search.
+    #[inline(always)]
+    fn count(&self, before: impl Fn(&Record) -> bool) -> usize {
+        for index in 0..NEAR {
+            if !self.0.get(index).is_some_and(&before) {
+                return index;
+            }
+        }
+        std::hint::cold_path();
+        self.0.partition_point(before)
+    }
+
+    #[inline(always)]
+    fn aged_out(&self, spec: &Spec, now: Micros) -> usize {
+        let has_aged = |record: &Record| record.at + spec.shape.period <= now;
+        if self.0.back().is_none_or(has_aged) { self.0.len() } else { self.count(has_aged) }
+    }
+
+    #[inline(always)]
+    pub(super) fn trim(&mut self, spec: &Spec, now: Micros) {
+        while self.0.pop_front_if(|oldest| oldest.at + spec.shape.period <= now).is_some() {}
     }
 
     /// The running total before the record at `index`.
+    #[inline(always)]
     fn total_before(&self, usage: Usage, index: usize) -> u64 {
         index.checked_sub(1).map_or(usage.extra, |previous| self.0[previous].total)
     }
@@ -46,10 +70,15 @@ impl Log {
     #[inline(always)]
     pub(super) fn ready_at(&self, spec: &Spec, usage: Usage, most_used: u64) -> Micros {
         let must_age_out = usage.extra + usage.used - most_used;
-        let index = self.0.partition_point(|record| record.total < must_age_out);
-        self.0.get(index).map_or(usage.at, |record| record.at) + spec.shape.period
+        let newest = self.0.back().filter(|newest| newest.total == must_age_out);
+        let last_to_go = match newest {
+            None => self.0.get(self.count(|record| record.total < must_age_out)),
+            newest => newest,
+        };
+        last_to_go.map_or(usage.at, |record| record.at) + spec.shape.period
     }
 
+    #[inline(always)]
     pub(super) fn charge(&mut self, usage: &mut Usage, amount: u64) {
         if amount == 0 {
             return;

@@ -6,7 +6,7 @@ use super::changed_limits::tell_other_versions;
 use super::claim::{Claim, GRACE};
 use super::operation::{Operation, Turn};
 use super::outcome::{Judgement, Outcome, Outcomes};
-use super::state::BucketState;
+use super::state::{BucketState, linger};
 use super::view::View;
 use crate::algorithm::{Kind, Log, MAX_SIZE, MAX_USED, Spec, Usage, hold};
 use crate::policy::Policy;
@@ -216,7 +216,6 @@ impl Update<'_> {
             self.stored.banned_until = 0;
         }
 
-        let mut life = (at + policy.linger).max(self.stored.banned_until);
         let (own, others) = self.stored.entries.split_at_mut(policy.specs.len());
         let states = policy.specs.iter().zip(&mut self.view.states).zip(&mut *own);
         for (index, ((spec, (usage, claim)), entry)) in states.enumerate() {
@@ -229,12 +228,7 @@ impl Update<'_> {
             let at_least = if usage.at < at { at + GRACE } else { claim.until };
             entry.expires = spec.full_at(*usage, &entry.log).max(at_least).min(HORIZON);
             tell_other_versions(entry, others, usage.used as i64 - before as i64);
-            life = life.max(entry.expires);
         }
-        if policy.linger > 0 {
-            for (_, entry) in policy.specs.iter().zip(own).filter(|(spec, _)| spec.remembers()) {
-                entry.expires = (life + policy.grace).min(HORIZON);
-            }
-        }
+        linger(own, self.view.policy, at, self.stored.banned_until);
     }
 }

@@ -3,7 +3,7 @@ use smallvec::SmallVec;
 use super::claim::Claim;
 #[cfg(feature = "http")]
 use crate::algorithm::Kind;
-use crate::algorithm::{Log, Shape, Usage};
+use crate::algorithm::{Log, Shape, Spec, Usage};
 use crate::policy::{HOUSEKEEPING_NAME, Policy};
 use crate::time::{HORIZON, Micros};
 
@@ -35,6 +35,16 @@ impl Entry {
         Self { shape, unseen: 0, expires: 0, usage, claim, log }
     }
 
+    /// The usage of its own limit at the bucket's time.
+    #[inline(always)]
+    pub(super) fn usage_at(&self, spec: &Spec, at: Micros) -> Usage {
+        let (usage, log) = match self.expires > at {
+            true => (self.usage, &self.log),
+            false => (spec.initial_usage(at), Log::EMPTY),
+        };
+        spec.advance(usage, log, at)
+    }
+
     /// The tokens that weigh on the version that wrote it, at the bucket's time.
     #[cfg(feature = "http")]
     pub(crate) fn load(&self, now: Micros) -> u64 {
@@ -43,7 +53,7 @@ impl Entry {
         if has_ended || self.expires <= now {
             return 0;
         }
-        let spec = crate::algorithm::Spec {
+        let spec = Spec {
             shape: self.shape,
             initial: self.shape.capacity,
             queue: 0,
@@ -52,6 +62,20 @@ impl Entry {
             calendar: None,
         };
         spec.load(spec.advance(self.usage, &self.log, now))
+    }
+}
+
+/// After a write at `at`, keeps those of a policy's `own` entries that must be remembered for as long
+/// as anything else of its bucket.
+#[inline(always)]
+pub(super) fn linger(own: &mut [Entry], policy: &Policy, at: Micros, banned_until: Micros) {
+    let policy = policy.prepared();
+    if policy.linger > 0 {
+        let least = (at + policy.linger).max(banned_until);
+        let life = own.iter().map(|entry| entry.expires).fold(least, Micros::max);
+        for (_, entry) in policy.specs.iter().zip(own).filter(|(spec, _)| spec.remembers()) {
+            entry.expires = (life + policy.grace).min(HORIZON);
+        }
     }
 }
 
@@ -65,6 +89,7 @@ impl BucketState {
     }
 
     /// The bucket's own time, which stands still while the store's clock is behind its last write.
+    #[inline]
     pub(crate) fn time(&self, now: Micros) -> Micros {
         self.entries.iter().map(|entry| entry.usage.at).fold(now, Micros::max)
     }

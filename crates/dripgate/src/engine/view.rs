@@ -89,12 +89,10 @@ impl<'a> View<'a> {
         let (mut states, mut is_new) = (SmallVec::new(), false);
         let entries = &draft.as_ref().map_or(stored, |draft| &draft.state).entries;
         for (spec, entry) in policy.specs().iter().zip(entries) {
-            states.push(if entry.expires > at {
-                (spec.advance(entry.usage, &entry.log, at), entry.claim.as_of(at))
-            } else {
-                is_new |= spec.remembers();
-                (spec.fresh(at), Claim::default())
-            });
+            let is_live = entry.expires > at;
+            is_new |= !is_live && spec.remembers();
+            let claim = if is_live { entry.claim.as_of(at) } else { Claim::default() };
+            states.push((entry.usage_at(spec, at), claim));
         }
         Self { policy, draft, now, at, states, is_new, ahead: None }
     }

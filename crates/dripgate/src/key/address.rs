@@ -1,6 +1,5 @@
 //! Addresses as keys. A key is the usual text of the address that stands for the client.
 
-use std::io::{Cursor, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::Key;
@@ -49,9 +48,36 @@ impl Key {
             IpAddr::V4(address) => return address.into(),
             IpAddr::V6(address) => address,
         };
-        let mut text = Cursor::new([0; 39]);
-        write!(text, "{address}").expect("an address has at most 39 characters");
-        Self::from_bytes(&text.get_ref()[..text.position() as usize])
+        Self::of_ipv6(address.segments())
+    }
+
+    /// The text of RFC 5952, as `Display` gives it in several times as long.
+    fn of_ipv6(groups: [u16; 8]) -> Self {
+        // The first of the longest runs of zeros is left out, unless it is a single one.
+        let (mut gap, mut run) = (0..0, 0);
+        for (index, &group) in groups.iter().enumerate() {
+            run = if group == 0 { run + 1 } else { 0 };
+            if run > gap.len().max(1) {
+                gap = index + 1 - run..index + 1;
+            }
+        }
+        let mut key = Self::short(0, 0);
+        let mut write = |text: u64, length: usize| {
+            key.inline[key.length..][..8].copy_from_slice(&text.to_le_bytes());
+            key.length += length;
+        };
+        for (index, &group) in groups.iter().enumerate() {
+            if !gap.contains(&index) {
+                let digit = |shift: u16| b"0123456789abcdef"[usize::from(group >> shift & 15)];
+                let colon = if index < 7 { b':' } else { 0 };
+                let text = [digit(12), digit(8), digit(4), digit(0), colon, 0, 0, 0];
+                let zeros = (group | 1).leading_zeros() as usize / 4;
+                write(u64::from_le_bytes(text) >> (8 * zeros), 4 - zeros + usize::from(index < 7));
+            } else if index == gap.start {
+                (0..if index == 0 { 2 } else { 1 }).for_each(|_| write(b':'.into(), 1));
+            }
+        }
+        key
     }
 
     /// The key of the client at this address, who owns every IPv6 address with the same prefix.

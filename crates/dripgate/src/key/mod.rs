@@ -305,7 +305,7 @@ impl<Part: Into<Key>> FromIterator<Part> for Key {
 
 #[cfg(test)]
 mod tests {
-    use std::net::{IpAddr, Ipv4Addr};
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
     use super::*;
 
@@ -318,6 +318,13 @@ mod tests {
         }
         for text in ["::", "::1", "2001:db8::", "2001:db8:0:1:0:ab:cdef:0", "1::2:0:0:3"] {
             assert_eq!(Key::exact_address(text.parse::<IpAddr>().unwrap()), Key::from(text));
+        }
+        for zeros in 0..=255 {
+            for group in [0x1, 0x20, 0xa0b, 0xfedc] {
+                let groups = std::array::from_fn(|index| group * (zeros >> index & 1));
+                let address = Ipv6Addr::from(groups as [u16; 8]);
+                assert_eq!(Key::exact_address(address), Key::from(address.to_string()));
+            }
         }
         for length in 0..=20 {
             let text = &"abcdefghij\0lmnopqrstu"[..length];

@@ -1,5 +1,7 @@
+mod fingerprint;
 #[cfg(feature = "http")]
 pub(crate) mod listing;
+mod lock;
 mod names;
 mod shard;
 mod shards;
@@ -8,18 +10,21 @@ mod table;
 
 use std::fmt;
 
+use self::shards::Locked;
 pub(crate) use self::shards::{DEFAULT_MAX_BUCKETS, Shards};
+use self::slot::Stored;
 pub(crate) use self::slot::{Held, Note};
 use super::{Answer, Call, Reply, Response, Snapshot, Store};
 use crate::clock::Clock;
-use crate::engine::{self, BucketState, LoneTake, Operation, Outcome, Outcomes, Step};
+use crate::engine::{self, BucketState, Operation, Outcome, Outcomes, PlainTake, Step};
 use crate::error::Result;
 use crate::key::Key;
 use crate::policy::Policy;
+use crate::time::Micros;
 
 /// Keeps buckets in this process. Clones share them.
 ///
-/// A key of more than 15 bytes is kept as a 120-bit digest under a secret of this store's own.
+/// A key of more than 15 bytes is kept as a 120-bit hash under a secret of this store's own.
 ///
 /// It drops expired buckets by itself. At its cap it drops the buckets that are nearest to full, and
 /// banned ones last, so a flood of new keys does not pardon a limited caller.
@@ -51,7 +56,7 @@ impl MemoryStore {
         self.0.follow(clock);
     }
 
-    /// The outcome of a take, if it is a [`LoneTake`].
+    /// The outcome of a take, if it is a [`PlainTake`] on a bucket of one usage.
     #[inline(always)]
     pub(crate) fn take_lone(
         &self,
@@ -61,17 +66,26 @@ impl MemoryStore {
         clock: &Clock,
     ) -> Option<Outcome> {
         let spec = policy.lone_spec()?;
-        let (now, address) = (clock.now(), self.0.address(policy, key));
+        let take = PlainTake::of(policy, Operation::Take { cost }, clock.now())?;
+        let address = self.0.address(policy, key);
         let mut shard = self.0.lock(address);
-        let take = LoneTake::apply(shard.lone_usage(address, policy)?, policy, spec, cost, now)?;
+        let Stored::Lone(_, usage) = shard.written_by(address, policy)? else { return None };
+        let judged = take.on_usage(spec, usage)?;
         drop(shard);
-        Some(take.outcome())
+        Some(judged.outcome())
     }
 
     #[inline(never)]
     pub(crate) fn apply_one(&self, step: &Step<'_>, clock: &Clock) -> Outcome {
-        let now = clock.now();
-        self.0.with(step, now, |bucket| {
+        let (now, address) = (clock.now(), self.0.address(step.policy, step.key));
+        let mut shard = self.0.lock(address);
+        if let Some(take) = PlainTake::of(step.policy, step.operation, now)
+            && let Some(stored) = shard.written_by(address, step.policy)
+            && let Some(outcome) = stored.take(take)
+        {
+            return outcome;
+        }
+        shard.with(address, step, now, self.0.counts(), |bucket| {
             let outcome = engine::apply_one(&mut bucket.state, step.policy, step.operation, now);
             bucket.writer = outcome.wrote.then_some(step.policy);
             outcome
@@ -80,14 +94,14 @@ impl MemoryStore {
 
     pub(crate) fn apply_all(&self, steps: &[Step<'_>], clock: &Clock) -> Outcomes {
         if let [step] = steps {
-            let lone = match step.operation {
-                Operation::Take { cost } => self.take_lone(step.policy, step.key, cost, clock),
-                _ => None,
-            };
-            return Outcomes::from_buf([lone.unwrap_or_else(|| self.apply_one(step, clock))]);
+            return Outcomes::from_buf([self.apply_one(step, clock)]);
         }
         let now = clock.now();
-        self.0.with_all(steps, now, |buckets| {
+        let mut locked = self.0.lock_all(steps);
+        if let Some(outcomes) = take_all(&mut locked, steps, now) {
+            return outcomes;
+        }
+        locked.with(steps, now, |buckets| {
             let work = buckets.iter_mut().zip(steps);
             let outcomes = engine::apply(
                 work.map(|(it, step)| (&mut it.state, step.policy, step.operation, now)),
@@ -103,6 +117,21 @@ impl MemoryStore {
     pub(crate) fn read<T>(&self, step: &Step<'_>, read: impl FnOnce(&BucketState) -> T) -> T {
         self.0.with(step, 0, |bucket| read(&bucket.state))
     }
+}
+
+/// The outcomes, if each step is a [`PlainTake`]. Nothing is charged until all are known to be.
+fn take_all(locked: &mut Locked<'_, ()>, steps: &[Step<'_>], now: Micros) -> Option<Outcomes> {
+    let mut all_pass = true;
+    for (index, step) in steps.iter().enumerate() {
+        let take = PlainTake::of(step.policy, step.operation, now)?.charging_if(false);
+        all_pass &= locked.written_by(index, step.policy)?.take(take)?.refusal.is_none();
+    }
+    let mut outcomes = Outcomes::with_capacity(steps.len());
+    for (index, step) in steps.iter().enumerate() {
+        let take = PlainTake::of(step.policy, step.operation, now)?.charging_if(all_pass);
+        outcomes.push(locked.written_by(index, step.policy)?.take(take)?);
+    }
+    Some(outcomes)
 }
 
 impl Store for MemoryStore {

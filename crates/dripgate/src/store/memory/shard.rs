@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::quality::RandomState;
 
+use super::fingerprint::Fingerprint;
 use super::names::Names;
-use super::slot::{Fingerprint, Held, Note, Slot, Stored};
+use super::slot::{Held, Note, Slot, Stored};
 use super::table::Table;
-use crate::algorithm::Usage;
 use crate::engine::{BucketState, Step};
 use crate::key::Key;
 use crate::policy::Policy;
@@ -33,6 +33,7 @@ pub(super) struct Counts {
     pub(super) evictions: AtomicU64,
 }
 
+#[repr(align(64))]
 pub(super) struct Shard<N> {
     pub(super) table: Table<N>,
     pub(super) names: Option<Names>,
@@ -50,13 +51,11 @@ impl<N: Note> Shard<N> {
         self.table.find(address.hash, policy, address.key)
     }
 
-    /// The bucket's usage, if that is all that it holds and this very policy wrote it.
+    /// The bucket, if this very policy wrote it last.
     #[inline(always)]
-    pub(super) fn lone_usage(&mut self, address: Address, policy: &Policy) -> Option<&mut Usage> {
-        match &mut self.table.at(self.find(address, policy)?).stored {
-            Stored::Lone(writer, usage) if writer.is(policy) => Some(usage),
-            _ => None,
-        }
+    pub(super) fn written_by(&mut self, address: Address, policy: &Policy) -> Option<&mut Stored> {
+        let stored = &mut self.table.at(self.find(address, policy)?).stored;
+        stored.policy()?.is(policy).then_some(stored)
     }
 
     #[inline]

@@ -1,18 +1,17 @@
 //! A bounded set of buckets under many locks, each bucket with a note of its owner's.
 
-use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use foldhash::quality::RandomState;
-use parking_lot::{Mutex, MutexGuard};
-use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
+use super::fingerprint::Secrets;
+use super::lock::{Guard, Lock};
 use super::names::Names;
 use super::shard::{Address, Counts, Shard};
-use super::slot::{Fingerprint, Held, Note};
+use super::slot::{Held, Note, Stored};
 use super::table::hash_of;
 use crate::clock::{self, Clock};
 use crate::engine::Step;
@@ -22,7 +21,7 @@ use crate::runtime;
 use crate::time::Micros;
 
 pub(crate) const DEFAULT_MAX_BUCKETS: usize = 1_000_000;
-const MAX_SHARDS: usize = 128;
+const MAX_SHARDS: usize = u128::BITS as usize;
 /// A shard evicts among its own buckets, so it needs enough of them to choose well.
 const BUCKETS_PER_SHARD: usize = 1024;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -32,17 +31,21 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct Shards<N>(Arc<Shared<N>>);
 
 struct Shared<N> {
-    shards: Box<[Padded<N>]>,
+    shards: Box<[Lock<Shard<N>>]>,
     seed: RandomState,
-    digester: SipHasher13,
+    secrets: Secrets,
     counts: Counts,
     /// The manual clock that calls use, if any. The sweeper must follow it too.
     manual_clock: OnceLock<Clock>,
 }
 
-/// Keeps two locks off one cache line.
-#[repr(align(64))]
-struct Padded<N>(Mutex<Shard<N>>);
+/// The shards of several steps' buckets, all locked.
+pub(super) struct Locked<'s, N> {
+    counts: &'s Counts,
+    guards: SmallVec<[Guard<'s, Shard<N>>; 4]>,
+    /// For each step, its bucket's address and which of the guards holds it.
+    places: SmallVec<[(Address, usize); 4]>,
+}
 
 impl<N: Note> Shards<N> {
     pub(crate) fn new(max_buckets: usize) -> Self {
@@ -51,14 +54,12 @@ impl<N: Note> Shards<N> {
 
     pub(super) fn with_names(max_buckets: usize, keeps_names: bool) -> Self {
         let shards = 1 << (max_buckets / BUCKETS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2();
-        let (seed, secret) = (RandomState::default(), std::hash::RandomState::new());
+        let seed = RandomState::default();
         let names = || keeps_names.then(|| Names::new(max_buckets / shards));
         let shared = Arc::new(Shared {
-            shards: (0..shards)
-                .map(|_| Padded(Mutex::new(Shard::new(seed.clone(), names()))))
-                .collect(),
+            shards: (0..shards).map(|_| Lock::new(Shard::new(seed.clone(), names()))).collect(),
             seed,
-            digester: SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)),
+            secrets: Secrets::new(),
             counts: Counts { max_buckets, buckets: 0.into(), evictions: 0.into() },
             manual_clock: OnceLock::new(),
         });
@@ -87,13 +88,8 @@ impl<N: Note> Shards<N> {
 
     #[inline(always)]
     pub(super) fn address(&self, policy: &Policy, key: &Key) -> Address {
-        let key = key.as_number().unwrap_or_else(|| self.digest(key));
+        let key = self.0.secrets.fingerprint(key);
         Address { key, hash: hash_of(&self.0.seed, policy, key) }
-    }
-
-    fn digest(&self, key: &Key) -> Fingerprint {
-        // The last byte is one that no short key has.
-        self.0.digester.hash(key.as_bytes()).as_u128() | 0xFF << 120
     }
 
     #[inline(always)]
@@ -102,8 +98,8 @@ impl<N: Note> Shards<N> {
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self, address: Address) -> MutexGuard<'_, Shard<N>> {
-        self.0.shards[self.shard_of(address)].0.lock()
+    pub(super) fn lock(&self, address: Address) -> Guard<'_, Shard<N>> {
+        self.0.shards[self.shard_of(address)].lock()
     }
 
     #[cfg(feature = "http")]
@@ -112,8 +108,8 @@ impl<N: Note> Shards<N> {
     }
 
     #[cfg(feature = "http")]
-    pub(super) fn shard(&self, number: usize) -> Option<MutexGuard<'_, Shard<N>>> {
-        self.0.shards.get(number).map(|shard| shard.0.lock())
+    pub(super) fn shard(&self, number: usize) -> Option<Guard<'_, Shard<N>>> {
+        self.0.shards.get(number).map(|shard| shard.lock())
     }
 
     /// Works on a step's bucket, under its lock.
@@ -135,35 +131,63 @@ impl<N: Note> Shards<N> {
         now: Micros,
         work: impl FnOnce(&mut [Held<'a, N>]) -> T,
     ) -> T {
-        let addresses: SmallVec<[_; 4]> =
-            steps.iter().map(|step| self.address(step.policy, step.key)).collect();
-        // Locks are taken in one order, so that two calls cannot wait for each other.
-        let mut order: SmallVec<[_; 4]> =
-            addresses.iter().map(|&address| self.shard_of(address)).collect();
-        order.sort_unstable();
-        order.dedup();
-        let mut locked: SmallVec<[_; 4]> =
-            order.iter().map(|&n| self.0.shards[n].0.lock()).collect();
-        let lock_of =
-            |address: Address| order.partition_point(|&shard| shard < self.shard_of(address));
+        self.lock_all(steps).with(steps, now, work)
+    }
 
-        let buckets = || steps.iter().zip(addresses.iter().copied());
-        let mut held: SmallVec<[_; 2]> =
-            buckets().map(|(step, at)| locked[lock_of(at)].check_out(at, step.policy)).collect();
-        let result = work(&mut held);
-        // New buckets go in last, since making room would drop those that are still checked out.
-        for are_new in [false, true] {
-            let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
-            for ((step, at), held) in due {
-                locked[lock_of(at)].check_in(at, step, held, now, self.counts());
-            }
+    #[inline(always)]
+    pub(super) fn lock_all(&self, steps: &[Step<'_>]) -> Locked<'_, N> {
+        let (mut guards, mut places) = (SmallVec::new(), SmallVec::<[_; 4]>::new());
+        // A bit for each shard that is wanted.
+        let mut wanted = 0_u128;
+        for step in steps {
+            let address = self.address(step.policy, step.key);
+            wanted |= 1 << self.shard_of(address);
+            places.push((address, 0));
         }
-        result
+        for (address, guard) in &mut places {
+            *guard = (wanted & ((1 << self.shard_of(*address)) - 1)).count_ones() as usize;
+        }
+        // Locks are taken in one order, so that two calls cannot wait for each other.
+        while wanted != 0 {
+            guards.push(self.0.shards[wanted.trailing_zeros() as usize].lock());
+            wanted &= wanted - 1;
+        }
+        Locked { counts: self.counts(), guards, places }
     }
 
     /// What `pick` finds in the notes of each shard in turn.
     pub(crate) fn notes<T>(&self, pick: impl Fn(&N) -> Option<T>) -> impl Iterator<Item = Vec<T>> {
-        self.0.shards.iter().map(move |shard| shard.0.lock().notes().filter_map(&pick).collect())
+        self.0.shards.iter().map(move |shard| shard.lock().notes().filter_map(&pick).collect())
+    }
+}
+
+impl<N: Note> Locked<'_, N> {
+    /// The bucket of the step at `index`, if this very policy wrote it last.
+    #[inline(always)]
+    pub(super) fn written_by(&mut self, index: usize, policy: &Policy) -> Option<&mut Stored> {
+        let (address, guard) = self.places[index];
+        self.guards[guard].written_by(address, policy)
+    }
+
+    pub(super) fn with<'a, T>(
+        &mut self,
+        steps: &[Step<'_>],
+        now: Micros,
+        work: impl FnOnce(&mut [Held<'a, N>]) -> T,
+    ) -> T {
+        let Self { counts, guards, places } = self;
+        let buckets = || steps.iter().zip(places.iter().copied());
+        let mut held: SmallVec<[_; 2]> =
+            buckets().map(|(step, (at, guard))| guards[guard].check_out(at, step.policy)).collect();
+        let result = work(&mut held);
+        // New buckets go in last, since making room would drop those that are still checked out.
+        for are_new in [false, true] {
+            let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
+            for ((step, (at, guard)), held) in due {
+                guards[guard].check_in(at, step, held, now, counts);
+            }
+        }
+        result
     }
 }
 
@@ -174,7 +198,7 @@ async fn sweep<N: Note>(store: Weak<Shared<N>>) {
         clock::correct_drift();
         for shard in &store.shards {
             let now = store.manual_clock.get().unwrap_or(&Clock::Monotonic).now();
-            shard.0.lock().sweep(now, &store.counts);
+            shard.lock().sweep(now, &store.counts);
             // This thread may also carry Redis traffic.
             tokio::task::yield_now().await;
         }

@@ -2,13 +2,11 @@
 
 use std::borrow::Cow;
 
+use super::fingerprint::Fingerprint;
 use crate::algorithm::Usage;
-use crate::engine::BucketState;
+use crate::engine::{BucketState, Outcome, PlainTake};
 use crate::policy::Policy;
 use crate::time::Micros;
-
-/// A short key itself, or a keyed 120-bit digest of a longer one. No key has 0.
-pub(super) type Fingerprint = u128;
 
 /// What the owner of some buckets keeps beside each.
 pub(crate) trait Note: Default + Send + 'static {
@@ -64,6 +62,15 @@ impl Stored {
         match self {
             Self::Lone(policy, _) => Some(policy),
             Self::Full(full) => full.as_ref().map(|full| &full.0),
+        }
+    }
+
+    /// Makes a take of the policy that wrote last.
+    #[inline(always)]
+    pub(super) fn take(&mut self, take: PlainTake<'_>) -> Option<Outcome> {
+        match self {
+            Self::Lone(policy, usage) => Some(take.on_usage(&policy.specs()[0], usage)?.outcome()),
+            Self::Full(full) => take.on_state(&mut full.as_mut()?.1),
         }
     }
 

@@ -7,11 +7,12 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::slot::{Fingerprint, Note, Slot};
+use super::fingerprint::Fingerprint;
+use super::slot::{Note, Slot};
 use crate::policy::Policy;
 
 /// Up to this many buckets, the table is kept half empty, which costs little and shortens searches.
-const SMALL: usize = 64;
+const SMALL: usize = 512;
 
 pub(super) struct Table<N> {
     /// At least one is always vacant.

@@ -17,7 +17,7 @@ use super::script::Script;
 use super::{batch, plan, short};
 use crate::algorithm::Kind;
 use crate::clock::{Clock, ManualClock};
-use crate::engine::{Outcomes, Step, codec};
+use crate::engine::{BucketState, Outcomes, Step, codec};
 use crate::limit::Limit;
 use crate::policy::Policy;
 use crate::store::call::bucket_name;
@@ -42,6 +42,11 @@ fn clock_at(now: Micros) -> Clock {
 struct Reference(HashMap<String, Vec<u8>>);
 
 impl Reference {
+    fn state(&self, step: &Step<'_>) -> BucketState {
+        let key = bucket_name("", step);
+        self.0.get(&key).map(|value| codec::decode(&key, value).unwrap()).unwrap_or_default()
+    }
+
     fn apply(&mut self, steps: &[OwnedStep], now: Micros) -> Outcomes {
         let call = Call { steps: &borrowed(steps), clock: &clock_at(now) };
         let stored = call.keys().map(|key| self.0.get(&key));
@@ -82,6 +87,10 @@ impl OnRedis {
                     assert_eq!(outcomes, expected, "{label}, round {number}: {steps:?}");
                     let in_memory = memory.apply_all(&borrowed(steps), &clock_at(*now));
                     assert_eq!(in_memory, expected, "memory, {label}, round {number}: {steps:?}");
+                    for step in &borrowed(steps) {
+                        let state = memory.read(step, BucketState::clone);
+                        assert_eq!(state, reference.state(step), "memory, {label}: {step:?}");
+                    }
                 }
             }
         }
