@@ -13,18 +13,10 @@ pub(crate) fn run(options: &Options, scorecard: &mut Scorecard) {
         }
         let limit = format!("{AMPLE_PER_SECOND}/s");
         let servers = [Server::dripgate(&limit, "--control", &[]), Server::bare_hyper()];
-        let script = format!(
-            r#"local calls, last = {{}}, 0
-               function init()
-                 for key = 1, {keys} do
-                   local body = '{{"rule": "default", "key": "user-' .. key .. '"}}'
-                   calls[key] = wrk.format("POST", nil, {{["Content-Type"] = "application/json"}}, body)
-                 end
-               end
-               function request()
-                 last = last % #calls + 1
-                 return calls[last]
-               end"#
+        let script = web::in_turn(
+            keys,
+            r#"wrk.format("POST", nil, {["Content-Type"] = "application/json"},
+                 '{"rule": "default", "key": "user-' .. n .. '"}')"#,
         );
         let load = Load { path: "/v1/consume", script: &script, is_refused: false };
         let rounds = options.alternate(|server| load.send(&servers[server], options));

@@ -49,6 +49,8 @@ enum Suite {
     Layer,
     /// The gateway, against nginx with limit_req
     Gateway,
+    /// The gateway on Redis, against nginx with Lua and against Traefik
+    GatewayRedis,
     /// The gateway's CPU time for a model's stream, with cost_body and without
     Meter,
     /// The decision API, against a bare hyper server
@@ -77,7 +79,8 @@ fn main() -> ExitCode {
             Suite::Redis => redis::run(&options, &mut scorecard),
             Suite::Memory => memory::run(&options, &mut scorecard),
             Suite::Layer => layer::run(&options, &mut scorecard),
-            Suite::Gateway => gateway::run(&options, &mut scorecard),
+            Suite::Gateway => gateway::in_memory::run(&options, &mut scorecard),
+            Suite::GatewayRedis => gateway::on_redis::run(&options, &mut scorecard),
             Suite::Meter => meter::run(&options, &mut scorecard),
             Suite::Api => api::run(&options, &mut scorecard),
             Suite::Envoy => envoy::run(&options, &mut scorecard),

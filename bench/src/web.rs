@@ -10,12 +10,12 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tempfile::NamedTempFile;
-use testkit::{Process, free_port, wait_for_port};
+use testkit::{Process, Redis, free_port, wait_for_port};
 
 use crate::options::{Options, Rounds};
 use crate::report::{Scorecard, Table, Target};
 
-const CONNECTIONS: &str = "64";
+pub(crate) const CONNECTIONS: &str = "64";
 /// More than any server can be asked for.
 pub(crate) const AMPLE_PER_SECOND: u32 = 100_000_000;
 
@@ -24,13 +24,14 @@ pub(crate) struct Server {
     /// None for a thread of this process, which does nothing else while the load runs.
     process: Option<Process>,
     pub(crate) port: u16,
+    redis: Option<Redis>,
 }
 
 impl Server {
     pub(crate) fn start(command: &mut Command, port: u16) -> Self {
         let process = Process::spawn(command.stdout(Stdio::null()));
         wait_for_port(port);
-        Self { process: Some(process), port }
+        Self { process: Some(process), port, redis: None }
     }
 
     /// `dripgate serve`, from beside this program. `flag` names the address to send load to.
@@ -53,7 +54,16 @@ impl Server {
         let port = free_port();
         thread::spawn(move || answer_a_constant(port));
         wait_for_port(port);
-        Self { process: None, port }
+        Self { process: None, port, redis: None }
+    }
+
+    /// Makes the CPU time of this Redis count as the server's.
+    pub(crate) fn with_redis(self, redis: Redis) -> Self {
+        Self { redis: Some(redis), ..self }
+    }
+
+    pub(crate) fn redis(&self) -> &Redis {
+        self.redis.as_ref().expect("the server has a Redis")
     }
 
     /// The time that all its threads have spent on a core, the kernel's share included.
@@ -68,7 +78,10 @@ impl Server {
                 .parse::<f64>()
                 .ok()
         };
-        Some(threads.filter_map(|thread| nanos(&thread.ok()?.path())).sum::<f64>() / 1e9)
+        let of_redis = |field| self.redis.as_ref()?.info(field)?.parse::<f64>().ok();
+        let in_redis: f64 =
+            ["used_cpu_user", "used_cpu_sys"].into_iter().filter_map(of_redis).sum();
+        Some(threads.filter_map(|thread| nanos(&thread.ok()?.path())).sum::<f64>() / 1e9 + in_redis)
     }
 }
 
@@ -95,6 +108,20 @@ pub(crate) struct Load<'a> {
     /// Lua that shapes the requests.
     pub(crate) script: &'a str,
     pub(crate) is_refused: bool,
+}
+
+/// A script that sends `count` requests in turn. `request` is Lua that makes the one numbered `n`.
+pub(crate) fn in_turn(count: usize, request: &str) -> String {
+    format!(
+        "local requests, last = {{}}, 0
+         function init()
+           for n = 1, {count} do requests[n] = {request} end
+         end
+         function request()
+           last = last % #requests + 1
+           return requests[last]
+         end"
+    )
 }
 
 pub(crate) struct Figures {
