@@ -2,17 +2,19 @@
 //! Those of Cloudflare and Envoy are in their own files.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde::Deserialize;
-use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use jiter::{Jiter, JiterResult, Peek};
 
 use super::fields::{FORWARDED_FOR, Fields, is_given, last_address, parse_address};
 use super::json_field::{Field, WHOLE_TARGET};
 use super::time::Written;
 use super::{Kind, ParseError, cloudflare, envoy};
 
+/// Lists within lists are read this deep, and passed over beyond.
+const DEEPEST_LIST: u8 = 8;
+
 struct Reader<'f, 'a> {
+    line: &'a str,
     fields: &'f mut Fields<'a>,
     time_rank: u8,
     address_rank: u8,
@@ -25,6 +27,7 @@ struct Reader<'f, 'a> {
 
 pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), ParseError> {
     let mut reader = Reader {
+        line,
         fields,
         time_rank: 0,
         address_rank: 0,
@@ -33,8 +36,9 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
         is_known: false,
         is_another_log: false,
     };
-    let mut json = serde_json::Deserializer::from_str(line);
-    let read = Value(&mut reader, Field::Line).deserialize(&mut json).and_then(|()| json.end());
+    let mut json = Jiter::new(line.as_bytes());
+    let read = json.peek().and_then(|kind| reader.read_value(&mut json, kind, Field::Line, 0));
+    let read = read.and_then(|()| json.finish());
     if read.is_err() || !reader.is_known {
         return Err(ParseError::UnknownFormat);
     }
@@ -47,7 +51,66 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
     if reader.is_another_log { Err(ParseError::NoRequest) } else { Ok(()) }
 }
 
+/// The line with U+FFFD for each `\ud800` to `\udfff`, if it has any. Some collectors write a byte
+/// that is not UTF-8 as half of a pair, which is not valid JSON.
+pub(super) fn without_surrogates(line: &str) -> Option<String> {
+    let (mut mended, mut at) = (line.to_owned(), 0);
+    while let Some(distance) = mended.get(at..).and_then(|rest| rest.find('\\')) {
+        at += distance + 2;
+        let digits = mended.get(at - 1..at + 4).and_then(|escape| escape.strip_prefix('u'));
+        if let Some(Ok(0xd800..=0xdfff)) = digits.map(|it| u16::from_str_radix(it, 16)) {
+            mended.replace_range(at..at + 4, "fffd");
+        }
+    }
+    (mended != line).then_some(mended)
+}
+
 impl<'a> Reader<'_, 'a> {
+    /// A value of a type that its place has no use for is passed over.
+    fn read_value(
+        &mut self,
+        json: &mut Jiter<'a>,
+        kind: Peek,
+        field: Field,
+        depth: u8,
+    ) -> JiterResult<()> {
+        match kind {
+            Peek::String => {
+                let start = json.current_index() + 1;
+                let text = json.known_str()?;
+                // With no escapes, it is a part of the line.
+                let part = self.line.get(start..start + text.len());
+                let part = part.filter(|part| std::ptr::eq(*part, text));
+                self.take_text(field, part.map_or_else(|| text.to_owned().into(), Cow::from));
+            }
+            Peek::Object if matches!(field, Field::Line | Field::Request | Field::Headers(_)) => {
+                let mut name = json.known_object()?;
+                while let Some(member) = name.map(|name| self.field_of(name, field)) {
+                    let kind = json.peek()?;
+                    match member {
+                        Some(member) => self.read_value(json, kind, member, depth)?,
+                        None => json.known_skip(kind)?,
+                    }
+                    name = json.next_key()?;
+                }
+            }
+            Peek::Array if depth < DEEPEST_LIST => {
+                let mut item = json.known_array()?;
+                while let Some(kind) = item {
+                    self.read_value(json, kind, field, depth + 1)?;
+                    item = json.array_step()?;
+                }
+            }
+            _ if kind.is_num() => {
+                let start = json.current_index();
+                let number = json.known_float(kind)?;
+                self.take_number(field, number, &self.line[start..json.current_index()]);
+            }
+            _ => json.known_skip(kind)?,
+        }
+        Ok(())
+    }
+
     fn field_of(&self, name: &str, parent: Field) -> Option<Field> {
         let detail = |kind, name| self.fields.position(kind, name).map(Field::Detail);
         Some(match (parent, name) {
@@ -134,84 +197,16 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    fn take_number(&mut self, field: Field, number: f64, exact: impl fmt::Display) {
+    fn take_number(&mut self, field: Field, number: f64, written: &str) {
         match field {
             Field::Time(rank) => self.take_time(rank, Written::SinceEpoch(number)),
             Field::Status => self.fields.status = number as u16,
-            Field::Detail(position) => self.fields.keep(position, &exact.to_string()),
+            // A long id has more digits than a float keeps.
+            Field::Detail(position) if !written.contains(['.', 'e', 'E']) => {
+                self.fields.keep(position, written);
+            }
+            Field::Detail(position) => self.fields.keep(position, &number.to_string()),
             _ => {}
         }
-    }
-}
-
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// Hands one value to the reader. A value of a type that its place has no use for is passed over.
-struct Value<'r, 'f, 'a>(&'r mut Reader<'f, 'a>, Field);
-
-impl<'a> DeserializeSeed<'a> for Value<'_, '_, 'a> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'a> Visitor<'a> for Value<'_, '_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("any value")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
-        let Self(reader, parent) = self;
-        let has_fields = matches!(parent, Field::Line | Field::Request | Field::Headers(_));
-        while let Some(Name(name)) = map.next_key()? {
-            match reader.field_of(&name, parent).filter(|_| has_fields) {
-                Some(field) => map.next_value_seed(Value(reader, field))?,
-                None => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<(), A::Error> {
-        while list.next_element_seed(Value(self.0, self.1))?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<(), E> {
-        self.0.take_text(self.1, text.into());
-        Ok(())
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        self.0.take_text(self.1, text.to_owned().into());
-        Ok(())
-    }
-
-    fn visit_f64<E>(self, number: f64) -> Result<(), E> {
-        self.0.take_number(self.1, number, number);
-        Ok(())
-    }
-
-    fn visit_u64<E>(self, number: u64) -> Result<(), E> {
-        self.0.take_number(self.1, number as f64, number);
-        Ok(())
-    }
-
-    fn visit_i64<E>(self, number: i64) -> Result<(), E> {
-        self.0.take_number(self.1, number as f64, number);
-        Ok(())
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
     }
 }

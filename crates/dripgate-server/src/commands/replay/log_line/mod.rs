@@ -155,6 +155,9 @@ impl Parser {
         if line.starts_with('{') {
             match json::read(line, &mut fields) {
                 Err(unknown @ ParseError::UnknownFormat) => {
+                    if let Some(mended) = json::without_surrogates(line) {
+                        return Ok(self.parse_message(&mended)?.map(|it| Entry { copies, ..it }));
+                    }
                     fields = Fields::new(&self.wanted);
                     w3c::read_json(line, &mut fields).ok_or(unknown)?;
                 }

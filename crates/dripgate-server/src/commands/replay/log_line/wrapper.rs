@@ -2,7 +2,9 @@
 //! runtimes (CRI), and `journalctl -o json`.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::Value;
 use smol_str::{SmolStr, format_smolstr};
@@ -16,6 +18,9 @@ const DOCKER_PART_BYTES: usize = 16 * 1024;
 const MOST_SPLIT_STREAMS: usize = 16;
 /// How many lines of other streams may stand between two parts, where a block ends between them.
 const MOST_LINES_BETWEEN_PARTS: usize = 16;
+
+static JOURNAL_FIELD: LazyLock<Finder<'static>> =
+    LazyLock::new(|| Finder::new("\"__REALTIME_TIMESTAMP\""));
 
 pub(super) struct Record<'a> {
     pub(super) message: Cow<'a, str>,
@@ -47,7 +52,7 @@ pub(super) fn open(line: &str) -> Result<Option<Record<'_>>, ParseError> {
         Ok(from_cri(line))
     } else if line.starts_with("{\"log\"") {
         Ok(serde_json::from_str(line).ok().map(from_docker))
-    } else if line.contains("\"__REALTIME_TIMESTAMP\"") {
+    } else if JOURNAL_FIELD.find(line.as_bytes()).is_some() {
         serde_json::from_str(line).ok().map(from_journal).transpose()
     } else {
         Ok(None)

@@ -141,3 +141,19 @@ fn an_address_reads_as_it_does_at_the_gate() {
         assert_eq!(address("2001:db8::1:2, 10.0.0.2").unwrap().address.to_string(), "10.0.0.2");
     }
 }
+
+#[test]
+fn an_odd_json_value_costs_no_line() {
+    let deep = format!("{}7{}", "[".repeat(50), "]".repeat(50));
+    for (value, expected) in [
+        (r#""a\udc80\\ud800\u00e9""#, Some("a\u{fffd}\\ud800é")),
+        (r#""\ud83d\ude00""#, Some("😀")),
+        ("123456789012345678901234567890", Some("123456789012345678901234567890")),
+        ("-1.50e1", Some("-15")),
+        (r#"[[null,true,{"a":"b"}],7]"#, Some("7")),
+        (&deep, None),
+    ] {
+        let line = LINES[4].replacen('{', &format!(r#"{{"other":{value},"http_x_a":{value},"#), 1);
+        assert_eq!(detail(&line, Kind::Header, "x-a"), Vec::from_iter(expected), "{value}");
+    }
+}
