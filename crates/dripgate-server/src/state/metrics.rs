@@ -1,5 +1,6 @@
 //! Prometheus metrics.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -7,16 +8,23 @@ use dripgate::RateLimiter;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
+use super::recorder::{BufferingRecorder, Buffers};
+
 const LATENCY_BUCKETS: [f64; 12] =
     [1e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0];
 /// Samples wait in memory until they are folded into their histogram.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Metrics(PrometheusHandle);
+pub(crate) struct Metrics {
+    exported: PrometheusHandle,
+    buffers: Arc<Buffers>,
+}
 
 impl Metrics {
     pub(crate) fn install() -> Result<Self> {
-        let handle = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+        let exporter = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.build_recorder();
+        let (exported, buffers) = (exporter.handle(), Arc::<Buffers>::default());
+        metrics::set_global_recorder(BufferingRecorder { exporter, buffers: buffers.clone() })?;
         describe_counter!("dripgate_requests_total", "Requests under each rule, by outcome");
         describe_counter!("dripgate_degraded_total", "Requests decided without the store");
         describe_counter!("dripgate_blocked_total", "Requests of callers who are blocked");
@@ -46,14 +54,15 @@ impl Metrics {
         for outcome in ["ok", "failed"] {
             counter!("dripgate_reloads_total", "outcome" => outcome).absolute(0);
         }
-        let upkept = handle.clone();
+        let (upkept, flushed) = (exported.clone(), buffers.clone());
         std::thread::Builder::new().name("metrics".to_owned()).spawn(move || {
             loop {
                 std::thread::sleep(UPKEEP_INTERVAL);
+                flushed.flush();
                 upkept.run_upkeep();
             }
         })?;
-        Ok(Self(handle))
+        Ok(Self { exported, buffers })
     }
 
     pub(crate) fn render(&self, limiter: &RateLimiter) -> String {
@@ -65,6 +74,7 @@ impl Metrics {
         for (log, lines) in crate::line_writer::dropped_lines() {
             counter!("dripgate_log_lines_dropped_total", "log" => log).absolute(lines);
         }
-        self.0.render()
+        self.buffers.flush();
+        self.exported.render()
     }
 }

@@ -4,6 +4,8 @@ mod cache;
 mod config;
 mod metrics;
 mod most_refused;
+mod per_thread;
+mod recorder;
 
 use std::sync::atomic::AtomicBool;
 

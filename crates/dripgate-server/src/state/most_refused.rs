@@ -2,22 +2,21 @@
 //!
 //! This is the summary of Misra and Gries. When a table is full, a newcomer takes one off every
 //! count instead of joining. A count is thus never too high, and a flood of one-off keys cannot
-//! hide a client that is refused much.
+//! hide a client that is refused much. Each thread has a table, and their sum keeps both promises.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use dripgate::Key;
 use dripgate::http::RuleOutcome;
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use parking_lot::{Mutex, MutexGuard};
+use indexmap::{Equivalent, IndexMap};
 use smol_str::SmolStr;
 
-const SHARDS: usize = 16;
-const CLIENTS_PER_SHARD: usize = 64;
+use super::per_thread::PerThread;
+
+const CLIENTS_PER_THREAD: usize = 1024;
 /// Counts cover this span so far, and the whole of the one before.
 const SPAN: Duration = Duration::from_secs(5 * 60);
 
@@ -33,19 +32,39 @@ pub(super) fn observe(RuleOutcome { rule, key, outcome, .. }: RuleOutcome<'_>) {
 }
 
 pub(crate) struct MostRefused {
-    shards: [Mutex<Shard>; SHARDS],
-    hasher: RandomState,
+    tables: PerThread<Table>,
     started: Instant,
 }
 
 /// By whether the rule was a shadow rule, its name, and the key.
-type Counts = HashMap<(bool, SmolStr, Key), u64>;
+type Client = (bool, SmolStr, Key);
+type Counts = IndexMap<Client, u64, RandomState>;
+
+/// Finds a [`Client`] with nothing copied.
+#[derive(Hash)]
+struct ClientRef<'a>(bool, &'a str, &'a Key);
+
+impl Equivalent<Client> for ClientRef<'_> {
+    fn equivalent(&self, (is_shadow, rule, key): &Client) -> bool {
+        (self.0, self.1, self.2) == (*is_shadow, rule, key)
+    }
+}
 
 #[derive(Default)]
-struct Shard {
+struct Table {
     span: u64,
     current: Counts,
     previous: Counts,
+}
+
+impl Table {
+    fn move_to(&mut self, span: u64) {
+        if span > self.span {
+            let ended = std::mem::take(&mut self.current);
+            self.previous = if span == self.span + 1 { ended } else { Counts::default() };
+            self.span = span;
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -58,16 +77,17 @@ pub(crate) struct RefusedKey {
 
 impl MostRefused {
     fn new(started: Instant) -> Self {
-        Self { shards: Default::default(), hasher: RandomState::default(), started }
+        Self { tables: PerThread::default(), started }
     }
 
     fn count(&self, rule: &str, is_shadow: bool, key: &Key, now: Instant) {
-        let client = (is_shadow, SmolStr::new(rule), key.into());
-        let counts = &mut self.shard(self.hasher.hash_one(key) as usize % SHARDS, now).current;
-        if let Some(count) = counts.get_mut(&client) {
+        let mut table = self.tables.own();
+        table.move_to(self.span_at(now));
+        let counts = &mut table.current;
+        if let Some(count) = counts.get_mut(&ClientRef(is_shadow, rule, key)) {
             *count += 1;
-        } else if counts.len() < CLIENTS_PER_SHARD {
-            counts.insert(client, 1);
+        } else if counts.len() < CLIENTS_PER_THREAD {
+            counts.insert((is_shadow, rule.into(), key.into()), 1);
         } else {
             counts.retain(|_, count| {
                 *count -= 1;
@@ -78,8 +98,9 @@ impl MostRefused {
 
     pub(crate) fn top(&self, most: usize, now: Instant) -> Vec<RefusedKey> {
         let mut totals = Counts::default();
-        for shard in (0..SHARDS).map(|number| self.shard(number, now)) {
-            for (client, count) in shard.current.iter().chain(&shard.previous) {
+        for mut table in self.tables.each() {
+            table.move_to(self.span_at(now));
+            for (client, count) in table.current.iter().chain(&table.previous) {
                 *totals.entry(client.clone()).or_default() += count;
             }
         }
@@ -97,15 +118,8 @@ impl MostRefused {
         .collect()
     }
 
-    fn shard(&self, number: usize, now: Instant) -> MutexGuard<'_, Shard> {
-        let mut shard = self.shards[number].lock();
-        let span = now.duration_since(self.started).as_secs() / SPAN.as_secs();
-        if span > shard.span {
-            let ended = std::mem::take(&mut shard.current);
-            shard.previous = if span == shard.span + 1 { ended } else { Counts::default() };
-            shard.span = span;
-        }
-        shard
+    fn span_at(&self, now: Instant) -> u64 {
+        now.duration_since(self.started).as_secs() / SPAN.as_secs()
     }
 }
 
@@ -124,9 +138,19 @@ mod tests {
             }
         }
         let all = table.top(usize::MAX, now);
-        assert!(all.len() <= SHARDS * CLIENTS_PER_SHARD);
+        assert!(all.len() <= CLIENTS_PER_THREAD);
         assert_eq!(all[0].key, "mallory");
         assert!((800..=1000).contains(&all[0].refused), "{:?}", all[0]);
+    }
+
+    #[test]
+    fn the_refusals_on_every_thread_add_up() {
+        let now = Instant::now();
+        let table = MostRefused::new(now);
+        let refuse = || table.count("api", false, &"alice".into(), now);
+        refuse();
+        std::thread::scope(|scope| drop(scope.spawn(refuse)));
+        assert_eq!(Vec::from_iter(table.top(9, now).iter().map(|it| it.refused)), [2]);
     }
 
     #[test]
