@@ -19,6 +19,8 @@ pub(crate) fn empty(status: StatusCode) -> Reply {
     reply
 }
 
+// Inlined, so that the type is checked as it is compiled.
+#[inline(always)]
 pub(crate) fn content(status: StatusCode, kind: &'static str, bytes: impl Into<Bytes>) -> Reply {
     let mut reply = empty(status).map(|_| body(bytes));
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));

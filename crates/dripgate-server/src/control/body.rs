@@ -15,6 +15,8 @@ pub(super) const MAX_BYTES: usize = 64 * 1024;
 pub(super) const MAX_BYTES_WITH_ID: usize = 256 * 1024;
 pub(super) const MAX_BYTES_OF_IMPORT: usize = 256 * 1024;
 
+const JSON: &[u8] = b"application/json";
+
 pub(super) async fn read(
     headers: &HeaderMap,
     body: RequestBody,
@@ -23,8 +25,8 @@ pub(super) async fn read(
 ) -> Result<Bytes, Problem> {
     // A browser sends this type to another origin only with that origin's consent.
     let kind = headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
-    let kind = kind.split(|&byte| byte == b';').next().unwrap_or_default();
-    if !kind.trim_ascii().eq_ignore_ascii_case(b"application/json") {
+    let essence = || kind.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+    if kind != JSON && !essence().eq_ignore_ascii_case(JSON) {
         let detail = "send `Content-Type: application/json`";
         return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail).at("Content-Type"));
     }
@@ -46,7 +48,10 @@ pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     if !json.trim_ascii_start().starts_with(b"{") {
         return Err(Problem::bad_request("the body must be a JSON object"));
     }
-    serde_json::from_slice(json).map_err(|error| {
+    // Checked whole, or each of its strings would be.
+    let parsed =
+        str::from_utf8(json).map_or_else(|_| serde_json::from_slice(json), serde_json::from_str);
+    parsed.map_err(|error| {
         let problem = Problem::bad_request(error.to_string());
         // Tracking the field is slow, so only a body that has failed is read that way.
         let mut again = serde_json::Deserializer::from_slice(json);

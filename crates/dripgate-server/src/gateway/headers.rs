@@ -47,6 +47,10 @@ pub(super) fn normalize_target(head: &mut Parts) -> Result<(), Problem> {
 /// Whether a body is still encoded once hyper has undone `chunked`. HTTP/2 could not carry it on,
 /// and servers disagree on where such a body ends.
 pub(super) fn has_transfer_coding(headers: &HeaderMap) -> bool {
+    // A message has few fields, and to compare a standard name is quicker than to hash it.
+    if !headers.keys().any(|name| name == TRANSFER_ENCODING) {
+        return false;
+    }
     let mut codings = items(headers, TRANSFER_ENCODING).filter(|coding| !coding.is_empty());
     codings.next().is_some_and(|it| !it.eq_ignore_ascii_case(b"chunked"))
         || codings.next().is_some()
@@ -92,7 +96,9 @@ fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
         match name.as_str() {
             "connection" => {
                 let named = items(headers, CONNECTION).filter(|item| item != b"keep-alive");
-                names.extend(named.filter_map(|item| HeaderName::from_bytes(item).ok()));
+                let named = named.filter_map(|item| HeaderName::from_bytes(item).ok());
+                // The rules have judged the request by its `Host`.
+                names.extend(named.filter(|name| name != HOST));
             }
             // The encoding framed the body, so a length beside it is not to be believed.
             "transfer-encoding" => names.push(CONTENT_LENGTH),
@@ -131,9 +137,9 @@ pub(super) struct Peer<'a> {
 }
 
 /// Strips before it adds, or `Connection: x-forwarded-for` would remove what was added.
-pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) {
+/// Returns whether the request has a `Host`.
+pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) -> bool {
     let headers = &mut head.headers;
-    let host = headers.get(HOST).cloned();
     strip(headers, |name| {
         // `Expect` is restored where the upstream's answer to it can be passed on.
         name == "expect" || !peer.is_trusted_proxy && is_proxy_header(name, peer.proxy_headers)
@@ -143,18 +149,20 @@ pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) {
     if peer.is_trusted_proxy {
         join_lines(headers, X_FORWARDED_FOR, b", ");
     }
-    let scheme = if peer.client.uses_tls { "https" } else { "http" };
-    headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static(scheme));
-    if let Some(host) = host {
-        headers.entry(HOST).or_insert_with(|| host.clone());
-        headers.entry(X_FORWARDED_HOST).or_insert(host);
-    }
+    let scheme = match peer.client.uses_tls {
+        true => const { HeaderValue::from_static("https") },
+        false => const { HeaderValue::from_static("http") },
+    };
+    headers.entry(X_FORWARDED_PROTO).or_insert(scheme);
+    let host = headers.get(HOST).cloned().map(|it| headers.entry(X_FORWARDED_HOST).or_insert(it));
+    let has_host = host.is_some();
     let via = match head.version {
         Version::HTTP_10 => const { HeaderValue::from_static("1.0 dripgate") },
         Version::HTTP_2 => const { HeaderValue::from_static("2 dripgate") },
         _ => const { HeaderValue::from_static("1.1 dripgate") },
     };
     headers.append(VIA, via);
+    has_host
 }
 
 /// Without this, an HTTP/1 server such as hyper drops its response's trailers.

@@ -22,7 +22,7 @@ pub(super) struct Interim {
 }
 
 impl Interim {
-    pub(super) fn relay(
+    pub(super) fn new(
         request: &mut Request<Upload>,
         client: InterimSender,
         expects_continue: bool,
@@ -35,15 +35,16 @@ impl Interim {
                 let _ = tokio::time::timeout(MAX_WAIT_FOR_CONTINUE, may_continue.notified()).await;
             });
         }
-        let interim =
-            Arc::new(Self { client, may_continue, awaits_continue: expects_continue.into() });
-        let listening = Arc::downgrade(&interim);
+        Arc::new(Self { client, may_continue, awaits_continue: expects_continue.into() })
+    }
+
+    pub(super) fn listen(self: &Arc<Self>, request: &mut Request<Upload>) {
+        let listening = Arc::downgrade(self);
         hyper::ext::on_informational(request, move |response| {
             if let Some(interim) = listening.upgrade() {
                 interim.receive(response.status(), response.headers());
             }
         });
-        interim
     }
 
     /// What a final response with this status says of the request's body.

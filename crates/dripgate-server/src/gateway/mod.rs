@@ -47,7 +47,7 @@ impl Gateway {
     }
 
     fn route<'a>(
-        &self,
+        &'a self,
         loaded: &'a ThreadConfig<Vec<Rc<Pool>>>,
         head: &Parts,
     ) -> Result<Forwarder<'a>, Problem> {
@@ -57,7 +57,7 @@ impl Gateway {
         let mut routes = loaded.config.upstreams.iter().zip(&loaded.local);
         match routes.find(|(upstream, _)| upstream.serves(host, || &path)) {
             Some((upstream, pool)) => {
-                Ok(Forwarder { upstream, pool, timeouts: self.server.options.timeouts })
+                Ok(Forwarder { upstream, pool, timeouts: &self.server.options.timeouts })
             }
             None => Err(Problem::new(StatusCode::NOT_FOUND, "nothing serves this host and path")),
         }
@@ -120,7 +120,11 @@ impl Handler for Gateway {
         if verdict.needs_body() {
             client.end_request_on_hangup();
         }
-        let (mut response, tunnel) = match route.forward(head, body, &peer, &mut verdict).await {
+        let forwarded = {
+            let mut outgoing = route.prepare(head, body, &peer, &mut verdict);
+            route.forward(&mut outgoing, &client.timer).await
+        };
+        let (mut response, tunnel) = match forwarded {
             Ok(forwarded) => forwarded,
             Err(failure) => {
                 let mut reply = own_answer(failure.report(&route.upstream.origin));

@@ -16,7 +16,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::budget::{Amounts, Resource, Share};
 use super::socket::{InterimSender, SocketState};
-use super::{RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts};
+use super::{RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts, Timer};
 
 /// Each buffer of an ordinary connection is within this, and is not counted.
 const USUAL_BUFFER_BYTES: usize = 16 * 1024;
@@ -32,6 +32,7 @@ const STREAM_BYTES: usize = 1024;
 pub(crate) struct Client {
     pub(crate) address: IpAddr,
     pub(crate) uses_tls: bool,
+    pub(crate) timer: Timer,
     address_header: OnceCell<HeaderValue>,
     pub(super) is_http2: Cell<bool>,
     pub(super) socket: Arc<SocketState>,
@@ -71,6 +72,7 @@ impl Client {
         Self {
             address: address.to_canonical(),
             uses_tls,
+            timer: Timer::default(),
             address_header: OnceCell::new(),
             is_http2: Cell::new(false),
             socket: Arc::default(),

@@ -131,13 +131,15 @@ async fn run<H: Handler>(
     client.is_http2.set(is_http2);
     let stream = Socket::new(stream, Arc::clone(&client.socket), is_http2);
     let service = service_fn(|request| {
+        // hyper would copy so large a future twice. Allocated first, it is built where it stays.
+        let place = Box::new_uninit();
         let (handler, begun) = (Rc::clone(&handler), OpenRequest::begin::<H>(&client, request));
-        async move {
+        Box::into_pin(Box::write(place, async move {
             // This code tells the client that nothing was done, so that it may try again.
             let (open_request, request) = begun.ok_or(h2::Reason::REFUSED_STREAM)?;
             let reply = handler.answer(request, open_request.client()).await;
             Ok(reply.map(|body| open_request.respond(body)))
-        }
+        }))
     });
     if is_http2 {
         Box::pin(serve_http2(

@@ -12,6 +12,7 @@ mod proxy_protocol;
 mod request;
 mod socket;
 mod streams;
+mod timer;
 pub(crate) mod tls;
 mod whole_body;
 
@@ -27,6 +28,7 @@ pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol, is_host};
 pub(crate) use request::RequestBody;
 pub(crate) use socket::InterimSender;
 use socket2::{Socket, TcpKeepalive};
+pub(crate) use timer::Timer;
 pub(crate) use whole_body::Unread;
 
 /// The most bytes in the request line and headers of one request or response.

@@ -1,6 +1,7 @@
 //! One thread's connections to one upstream.
 
 use std::cell::{Cell, RefCell};
+use std::mem::{replace, take};
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::{TrySendError, http1};
 use tokio::task::spawn_local;
@@ -38,6 +39,8 @@ struct Idle {
 
 pub(crate) struct Pool {
     origin: Arc<Origin>,
+    /// A copy of the origin's, since a clone would touch a count that all threads share.
+    pub(crate) host_header: HeaderValue,
     quota: Quota,
     sweeps: Cell<u64>,
     idle: RefCell<Vec<Idle>>,
@@ -46,7 +49,9 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(crate) fn new(origin: Arc<Origin>, quota: Quota) -> Rc<Self> {
+        let host_header = HeaderValue::from_bytes(origin.host_header().as_bytes());
         let pool = Rc::new(Self {
+            host_header: host_header.expect("it was a header's value already"),
             origin,
             quota,
             sweeps: Cell::new(0),
@@ -57,9 +62,12 @@ impl Pool {
         pool
     }
 
+    /// Takes the request from its place, so that the futures on the way hold no copies of it.
+    /// `finish` has the last look at it before each attempt.
     pub(crate) async fn send_http1(
         self: &Rc<Self>,
-        mut request: Request<Upload>,
+        request: &mut Request<Upload>,
+        finish: impl Fn(&mut Request<Upload>),
     ) -> Result<Response<Download>, Failure> {
         let upload = request.body().progress.clone();
         let lend = |response: Response<Incoming>, connection| {
@@ -71,23 +79,36 @@ impl Pool {
             })
         };
         if let Some(mut connection) = self.take_idle() {
-            let copy = copy_for_retry(&request);
-            match connection.sender.try_send_request(request).await {
+            let is_repeatable = is_repeatable(request);
+            let copy = if is_repeatable { without_body(request) } else { Request::default() };
+            finish(request);
+            match connection.sender.try_send_request(replace(request, copy)).await {
                 Ok(response) => return Ok(lend(response, connection)),
-                Err(error) => request = request_to_retry(error, copy)?,
+                Err(error) => {
+                    *request = request_to_retry(error, is_repeatable.then(|| take(request)))?;
+                }
             }
         }
+        finish(request);
         // Boxed, because a handshake's state would make every request's future much larger.
-        let mut connection = Box::pin(self.connect_http1()).await?;
-        let response = connection.sender.send_request(request).await.map_err(Failure::Broken)?;
+        let (response, connection) = Box::pin(self.send_on_new_connection(request)).await?;
         Ok(lend(response, connection))
+    }
+
+    async fn send_on_new_connection(
+        &self,
+        request: &mut Request<Upload>,
+    ) -> Result<(Response<Incoming>, Connection), Failure> {
+        let mut connection = self.connect_http1().await?;
+        let response = connection.sender.send_request(take(request)).await;
+        Ok((response.map_err(Failure::Broken)?, connection))
     }
 
     pub(crate) async fn send_http2(
         &self,
         request: Request<Upload>,
     ) -> Result<Response<Download>, Failure> {
-        let copy = copy_for_retry(&request);
+        let copy = is_repeatable(&request).then(|| without_body(&request));
         let upload = request.body().progress.clone();
         let acquire = || self.http2.acquire_stream(&self.origin, &self.quota, self.sweeps.get());
         let (mut sender, mut slot) = acquire().await?;
@@ -140,21 +161,22 @@ async fn sweep(pool: Weak<Pool>) {
         let Some(pool) = pool.upgrade() else { return };
         pool.sweeps.update(|sweeps| sweeps + 1);
         pool.http2.sweep(|opened| pool.is_too_old(opened));
-        pool.idle.borrow_mut().retain_mut(|idle| !std::mem::replace(&mut idle.swept_before, true));
+        pool.idle.borrow_mut().retain_mut(|idle| !replace(&mut idle.swept_before, true));
     }
 }
 
-/// A copy of a request that does no harm if it arrives twice.
-fn copy_for_retry(request: &Request<Upload>) -> Option<Request<Upload>> {
-    (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
-        let mut copy = Request::new(Upload::default());
-        *copy.method_mut() = request.method().clone();
-        *copy.uri_mut() = request.uri().clone();
-        *copy.version_mut() = request.version();
-        *copy.headers_mut() = request.headers().clone();
-        *copy.extensions_mut() = request.extensions().clone();
-        copy
-    })
+/// Whether a request does no harm if it arrives twice.
+fn is_repeatable(request: &Request<Upload>) -> bool {
+    request.method().is_idempotent() && request.body().is_end_stream()
+}
+
+fn without_body(request: &Request<Upload>) -> Request<Upload> {
+    let mut copy = Request::default();
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
+    *copy.headers_mut() = request.headers().clone();
+    copy
 }
 
 /// An upstream may close a kept connection just as a request is sent on it. The request goes

@@ -12,7 +12,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Failure;
-use crate::net::{RequestBody, Timeouts};
+use crate::net::{RequestBody, Timeouts, Timer};
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -52,9 +52,9 @@ pub(crate) struct Progress(Option<Rc<Shared>>);
 impl Progress {
     /// Returns once the client or the upstream has used up its time. The upstream's time starts
     /// afresh with each piece of the body, so that a long upload is never cut short.
-    pub(crate) async fn stalled(&self, timeouts: Timeouts) -> Failure {
+    pub(crate) async fn stalled(&self, timeouts: &Timeouts, timer: &Timer) -> Failure {
         let Some(progress) = &self.0 else {
-            sleep(timeouts.upstream).await;
+            timer.sleep(timeouts.upstream).await;
             return Failure::NoResponse;
         };
         loop {
@@ -64,7 +64,7 @@ impl Progress {
                 _ => (timeouts.upstream, Failure::NoResponse),
             };
             let Some(left) = max_wait.checked_sub(since.elapsed()) else { return failure };
-            sleep(left.min(timeouts.client).min(timeouts.upstream)).await;
+            timer.sleep(left.min(timeouts.client).min(timeouts.upstream)).await;
         }
     }
 

@@ -170,6 +170,15 @@ fn early_hints_arrive_ahead_of_their_response() {
 }
 
 #[test]
+fn a_request_that_is_sent_again_still_gets_its_early_hints() {
+    let (server, _upstream) = gateway(&rule("9/day"));
+    let mut wire = Wire::to(server.gateway);
+    wire.exchange(&server.get("/doom"));
+    wire.write(server.get("/hints").to_text());
+    assert_eq!(wire.head().status, 103);
+}
+
+#[test]
 fn a_grpc_web_refusal_has_the_type_of_its_call() {
     let (server, _upstream) = gateway(&rule("1/day"));
     server.get("/").send();

@@ -167,7 +167,10 @@ fn an_upstream_failure_is_a_502_or_a_504() {
     assert!(!refused.problem(502).to_string().contains("127.0.0.1"));
     assert!(refused.header("ratelimit").is_some());
     server.get("/garbage").send().problem(502);
-    server.get("/hold").send().problem(504);
+    // The requests of a connection share a timer, and each has its own time.
+    let mut wire = Wire::to(server.gateway);
+    let statuses = ["/", "/hold", "/"].map(|target| wire.exchange(&server.get(target)).status);
+    assert_eq!(statuses, [200, 504, 200]);
     assert_says(&server.metrics(), "dripgate_upstream_failures_total{kind=\"timeout\"} 1");
 }
 
