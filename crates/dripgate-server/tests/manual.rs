@@ -5,7 +5,9 @@ use std::process::Command;
 
 #[test]
 fn every_rules_snippet_loads() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    // `scripts/check-upgrade` names the last release's.
+    let own = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let root = std::env::var_os("DRIPGATE_MANUAL").map_or_else(own, Into::into);
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let pages = pages.filter(|page| page.is_file()).chain([root.join("README.md")]);
     let (folder, certificates) = (tempfile::tempdir().unwrap(), testkit::Certificates::generate());

@@ -79,14 +79,23 @@ impl Launch {
     }
 
     /// Runs it under a limit of the shell's, such as `-n 1024`.
-    pub fn ulimit(mut self, limit: &str) -> Self {
+    pub fn ulimit(self, limit: &str) -> Self {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh"]);
-        shell.arg(self.command.get_program()).args(self.command.get_args());
-        shell.env_clear().envs(self.command.get_envs().filter_map(|(name, it)| Some((name, it?))));
-        shell.current_dir(&self.directory).stdin(Stdio::null());
-        self.command = shell;
-        self
+        shell.arg(self.command.get_program());
+        self.through(shell)
+    }
+
+    /// Runs another build of the binary.
+    pub fn program(self, path: &str) -> Self {
+        self.through(Command::new(path))
+    }
+
+    fn through(self, mut command: Command) -> Self {
+        command.args(self.command.get_args()).env_clear();
+        command.envs(self.command.get_envs().filter_map(|(name, it)| Some((name, it?))));
+        command.current_dir(&self.directory).stdin(Stdio::null());
+        Self { command, ..self }
     }
 
     /// A busy test machine must not look like an outage.
