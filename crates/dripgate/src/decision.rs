@@ -118,11 +118,13 @@ impl Decision {
 
     /// How long an allowed call waited, and a refusal as an error.
     pub(crate) fn paid(self) -> Result<Duration, Error> {
-        if self.allowed() { Ok(self.delay()) } else { Err(self.into_error()) }
+        self.require().map(|decision| decision.delay())
     }
 
-    pub(crate) fn into_error(self) -> Error {
-        Error::refused(self)
+    /// The decision if it allows the call, and otherwise an error that [holds it](Error::decision).
+    /// In a handler, `?` turns that into the standard 429.
+    pub fn require(self) -> Result<Self, Error> {
+        if self.allowed() { Ok(self) } else { Err(Error::refused(self)) }
     }
 
     /// Whether the call may go ahead.

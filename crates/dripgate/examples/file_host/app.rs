@@ -44,8 +44,14 @@ pub(crate) fn router(limiter: RateLimiter) -> Result<Router, Box<dyn std::error:
     let ok = async || "ok";
 
     let members = Router::new()
-        .route("/files/{name}", get(download).layer(limits.limit("files", "1/day").per_quota(plan)?))
-        .route("/summary", post(summary).layer(limits.limit("words", "99/day").estimate(9).per_user()?))
+        .route(
+            "/files/{name}",
+            get(download).layer(limits.limit("files", "1/day").per_quota(plan)?),
+        )
+        .route(
+            "/summary",
+            post(summary).layer(limits.limit("words", "99/day").estimate(9).per_user()?),
+        )
         .route("/events", get(events))
         .route("/invitations", post(invite))
         .route_layer(from_fn(accounts::require_user));

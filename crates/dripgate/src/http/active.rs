@@ -26,7 +26,8 @@ impl Active {
     pub(super) fn new(charger: Charger, on_rejection: Option<RejectionHook>) -> Self {
         let (routes, untrusted) = (Routes::of(&charger.rules), UntrustedPeers::default());
         // Only the server observes, and it checks its rules against its own sources of identity.
-        let audit = if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::over() };
+        let audit =
+            if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::over() };
         Self { routes, charger, on_rejection, untrusted, audit }
     }
 }

@@ -47,11 +47,16 @@ struct Doubt {
 
 impl Audit {
     pub(super) fn of(rules: &Rules) -> Self {
-        let is_supplied = |part: &&KeyPart| matches!(part, KeyPart::Identity(_) | KeyPart::Function);
+        let is_supplied =
+            |part: &&KeyPart| matches!(part, KeyPart::Identity(_) | KeyPart::Function);
         let mut doubts = Vec::new();
         for (position, rule) in rules.iter().enumerate().filter(|it| rules.judges_requests(it.1)) {
             let parts = rule.key_parts().iter().filter(is_supplied).cloned().map(Some);
-            doubts.extend(parts.chain([None]).map(|part| Doubt { rule: position, part, misses: 0 }));
+            doubts.extend(parts.chain([None]).map(|part| Doubt {
+                rule: position,
+                part,
+                misses: 0,
+            }));
         }
         Self { is_over: false.into(), state: State { doubts, ..State::default() }.into() }
     }

@@ -70,8 +70,14 @@ impl Rejection {
     pub(crate) fn response(&self, decision: Option<&Decision>) -> Response<Bytes> {
         let mut response = self.bare_response(&Cors::Off, decision.map(Decision::fields));
         let violated = decision.and_then(Decision::tightest);
-        let violated = violated.map(|limit| super::fields::quoted_name(limit.policy(), limit.name()));
-        self.write(ErrorStyle::default(), &Cors::Off, violated.as_deref().into_iter(), &mut response);
+        let violated =
+            violated.map(|limit| super::fields::quoted_name(limit.policy(), limit.name()));
+        self.write(
+            ErrorStyle::default(),
+            &Cors::Off,
+            violated.as_deref().into_iter(),
+            &mut response,
+        );
         response
     }
 }

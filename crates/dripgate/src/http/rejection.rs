@@ -122,7 +122,9 @@ impl Rejection {
     /// The status to answer with.
     pub fn status(&self) -> StatusCode {
         match self.reason {
-            Reason::Exhausted | Reason::Banned | Reason::TooCostly | Reason::NoQuota => StatusCode::TOO_MANY_REQUESTS,
+            Reason::Exhausted | Reason::Banned | Reason::TooCostly | Reason::NoQuota => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             Reason::Blocked => StatusCode::FORBIDDEN,
             Reason::StoreUnavailable | Reason::QuotaUnknown => StatusCode::SERVICE_UNAVAILABLE,
             Reason::AmbiguousKey | Reason::BodyMalformed | Reason::KeyNotText => {
@@ -130,7 +132,9 @@ impl Rejection {
             }
             Reason::LengthRequired => StatusCode::LENGTH_REQUIRED,
             Reason::PathTooLong => StatusCode::URI_TOO_LONG,
-            Reason::NoAddress | Reason::BodyUnread | Reason::NoEstimate | Reason::Misused => StatusCode::INTERNAL_SERVER_ERROR,
+            Reason::NoAddress | Reason::BodyUnread | Reason::NoEstimate | Reason::Misused => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
             Reason::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Reason::BodyTooSlow => StatusCode::REQUEST_TIMEOUT,
             Reason::BodyUnsupported => StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -146,7 +150,9 @@ impl Rejection {
             Reason::TooCostly => "The request costs more than the rate limit ever allows.",
             Reason::Blocked => "Requests from this caller are blocked.",
             Reason::NoQuota => "The caller's quota is 0.",
-            Reason::StoreUnavailable | Reason::QuotaUnknown => "The rate limit cannot be checked at the moment.",
+            Reason::StoreUnavailable | Reason::QuotaUnknown => {
+                "The rate limit cannot be checked at the moment."
+            }
             Reason::AmbiguousKey => {
                 "The request gives two values for a header, query parameter, body field or path \
                  segment that its rate limit depends on. A URL within a JSON string can give one too, \
@@ -249,7 +255,9 @@ impl Rejection {
         let kind = match self.reason {
             Reason::Exhausted | Reason::TooCostly | Reason::NoQuota => [TYPES, "quota-exceeded"],
             Reason::Banned => [TYPES, "abnormal-usage-detected"],
-            Reason::StoreUnavailable | Reason::QuotaUnknown => [TYPES, "temporary-reduced-capacity"],
+            Reason::StoreUnavailable | Reason::QuotaUnknown => {
+                [TYPES, "temporary-reduced-capacity"]
+            }
             _ => ["about:blank", ""],
         };
         let title = status.canonical_reason().unwrap_or_default();

@@ -322,7 +322,7 @@ mod tests {
         for zeros in 0..=255 {
             for group in [0x1, 0x20, 0xa0b, 0xfedc] {
                 let groups = std::array::from_fn(|index| group * (zeros >> index & 1));
-                let address = Ipv6Addr::from(groups as [u16; 8]);
+                let address = Ipv6Addr::from(groups.map(|group| group as u16));
                 assert_eq!(Key::exact_address(address), Key::from(address.to_string()));
             }
         }

@@ -15,7 +15,11 @@ use crate::route_limits::{actix_call, call, limiter, limits, route};
 
 const ANN: &[&str] = &["X-Forwarded-For: 192.0.2.9, 2001:db8::1"];
 
-async fn ask(limiter: &RateLimiter, policy: &Policy, client: ClientAddress) -> Result<Decision, Error> {
+async fn ask(
+    limiter: &RateLimiter,
+    policy: &Policy,
+    client: ClientAddress,
+) -> Result<Decision, Error> {
     limiter.bucket(policy, client).try_acquire(1).await?.decision().require()
 }
 

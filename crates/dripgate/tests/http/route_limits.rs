@@ -113,7 +113,8 @@ fn actix_web_has_the_same_limits_in_a_scope() {
         let hooks = limits.limit("hooks", "4/min");
         let hooks = hooks.per_key(|request| request.uri().query().map(str::to_owned));
         let plans = limits.limit("plans", "1/min");
-        let plans = plans.per_quota(async |request: HttpRequest| look_up(request.uri().query()).await);
+        let plans =
+            plans.per_quota(async |request: HttpRequest| look_up(request.uri().query()).await);
         let ok = || web::get().to(async || "ok");
         let scope = web::scope("/api")
             .route("/login", ok().wrap(limits.limit("login", "2/min").per_address().unwrap()))
@@ -257,7 +258,11 @@ async fn an_exception_outranks_any_quota() {
     let limiter = limiter();
     let app = with_quotas(limiter.clone());
     limiter.exceptions().set(Exception::block(Caller::name("acme"))).await.unwrap();
-    limiter.exceptions().set(Exception::new(Caller::name("bolt"), Effect::Unlimited)).await.unwrap();
+    limiter
+        .exceptions()
+        .set(Exception::new(Caller::name("bolt"), Effect::Unlimited).under("plans"))
+        .await
+        .unwrap();
     for row in ["5/day", "0/day"] {
         assert_eq!(call(&app, &format!("/?acme={row}"), &[ANN]).await.status(), 403);
         assert_eq!(passing(&app, 9, &format!("/?bolt={row}"), &[ANN]).await, 9);
@@ -275,7 +280,8 @@ async fn a_quota_holds_across_instances_under_every_algorithm_and_through_an_out
     };
     for algorithm in [TokenBucket, FixedWindow, SlidingLog, SlidingCounter, LeakyBucket] {
         let limit = Limit::new("day", algorithm, "5/day".parse().unwrap());
-        let (limit, expected) = if algorithm == LeakyBucket { (limit.queue(0), 1) } else { (limit, 5) };
+        let (limit, expected) =
+            if algorithm == LeakyBucket { (limit.queue(0), 1) } else { (limit, 5) };
         let [one, two] = limiters.each_ref().map(|limiter| app(limiter, limit.clone()));
         let passed = passing(&one, 3, "/", &[]).await + passing(&two, 6, "/", &[]).await;
         assert_eq!(passed, expected, "{algorithm}");

@@ -49,9 +49,13 @@ async fn the_next_request_on_any_instance_finds_the_reported_cost() {
         .route("/{tokens}", get(report))
         .route("/silent", get(async |_: TrueCost| ()))
         .layer(tokens(&one));
-    for (path, status, total) in
-        [("/7", 200, 7), ("/0", 200, 7), ("/silent", 200, 107), ("/850", 200, 957), ("/1", 429, 957)]
-    {
+    for (path, status, total) in [
+        ("/7", 200, 7),
+        ("/0", 200, 7),
+        ("/silent", 200, 107),
+        ("/850", 200, 957),
+        ("/1", 429, 957),
+    ] {
         assert_eq!((read(&app, path).await, used(&two, "tokens", "ann").await), (status, total));
     }
 }

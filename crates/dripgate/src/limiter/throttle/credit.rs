@@ -119,7 +119,7 @@ async fn pay(
             None => return Ok((credit, pieces)),
             // It was not waited for, and the next is smaller.
             Some(_) if max_wait == 0 => {}
-            Some(_) => return Err(decision.into_error()),
+            Some(_) => return Err(Error::refused(decision)),
         }
     }
 }
