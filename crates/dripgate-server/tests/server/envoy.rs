@@ -159,10 +159,10 @@ fn a_caller_who_is_blocked_during_a_stream_still_pays_for_it() {
         };
         let tokens = |user: &str| descriptor(&format!("tokens={user}")).hits(30);
         for (blocked, team, block) in [
-            ("eve", "red", json!({"caller": "eve"})),
-            ("mal", "blue", json!({"caller": "mal", "rule": "shop-tokens"})),
+            ("eve", "red", json!({"caller": "name=eve"})),
+            ("mal", "blue", json!({"caller": "name=mal", "rule": "shop-tokens"})),
         ] {
-            shop.server.api("block", block.clone());
+            assert_eq!(shop.server.api("block", block.clone()).status, 200);
             assert_says(&shop.send([tokens(blocked), tokens(team)]), "OVER");
             // A descriptor that counts requests shows that this one was never served.
             assert_says(

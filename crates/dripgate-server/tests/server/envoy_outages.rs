@@ -80,14 +80,15 @@ fn a_late_shard_gives_back_its_part_of_a_call_that_another_refused() {
         let user = |name: &str| descriptor(&format!("user={name}"));
         assert_eq!(shop.send([user(&late), user(&spent).hits(10)]), "OK: ok 9/10, ok 0/10");
 
-        owner(&late).freeze();
+        let late_shard = owner(&late);
+        late_shard.freeze();
         // At equal costs both shards are asked at once, and the other has a second to refuse in.
         shop.metadata = vec![("x-envoy-expected-rq-timeout-ms", "1000")];
         std::thread::scope(|scope| {
             scope.spawn(|| assert_says(&shop.send([user(&late), user(&spent)]), "OVER"));
             assert_says(&shop.send([user(&late).hits(3), user(&spent).hits(3)]), "OVER");
         });
-        owner(&late).thaw();
+        late_shard.thaw();
         shop.metadata = vec![("grpc-timeout", "30S")];
         // This one goes behind them, so Redis has had every charge.
         shop.send([user(&late).hits(0)]);

@@ -28,7 +28,7 @@ fn counts(shop: &Service) -> Vec<String> {
 #[test]
 fn the_metrics_show_the_values_that_the_files_ask_for() {
     let shop = Service::start(with_yaml(COUNTED));
-    shop.server.api("block", json!({"caller": "eve"}));
+    assert_eq!(shop.server.api("block", json!({"caller": "name=eve"})).status, 200);
     for text in [
         "plain=1",
         "path=/a/1",
