@@ -1,6 +1,6 @@
 //! Lists a policy's buckets, holding each lock only briefly.
 
-use super::fingerprint::Fingerprint;
+use super::slot::Fingerprint;
 use super::{MemoryStore, Shards};
 use crate::key::Key;
 use crate::policy::Policy;

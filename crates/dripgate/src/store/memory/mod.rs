@@ -1,4 +1,3 @@
-mod fingerprint;
 #[cfg(feature = "http")]
 pub(crate) mod listing;
 mod lock;
@@ -24,7 +23,7 @@ use crate::time::Micros;
 
 /// Keeps buckets in this process. Clones share them.
 ///
-/// A key of more than 15 bytes is kept as a 120-bit hash under a secret of this store's own.
+/// A key of more than 15 bytes is kept as a 120-bit digest under a secret of this store's own.
 ///
 /// It drops expired buckets by itself. At its cap it drops the buckets that are nearest to full, and
 /// banned ones last, so a flood of new keys does not pardon a limited caller.

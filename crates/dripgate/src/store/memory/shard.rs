@@ -4,9 +4,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::quality::RandomState;
 
-use super::fingerprint::Fingerprint;
 use super::names::Names;
-use super::slot::{Held, Note, Slot, Stored};
+use super::slot::{Fingerprint, Held, Note, Slot, Stored};
 use super::table::Table;
 use crate::engine::{BucketState, Step};
 use crate::key::Key;

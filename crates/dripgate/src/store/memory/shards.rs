@@ -1,17 +1,18 @@
 //! A bounded set of buckets under many locks, each bucket with a note of its owner's.
 
+use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use foldhash::quality::RandomState;
+use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
-use super::fingerprint::Secrets;
 use super::lock::{Guard, Lock};
 use super::names::Names;
 use super::shard::{Address, Counts, Shard};
-use super::slot::{Held, Note, Stored};
+use super::slot::{Fingerprint, Held, Note, Stored};
 use super::table::hash_of;
 use crate::clock::{self, Clock};
 use crate::engine::Step;
@@ -33,7 +34,7 @@ pub(crate) struct Shards<N>(Arc<Shared<N>>);
 struct Shared<N> {
     shards: Box<[Lock<Shard<N>>]>,
     seed: RandomState,
-    secrets: Secrets,
+    digester: SipHasher13,
     counts: Counts,
     /// The manual clock that calls use, if any. The sweeper must follow it too.
     manual_clock: OnceLock<Clock>,
@@ -54,12 +55,12 @@ impl<N: Note> Shards<N> {
 
     pub(super) fn with_names(max_buckets: usize, keeps_names: bool) -> Self {
         let shards = 1 << (max_buckets / BUCKETS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2();
-        let seed = RandomState::default();
+        let (seed, secret) = (RandomState::default(), std::hash::RandomState::new());
         let names = || keeps_names.then(|| Names::new(max_buckets / shards));
         let shared = Arc::new(Shared {
             shards: (0..shards).map(|_| Lock::new(Shard::new(seed.clone(), names()))).collect(),
             seed,
-            secrets: Secrets::new(),
+            digester: SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)),
             counts: Counts { max_buckets, buckets: 0.into(), evictions: 0.into() },
             manual_clock: OnceLock::new(),
         });
@@ -88,8 +89,13 @@ impl<N: Note> Shards<N> {
 
     #[inline(always)]
     pub(super) fn address(&self, policy: &Policy, key: &Key) -> Address {
-        let key = self.0.secrets.fingerprint(key);
+        let key = key.as_number().unwrap_or_else(|| self.digest(key));
         Address { key, hash: hash_of(&self.0.seed, policy, key) }
+    }
+
+    fn digest(&self, key: &Key) -> Fingerprint {
+        // The last byte is one that no short key has.
+        self.0.digester.hash(key.as_bytes()).as_u128() | 0xFF << 120
     }
 
     #[inline(always)]

@@ -2,11 +2,13 @@
 
 use std::borrow::Cow;
 
-use super::fingerprint::Fingerprint;
 use crate::algorithm::Usage;
 use crate::engine::{BucketState, Outcome, PlainTake};
 use crate::policy::Policy;
 use crate::time::Micros;
+
+/// A short key itself, or a keyed 120-bit digest of a longer one. No key has 0.
+pub(super) type Fingerprint = u128;
 
 /// What the owner of some buckets keeps beside each.
 pub(crate) trait Note: Default + Send + 'static {

@@ -7,8 +7,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::fingerprint::Fingerprint;
-use super::slot::{Note, Slot};
+use super::slot::{Fingerprint, Note, Slot};
 use crate::policy::Policy;
 
 /// Up to this many buckets, the table is kept half empty, which costs little and shortens searches.
