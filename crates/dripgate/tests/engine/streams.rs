@@ -120,6 +120,19 @@ async fn small_reads_share_a_call_and_what_is_not_read_is_refunded() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_second_limit_that_has_room_does_not_shrink_the_pieces() {
+    let calls = |count| Limit::fixed_window("calls", count, DAY).counts_calls();
+    for second in [calls(1000), calls(200), Limit::fixed_window("day", 1_000_000_000, DAY)] {
+        let (store, began) = (Switched::default(), Instant::now());
+        let limiter = RateLimiter::new(store.clone()).with_clock(ManualClock::following_tokio());
+        let policy = Policy::new("bytes", [rate("1,000,000/s"), second.clone()]).unwrap();
+        download(limiter.bucket(&policy, ()), 3_000_000).await;
+        assert_eq!(began.elapsed().as_secs(), 2, "{second}");
+        assert!(store.calls() < 250, "{} calls beside {second}", store.calls());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_writer_pays_for_what_its_peer_took() {
     let (limiter, policy) = (paused_limiter(), quota(10_000));
     let (near, _far) = tokio::io::duplex(300);

@@ -114,10 +114,10 @@ async fn pay(
             }
         };
         let decision = credit.reservation.as_ref().expect("it is not dropped").decision();
-        pieces.note(cost, &decision);
+        pieces.note(&buckets, cost, &decision);
         match decision.refusal() {
             None => return Ok((credit, pieces)),
-            // It was not waited for, and the next is smaller.
+            // It was not waited for. The next is, or is smaller.
             Some(_) if max_wait == 0 => {}
             Some(_) => return Err(Error::refused(decision)),
         }
