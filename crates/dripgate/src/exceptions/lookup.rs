@@ -309,10 +309,18 @@ impl<'a> Ruling<'a> {
     }
 
     /// The policy that an exception gives, which is `None` if that is no limit at all.
+    /// `quota` stands in for the rule's own policy.
     #[inline]
-    pub(crate) fn overridden(&self, rule: &Rule, key: &Key) -> Option<Option<Policy>> {
+    pub(crate) fn overridden(
+        &self,
+        rule: &Rule,
+        key: &Key,
+        quota: Option<&Policy>,
+    ) -> Option<Option<Policy>> {
         Some(match &self.chosen[Kind::Override as usize]?.effect {
-            Effect::Limits(limits) => rule.policy_with(self.tier, key, limits),
+            Effect::Limits(limits) => {
+                rule.policy_with(quota.or_else(|| rule.policy(self.tier, key)), limits)
+            }
             _ => None,
         })
     }
@@ -322,7 +330,7 @@ impl<'a> Ruling<'a> {
         let variants = &rule.0.variants;
         Terms {
             is_blocked: self.is_blocked,
-            policy: self.overridden(rule, key).unwrap_or_else(own),
+            policy: self.overridden(rule, key, None).unwrap_or_else(own),
             tier: variants.tier_position(self.tier).map(|it| variants.tier_at(it).to_owned()),
             exceptions: self.chosen.into_iter().flatten().cloned().collect(),
         }

@@ -13,7 +13,10 @@ const MAX_KEPT: usize = 10_000;
 
 /// Who a caller is and what it may use, as the application has looked them up.
 #[derive(Clone, Debug)]
-pub struct Quota(Option<(Key, LimitSet)>);
+pub struct Quota {
+    key: Key,
+    limits: Option<LimitSet>,
+}
 
 /// The answer to a look-up. A caller with no quota gets the route's own limits, by address, and an
 /// error is logged and answered with 503.
@@ -22,12 +25,12 @@ pub type QuotaResult = Result<Option<Quota>, BoxError>;
 impl Quota {
     /// Applies `limits` to `key`. A limit of 0 refuses every request.
     pub fn new(key: impl Into<Key>, limits: impl Into<LimitSet>) -> Self {
-        Self(Some((key.into(), limits.into())))
+        Self { key: key.into(), limits: Some(limits.into()) }
     }
 
-    /// Lets every request pass.
-    pub fn unlimited() -> Self {
-        Self(None)
+    /// Lets every request of `key` pass, unless it is blocked.
+    pub fn unlimited(key: impl Into<Key>) -> Self {
+        Self { key: key.into(), limits: None }
     }
 }
 
@@ -47,8 +50,8 @@ impl QuotaPolicies {
         Some(supplied.unwrap_or_else(Supplied::Failed))
     }
 
-    fn check(&self, quota: Quota) -> Result<Supplied, RulesError> {
-        let Some((key, limits)) = quota.0 else { return Ok(Supplied::Unlimited) };
+    fn check(&self, Quota { key, limits }: Quota) -> Result<Supplied, RulesError> {
+        let Some(limits) = limits else { return Ok(Supplied::Unlimited(key)) };
         let limits = limits.0?;
         if let Some(policy) = self.kept.read().get(&limits) {
             return Ok(Supplied::Policy(key, policy.clone()));

@@ -15,15 +15,17 @@ pub(crate) enum Supplied {
     Policy(Key, Policy),
     /// Its quota is 0.
     Zero(Key),
-    Unlimited,
+    Unlimited(Key),
     Failed(BoxError),
 }
 
 impl Supplied {
     pub(super) fn key(&self) -> Option<&Key> {
         match self {
-            Self::Key(key) | Self::Policy(key, _) | Self::Zero(key) => Some(key),
-            Self::Unlimited | Self::Failed(_) => None,
+            Self::Key(key) | Self::Policy(key, _) | Self::Zero(key) | Self::Unlimited(key) => {
+                Some(key)
+            }
+            Self::Failed(_) => None,
         }
     }
 

@@ -7,21 +7,24 @@ use toml::de::DeTable;
 use super::field::fields_of;
 use super::read::is_unlimited;
 use super::read_limit::{self, Written};
-use super::variants::{Variant, build_policy};
+use super::variants::build_policy;
 use super::{Result, Rule, RulesError};
 use crate::error::quoted;
-use crate::{Key, Limit, Policy};
+use crate::{Limit, Policy};
 
 /// With more sets of changes than this in use, the policies are made anew as they are needed.
 const MAX_KEPT: usize = 100_000;
+/// The same, for the policies that one set of changes is made to.
+const MAX_KEPT_EACH: usize = 64;
 
 /// Each limit's name, and its replacement as a rules file would write it.
 type Changes = [(String, String)];
-type ByVariant = Vec<(Variant, Option<Policy>)>;
+/// Each policy that a caller had, and what the changes make of it.
+type ByOwn = Vec<(Option<Policy>, Option<Policy>)>;
 
 /// The policies that have been made so far.
 #[derive(Debug, Default)]
-pub(super) struct ChangedPolicies(RwLock<HashMap<Box<Changes>, ByVariant>>);
+pub(super) struct ChangedPolicies(RwLock<HashMap<Box<Changes>, ByOwn>>);
 
 impl Rule {
     pub(crate) fn check_changes(&self, changes: &Changes) -> Result<()> {
@@ -29,50 +32,54 @@ impl Rule {
             if changes[..position].iter().any(|(earlier, _)| earlier == name) {
                 return Err(RulesError::new(format!("the limit {} is given twice", quoted(name))));
             }
-            self.read_change(name, text)?;
+            self.read_change(self.base_policy().limits(), name, text)?;
         }
         Ok(())
     }
 
-    /// As [`policy`](Self::policy), with the changes on top. Any that does not fit the rule is left
-    /// out, since a reload may have taken its limit away.
-    pub(crate) fn policy_with(
-        &self,
-        tier: Option<&str>,
-        key: &Key,
-        changes: &Changes,
-    ) -> Option<Policy> {
-        let (variant, kept) = (self.0.variants.choose(tier, key), &self.0.changed_policies.0);
-        let find = |all: &ByVariant| all.iter().find(|it| it.0 == variant).map(|it| it.1.clone());
+    /// A caller's `own` policy with the changes on top. Any that fits neither it nor the rule is
+    /// left out, since a reload may have taken its limit away.
+    pub(crate) fn policy_with(&self, own: Option<&Policy>, changes: &Changes) -> Option<Policy> {
+        let is_own =
+            |it: Option<&Policy>| it.zip(own).map_or(it.or(own).is_none(), |(a, b)| a.is(b));
+        let find = |all: &ByOwn| all.iter().find(|it| is_own(it.0.as_ref())).map(|it| it.1.clone());
+        let kept = &self.0.changed_policies.0;
         if let Some(policy) = kept.read().get(changes).and_then(find) {
             return policy;
         }
-        let policy = self.changed(self.0.variants.policy(variant), changes);
+        let policy = self.changed(own, changes);
         let mut kept = kept.write();
         if kept.len() >= MAX_KEPT {
             kept.clear();
         }
-        kept.entry(changes.into()).or_default().push((variant, policy.clone()));
+        let all = kept.entry(changes.into()).or_default();
+        all.truncate(MAX_KEPT_EACH - 1);
+        all.insert(0, (own.cloned(), policy.clone()));
         policy
     }
 
     fn changed(&self, own: Option<&Policy>, changes: &Changes) -> Option<Policy> {
         let base = self.base_policy();
+        // A quota from the application may have limits that the rule lacks.
+        let is_new = |it: &&Limit| base.limits().iter().all(|known| known.name() != it.name());
+        let others = own.into_iter().flat_map(Policy::limits).filter(is_new);
+        let listed = Vec::from_iter(base.limits().iter().chain(others).cloned());
         let limit = |name: &str| {
             let change = changes.iter().find(|(changed, _)| changed == name);
             let unchanged = || own?.limits().iter().find(|it| it.name() == name).cloned();
-            change.and_then(|(_, text)| self.read_change(name, text).ok()).unwrap_or_else(unchanged)
+            let read = change.and_then(|(_, text)| self.read_change(&listed, name, text).ok());
+            read.unwrap_or_else(unchanged)
         };
-        let limits = Vec::from_iter(base.limits().iter().map(Limit::name).filter_map(limit));
+        let limits = Vec::from_iter(listed.iter().map(Limit::name).filter_map(limit));
         if limits.is_empty() {
             return None;
         }
-        build_policy(base.name(), &limits, base.ban(), base.on_outage()).ok().or(own.cloned())
+        let kept = own.unwrap_or(base);
+        build_policy(base.name(), &limits, kept.ban(), kept.on_outage()).ok().or(own.cloned())
     }
 
     /// `None` if the limit is lifted.
-    fn read_change(&self, name: &str, text: &str) -> Result<Option<Limit>> {
-        let listed = self.base_policy().limits();
+    fn read_change(&self, listed: &[Limit], name: &str, text: &str) -> Result<Option<Limit>> {
         let replaced = listed.iter().find(|limit| limit.name() == name).ok_or_else(|| {
             RulesError::unknown("limit", name, &Vec::from_iter(listed.iter().map(Limit::name)))
         })?;
