@@ -36,14 +36,17 @@ impl Grpc {
 
 /// A response's status for `refund_on`. A failed gRPC call is an HTTP 200, but must not count as one.
 pub(super) fn effective_status(status: u16, headers: &dyn Headers) -> u16 {
-    match headers.last("grpc-status") {
-        Some(code) if status == 200 => code
-            .parse()
-            .ok()
-            .and_then(|code: usize| HTTP_STATUSES.get(code).copied())
-            .unwrap_or(500),
-        _ => status,
-    }
+    status_of(headers).filter(|_| status == 200).unwrap_or(status)
+}
+
+pub(super) fn status_of(fields: &dyn Headers) -> Option<u16> {
+    let code = fields.last("grpc-status")?.parse().ok();
+    Some(code.and_then(|code: usize| HTTP_STATUSES.get(code).copied()).unwrap_or(500))
+}
+
+/// Whether a response's head leaves the call's result to its trailers.
+pub(super) fn awaits_status(status: u16, headers: &impl Headers) -> bool {
+    status == 200 && Grpc::of(headers) == Some(Grpc::Native) && status_of(headers).is_none()
 }
 
 /// Writes a "trailers-only" answer: the whole status is in the headers, and there is no body.

@@ -2,7 +2,7 @@
 
 use super::correction::header_cost;
 use super::meter::{Cost, Meter};
-use super::{Headers, TrueCost};
+use super::{Headers, TrueCost, grpc};
 use crate::Reservation;
 use crate::charge::telemetry;
 use crate::rules::Rule;
@@ -10,22 +10,23 @@ use crate::rules::Rule;
 pub(super) struct OpenCharge {
     pub(super) rule: Rule,
     hold: Reservation,
-    /// `None` if no response came.
+    /// `None` if no response came, or none of a gRPC call's trailers.
     status: Option<u16>,
-    trailer_cost: Option<u64>,
+    stated_cost: Option<u64>,
 }
 
 impl OpenCharge {
     pub(super) fn new(rule: &Rule, hold: Reservation, status: Option<u16>) -> Self {
-        Self { rule: rule.clone(), hold, status, trailer_cost: None }
+        Self { rule: rule.clone(), hold, status, stated_cost: None }
     }
 
     pub(super) fn is_metered(&self) -> bool {
         self.rule.cost_body().is_some()
     }
 
-    pub(super) fn read_trailers(&mut self, trailers: &dyn Headers) {
-        self.trailer_cost = header_cost(&self.rule, trailers);
+    pub(super) fn read_fields(&mut self, fields: &dyn Headers) {
+        self.stated_cost = header_cost(&self.rule, fields).or(self.stated_cost);
+        self.status = self.status.or_else(|| grpc::status_of(fields));
     }
 
     /// The charge with its true cost, or with none if it is refunded. `None` if it stays as it is.
@@ -47,7 +48,8 @@ impl OpenCharge {
             };
         }
         let Some(meter) = meter.filter(|_| self.is_metered()) else {
-            return Some((self.hold, Some(self.trailer_cost?)));
+            let is_refunded = self.status.is_some_and(|status| self.rule.refunds(status));
+            return Some((self.hold, if is_refunded { None } else { Some(self.stated_cost?) }));
         };
         let cost = match (meter.cost(&self.rule, is_complete), self.status) {
             (Cost::Exact(cost), _) => Some(cost),

@@ -127,7 +127,7 @@ impl Verdict {
         let name = target.rule.name();
         let unknown = || Error::invalid(format!("no rule in force is named {name:?}"));
         let position = self.active.charger.rules.position(name).ok_or_else(unknown)?;
-        self.charge.ignores_blocks = self.verb == Verb::Surcharge;
+        self.charge.ignores_blocks = matches!(self.verb, Verb::Surcharge | Verb::Refund);
         self.active
             .charger
             .look_up(|| Facts::BY_NAME, |lookup| self.charge.add(position, target.clone(), lookup));
@@ -235,7 +235,8 @@ impl Verdict {
 
     /// Whether the verdict must live until the response's body, stream or WebSocket ends.
     ///
-    /// It can become true at [`finish`](Self::finish), for a `cost_header` that may be a trailer.
+    /// It can become true at [`finish`](Self::finish), for a `cost_header` or a gRPC status that
+    /// may be a trailer.
     #[inline]
     pub fn needs_body(&self) -> bool {
         !(self.open.is_empty() && self.charge.slots.is_empty())
@@ -294,8 +295,14 @@ impl Verdict {
     ) -> impl Future<Output = ()> + Send + use<H> {
         self.note_turn();
         let (status, mut corrections) = (grpc::effective_status(status, headers), Vec::new());
+        let is_pending = !self.charge.holds.is_empty() && grpc::awaits_status(status, headers);
         for (rule, hold) in self.charge.take_holds(&self.active.charger) {
-            if self.meter.is_some() && rule.cost_body().is_some() || rule.0.is_cost_reported {
+            if is_pending && rule.needs_response() {
+                let mut open = OpenCharge::new(rule, hold, None);
+                open.read_fields(headers);
+                self.open.push(open);
+            } else if self.meter.is_some() && rule.cost_body().is_some() || rule.0.is_cost_reported
+            {
                 self.open.push(OpenCharge::new(rule, hold, Some(status)));
             } else if rule.refunds(status) {
                 corrections.push((hold, None));
@@ -333,9 +340,9 @@ impl Verdict {
             && self.open.iter().all(OpenCharge::is_metered)
     }
 
-    /// Looks for `cost_header` in the response's trailers.
+    /// Looks for `cost_header` and a gRPC call's status in the response's trailers.
     pub fn read_trailers(&mut self, trailers: &impl Headers) {
-        self.open.iter_mut().for_each(|it| it.read_trailers(trailers));
+        self.open.iter_mut().for_each(|it| it.read_fields(trailers));
     }
 
     /// Settles what the response's head left open, and frees its slots. Await it before the client

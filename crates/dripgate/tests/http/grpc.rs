@@ -9,7 +9,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 use tonic_types::StatusExt;
 
-use crate::gate::{gate, rule};
+use crate::gate::{check, gate, request, rule};
 
 async fn client(settings: &str) -> HealthClient<Channel> {
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -46,5 +46,18 @@ async fn a_failed_call_is_not_refunded_as_a_success() {
     }
     for code in [Code::NotFound, Code::ResourceExhausted] {
         assert_eq!(client.check(about("missing")).await.unwrap_err().code(), code);
+    }
+}
+
+#[tokio::test]
+async fn a_status_in_the_trailers_decides_a_refund() {
+    for (status, is_refunded) in [(Some("0"), true), (Some("16"), false), (None, false)] {
+        let gate = gate(&rule("match = '/**'\nrefund_on = '2xx'"));
+        let mut verdict = check(&gate, request("POST", "/"));
+        verdict.finish(200, &[("content-type", "application/grpc")]).await;
+        status.into_iter().for_each(|status| verdict.read_trailers(&[("grpc-status", status)]));
+        verdict.end().await;
+        let next = check(&gate, request("POST", "/"));
+        assert_eq!(next.rejection().is_none(), is_refunded, "{status:?}");
     }
 }
