@@ -66,10 +66,38 @@ impl Charger {
         }
     }
 
+    /// Whether a rule gives every caller its own policy, for good, and that is kept in memory.
+    #[cfg(feature = "tower")]
+    pub(crate) fn is_plain(&self, position: usize) -> bool {
+        let rule = self.rules.at(position);
+        !(rule.is_shadow() || self.states[position].needs_reservation || self.rules.0.has_blocks)
+            && rule.0.variants.is_uniform()
+            && self.limiter.answers_at_once()
+    }
+
+    /// Charges and counts a call under a [plain](Self::is_plain) rule, if it simply passes.
+    #[cfg(feature = "tower")]
     #[inline]
-    pub(super) fn count(&self, part: &RuleCharge) {
-        let seen = self.outcome(part);
-        self.states[part.rule].instruments.count(seen, &self.mask);
+    pub(crate) fn pass_at_once(
+        &self,
+        position: usize,
+        key: &crate::Key,
+    ) -> Option<crate::Decision> {
+        if self.exceptions.replica.index().is_some() || !super::telemetry::skip_timing() {
+            return None;
+        }
+        let rule = self.rules.at(position);
+        let (policy, outcome) = (rule.base_policy(), super::Outcome::Allowed);
+        let decision = self.limiter.pass_at_once(policy, key, rule.cost())?;
+        let seen =
+            RuleOutcome { rule, key, tier: None, policy, outcome, decision: Some(&decision) };
+        self.count(position, seen);
+        Some(decision)
+    }
+
+    #[inline]
+    pub(super) fn count(&self, position: usize, seen: RuleOutcome<'_>) {
+        self.states[position].instruments.count(seen, &self.mask);
         if let Some(observer) = self.observer {
             observer(seen);
         }

@@ -68,7 +68,8 @@ impl Charge {
         let (mut given, mut outcome) = (policy.map(Some), Outcome::Unavailable);
         let lookup = lookup.filter(|lookup| lookup.may_affect(rule, &key));
         if let Some(ruling) = lookup.map(|lookup| lookup.ruling(rule, &key, tier)) {
-            (tier, given) = (ruling.tier, ruling.overridden(rule, &key).or(given));
+            let quota = given.as_ref().and_then(Option::as_ref);
+            (tier, given) = (ruling.tier, ruling.overridden(rule, &key, quota).or(given));
             if ruling.is_blocked && !self.ignores_blocks {
                 let position = Some(position).filter(|_| !ruling.is_blocked_everywhere());
                 if !rule.is_shadow() || position.is_none() {
@@ -153,7 +154,7 @@ impl Charge {
                 _ if is_refused => Outcome::Spared,
                 _ => Outcome::Unavailable,
             };
-            charger.count(part);
+            charger.count(part.rule, charger.outcome(part));
             if let Some(elapsed) = elapsed {
                 let name = charger.rules.at(part.rule).name();
                 charger.states[part.rule].instruments.time(name, elapsed);
@@ -304,7 +305,7 @@ impl Charge {
         for part in self.parts.iter_mut().filter(|part| !part.is_shadow) {
             if let Some(refusal) = part.decision.as_ref().filter(|it| !it.allowed()) {
                 part.outcome = Outcome::of(refusal, false);
-                charger.count(part);
+                charger.count(part.rule, charger.outcome(part));
             }
         }
         Ok(())

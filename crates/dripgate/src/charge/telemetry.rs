@@ -157,12 +157,25 @@ impl Instruments {
     }
 }
 
+thread_local! {
+    /// The decisions in memory that this thread is to make before it times one.
+    static UNTIMED: Cell<u8> = const { Cell::new(0) };
+}
+
 /// The start of a decision, if this one is to be timed.
 #[inline]
 pub(super) fn start_timing(is_in_memory: bool) -> Option<Instant> {
-    thread_local!(static DECISIONS: Cell<u8> = const { Cell::new(0) });
-    let is_due = || DECISIONS.replace((DECISIONS.get() + 1) % TIMED_IN_MEMORY) == 0;
-    (!is_in_memory || is_due()).then(Instant::now)
+    if is_in_memory && skip_timing() {
+        return None;
+    }
+    UNTIMED.set(TIMED_IN_MEMORY - 1);
+    Some(Instant::now())
+}
+
+/// Counts a decision in memory as not timed, unless it is due to be.
+#[inline]
+pub(super) fn skip_timing() -> bool {
+    UNTIMED.get().checked_sub(1).map(|left| UNTIMED.set(left)).is_some()
 }
 
 /// Counts and logs a call that was blocked under a rule, or under every rule.
@@ -217,7 +230,9 @@ impl LogThrottle {
     pub fn admit(&self, now: SystemTime) -> Option<u64> {
         let since_epoch = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let window = since_epoch.as_secs() / WINDOW_SECONDS;
-        if self.window.load(Relaxed) < window && self.window.fetch_max(window, Relaxed) < window {
+        // An event may be a little late for its window. One that is earlier still shows a clock set back.
+        let is_new = |current: u64| !(window..=window + 1).contains(&current);
+        if self.window.fetch_update(Relaxed, Relaxed, |it| is_new(it).then_some(window)).is_ok() {
             return Some(self.seen.swap(1, Relaxed).saturating_sub(EVENTS_PER_WINDOW));
         }
         (self.seen.fetch_add(1, Relaxed) < EVENTS_PER_WINDOW).then_some(0)

@@ -123,7 +123,7 @@ fn lacks_prefix(rule: &Rule, matcher: &Matcher<'_>, path: &str) -> bool {
     true
 }
 
-/// False once a part of the key has had a value, or its lack has been logged.
+/// False once a part of the key has had a value, or there is no more to say of its lack.
 fn may_yet_be_given(rule: &Rule, part: &KeyPart, request: &Request<'_>, misses: u32) -> bool {
     let fields = request.identity.into_iter().flat_map(|identity| identity.fields());
     let fields = Vec::from_iter(fields.map(|(field, _)| field));
@@ -133,7 +133,7 @@ fn may_yet_be_given(rule: &Rule, part: &KeyPart, request: &Request<'_>, misses: 
         KeyPart::Identity(_) if !fields.is_empty() => {
             format!("a caller's identity has only {fields:?}, so check the field's spelling")
         }
-        _ if misses < UNNAMED => return true,
+        _ if misses != UNNAMED => return true,
         KeyPart::Function => format!("it gave none for the first {UNNAMED}"),
         _ => format!(
             "the first {UNNAMED} had no identity. Unless they were anonymous, call `identify`, or \
@@ -145,5 +145,6 @@ fn may_yet_be_given(rule: &Rule, part: &KeyPart, request: &Request<'_>, misses: 
         "rule {:?} is keyed by {part}, but has counted every request by address so far: {cause}",
         rule.name()
     );
-    false
+    // Those may have been health checks, and a misspelt field is yet to show.
+    fields.is_empty() && matches!(part, KeyPart::Identity(_))
 }

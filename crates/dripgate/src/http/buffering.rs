@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::select;
 use http_body::{Body, Frame, SizeHint};
 
 use super::body_key::{MAX_BYTES, MediaType};
@@ -71,12 +72,9 @@ impl ContentLimits {
         } else if self.announced_bytes > self.max_bytes as u64 {
             head.stop = Content::TooLarge;
         } else if !self.max_wait.is_zero() {
-            tokio::select! {
-                biased;
-                () = head.fill(&mut body, self.max_bytes) => {}
-                // In a block, so that no timer is made for a body that came with its headers.
-                () = async { runtime::sleep(self.max_wait).await } => {}
-            }
+            // In a block, so that no timer is made for a body that came with its headers.
+            let timer = pin!(async { runtime::sleep(self.max_wait).await });
+            select(pin!(head.fill(&mut body, self.max_bytes)), timer).await;
         }
         BufferedBody { head: Some(Box::new(head)), rest: body }
     }

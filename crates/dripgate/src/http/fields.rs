@@ -1,9 +1,12 @@
 //! The response headers that tell a caller how its limits stand.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::cors::Exposure;
 use super::{Headers, caching};
@@ -25,14 +28,36 @@ const LEGACY: [HeaderName; 3] = [
 /// The largest integer of a Structured Field.
 const MAX_INTEGER: u128 = 999_999_999_999_999;
 
+/// How many texts of `RateLimit-Policy` are kept for as long as the process lives.
+const MAX_STATIC_TEXTS: usize = 1024;
+
 impl PolicyHeaders {
     #[inline]
     pub(super) fn of(policy: &Policy) -> &Self {
+        policy.prepared().headers.get_or_init(|| Self::of_limits(policy))
+    }
+
+    /// Readies a policy that many requests will have. Its text is made static, since each clone of
+    /// any other would touch a count that all threads share.
+    pub(super) fn prepare(policy: &Policy) {
+        static TEXTS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
         policy.prepared().headers.get_or_init(|| {
-            let names = policy.limits().iter().map(Limit::name);
-            let allowances = policy.specs().iter().map(|spec| Allowance::of(&spec.shape));
-            Self::written(policy.name(), names.zip(allowances))
-        })
+            let (mut headers, mut texts) = (Self::of_limits(policy), TEXTS.lock());
+            let text = headers.policy_field.to_str().unwrap_or_default();
+            if texts.len() < MAX_STATIC_TEXTS && !texts.contains(text) {
+                texts.insert(text.to_owned().leak());
+            }
+            if let Some(text) = texts.get(text) {
+                headers.policy_field = HeaderValue::from_static(text);
+            }
+            headers
+        });
+    }
+
+    fn of_limits(policy: &Policy) -> Self {
+        let names = policy.limits().iter().map(Limit::name);
+        let allowances = policy.specs().iter().map(|spec| Allowance::of(&spec.shape));
+        Self::written(policy.name(), names.zip(allowances))
     }
 
     /// For a decision, which knows no more of its policy than one limit.
@@ -50,29 +75,18 @@ impl PolicyHeaders {
         Self { policy_field: field_value(items.join(", ").into()), names }
     }
 
-    /// The rule's item of the `RateLimit` field.
+    /// The rule's item of the `RateLimit` field, unless it was decided blindly.
     #[inline]
-    fn item(&self, decision: &Decision) -> Option<String> {
+    fn item(&self, decision: &Decision) -> Option<Item<'_>> {
         let limit = decision.tightest()?;
         // The window of a violated limit must not outlast Retry-After.
         let wait = decision.retry_after().filter(|_| !decision.allowed());
-        let window = whole_seconds(limit.refill_after().min(wait.unwrap_or(Duration::MAX)));
-        let mut digits = [itoa::Buffer::new(); 2];
-        let [available, seconds] = &mut digits;
-        let (available, seconds) = (available.format(limit.remaining()), seconds.format(window));
-        let name = self.quoted_name(limit)?;
-        // With no spare capacity, the text becomes a header value as it is.
-        let mut item =
-            String::with_capacity(name.len() + 2 * (available.len() + seconds.len() + 6));
-        item.push_str(name);
-        // Draft 12 calls these `a` and `w`, but clients read `r` and `t`, and some only at the front.
-        for [left, within] in [[";r=", ";t="], [";a=", ";w="]] {
-            item.push_str(left);
-            item.push_str(available);
-            item.push_str(within);
-            item.push_str(seconds);
-        }
-        Some(item)
+        Some(Item {
+            name: self.quoted_name(limit)?,
+            available: limit.remaining(),
+            seconds: whole_seconds(limit.refill_after().min(wait.unwrap_or(Duration::MAX))),
+            policy: &self.policy_field,
+        })
     }
 
     #[inline]
@@ -103,6 +117,54 @@ fn parameters(Allowance { kind, tokens, period }: Allowance) -> String {
 /// Rounded up, and at least 1: a client that waits exactly this long must get through.
 pub(super) fn whole_seconds(wait: Duration) -> u64 {
     (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).max(1)
+}
+
+/// What the two IETF fields say of one rule.
+#[derive(Clone, Copy)]
+struct Item<'a> {
+    name: &'a str,
+    available: u64,
+    seconds: u64,
+    policy: &'a HeaderValue,
+}
+
+impl Item<'_> {
+    #[inline]
+    fn status_length(&self) -> usize {
+        let digits = |number: u64| number.max(1).ilog10() as usize + 1;
+        self.name.len() + 2 * (digits(self.available) + digits(self.seconds) + 6)
+    }
+
+    #[inline]
+    fn write_status(&self, text: &mut Vec<u8>) {
+        let [available, seconds] = &mut [itoa::Buffer::new(); 2];
+        let (available, seconds) = (available.format(self.available), seconds.format(self.seconds));
+        text.extend_from_slice(self.name.as_bytes());
+        // Draft 12 calls these `a` and `w`, but clients read `r` and `t`, and some only at the front.
+        for [left, within] in [[b";r=", b";t="], [b";a=", b";w="]] {
+            text.extend_from_slice(left);
+            text.extend_from_slice(available.as_bytes());
+            text.extend_from_slice(within);
+            text.extend_from_slice(seconds.as_bytes());
+        }
+    }
+}
+
+/// Joins items with commas. With no spare capacity, the text becomes a header's value as it is.
+#[inline(always)]
+fn list<T>(
+    items: &[T],
+    length: impl Fn(&T) -> usize,
+    write: impl Fn(&T, &mut Vec<u8>),
+) -> HeaderValue {
+    let mut text = Vec::with_capacity(items.iter().map(|it| length(it) + 2).sum::<usize>() - 2);
+    for item in items {
+        if !text.is_empty() {
+            text.extend_from_slice(b", ");
+        }
+        write(item, &mut text);
+    }
+    field_value(text)
 }
 
 #[inline]
@@ -184,19 +246,12 @@ impl Fields {
 fn ietf<'a>(
     rules: impl Iterator<Item = (&'a PolicyHeaders, &'a Decision)>,
 ) -> Option<[HeaderValue; 2]> {
-    let mut items = rules.filter_map(|(policy_headers, decision)| {
-        Some((policy_headers.item(decision)?, policy_headers))
-    });
-    let (mut status, first) = items.next()?;
-    let mut policies = Vec::new();
-    for (item, policy_headers) in items {
-        status.extend([", ", &item]);
-        policies.extend_from_slice(b", ");
-        policies.extend_from_slice(policy_headers.policy_field.as_bytes());
-    }
-    let policy = match policies.is_empty() {
-        true => first.policy_field.clone(),
-        false => field_value([first.policy_field.as_bytes(), &policies].concat()),
-    };
-    Some([field_value(status.into()), policy])
+    let status = |items: &[Item<'_>]| list(items, Item::status_length, Item::write_status);
+    let mut items = rules.filter_map(|(headers, decision)| headers.item(decision));
+    let first = items.next()?;
+    let Some(second) = items.next() else { return Some([status(&[first]), first.policy.clone()]) };
+    let mut all = SmallVec::<[_; 4]>::from_slice(&[first, second]);
+    items.for_each(|item| all.push(item));
+    let policies = list(&all, |it| it.policy.len(), |it, text| text.extend(it.policy.as_bytes()));
+    Some([status(&all), policies])
 }

@@ -18,7 +18,7 @@ use crate::{RateLimiter, Result};
 #[derive(Clone)]
 pub struct Gate {
     limiter: RateLimiter,
-    active: Arc<ArcSwap<Active>>,
+    pub(super) active: Arc<ArcSwap<Active>>,
 }
 
 /// A gate that tells `observer` of each outcome that it counts, and logs keys through `mask`.

@@ -3,6 +3,7 @@
 //! One principle runs through this file. Where backends could understand a request in several ways,
 //! a limit applies if it does under any of them, and an exemption only if it does under all.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::fmt;
 use std::net::IpAddr;
@@ -64,6 +65,8 @@ pub(super) struct Routes {
     index: Index,
     /// False if every pattern is `/**`, as with one limit for a whole site.
     reads_paths: bool,
+    /// The rules that apply, if they are the same for every request.
+    pub(super) for_all: Option<Candidates>,
     pub(super) reads_bodies: bool,
     /// The position of each rule's guard.
     pub(super) guards: Vec<Option<usize>>,
@@ -79,7 +82,14 @@ impl Routes {
             // A shadow rule must not get a request refused, even by way of its guard.
             (!rule.is_shadow() || rules.at(guard).is_shadow()).then_some(guard)
         });
+        let is_for_all = |rule: &Rule| {
+            rule.patterns().iter().any(|pattern| pattern.methods == Methods::ANY)
+                && rule.hosts().is_empty()
+                && rule.0.allow.is_empty()
+        };
+        let applies_all = !reads_paths && rules.iter().all(is_for_all);
         Self {
+            for_all: applies_all.then(|| (0..rules.iter().count()).collect()),
             rules: rules.clone(),
             index: Index::of(rules),
             reads_paths,
@@ -118,7 +128,11 @@ impl<'a> Matcher<'a> {
 
     /// The rules that the request matches and their guards, less those that allow-list the caller.
     #[inline]
-    pub(super) fn rules(&self) -> Candidates {
+    pub(super) fn rules(&self) -> Cow<'a, Candidates> {
+        self.routes.for_all.as_ref().map_or_else(|| Cow::Owned(self.find_rules()), Cow::Borrowed)
+    }
+
+    fn find_rules(&self) -> Candidates {
         let mut found = Candidates::new();
         for reading in self.path.readings() {
             self.routes.index.collect(segments_of(reading), &mut found);
@@ -236,7 +250,7 @@ impl<'a> Matcher<'a> {
         lines
     }
 
-    fn query(&self, name: &str) -> impl Iterator<Item = std::borrow::Cow<'a, str>> {
+    fn query(&self, name: &str) -> impl Iterator<Item = Cow<'a, str>> {
         (self.request.queries())
             .flat_map(|query| form_urlencoded::parse(query.as_bytes()))
             .filter_map(move |(field, value)| field.eq_ignore_ascii_case(name).then_some(value))

@@ -32,7 +32,8 @@ impl Routes {
         }
         let path = self.read_path(request)?;
         let matcher = Matcher::new(self, request, &path, lookup);
-        let applying = matcher.rules().into_iter().map(|position| self.rules.at(position));
+        let positions = matcher.rules();
+        let applying = positions.iter().map(|&position| self.rules.at(position));
         let readers =
             applying.filter(|rule| rule.needs_content() && !matcher.is_separate_preflight(rule));
         let is_enforced = readers.map(|rule| !rule.is_shadow()).max()?;
@@ -80,7 +81,7 @@ impl Routes {
             };
         };
         let matcher = Matcher::new(self, request, path, lookup);
-        for &position in &matcher.rules() {
+        for &position in &*matcher.rules() {
             let rule = self.rules.at(position);
             if matcher.is_separate_preflight(rule) {
                 plan_preflight(&matcher, position, charge)?;
@@ -98,9 +99,9 @@ impl Routes {
                 None | Some(Supplied::Key(_)) => {}
                 Some(Supplied::Policy(_, policy)) => target.policy = Some(policy.clone()),
                 // An operator's word outranks the database's, as it does for any other quota.
-                Some(Supplied::Zero(_)) if matcher.is_ruled_on(rule) => {}
+                Some(Supplied::Zero(_) | Supplied::Unlimited(_)) if matcher.is_ruled_on(rule) => {}
                 Some(Supplied::Zero(_)) => return reject_unless_shadow(rule, Reason::NoQuota),
-                Some(Supplied::Unlimited) => continue,
+                Some(Supplied::Unlimited(_)) => continue,
                 Some(Supplied::Failed(_)) => {
                     return reject_unless_shadow(rule, Reason::QuotaUnknown);
                 }

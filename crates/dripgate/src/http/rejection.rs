@@ -205,9 +205,9 @@ impl Rejection {
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, whole_seconds(wait).into());
         }
-        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         cors.allow(headers);
         fields.unwrap_or_default().write(headers);
+        headers.insert(CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
         cors.expose_retry_after(headers);
         response
     }
@@ -224,7 +224,7 @@ impl Rejection {
         match style {
             ErrorStyle::Problem => {
                 *response.body_mut() = self.problem(violated).into();
-                let problem = HeaderValue::from_static("application/problem+json");
+                let problem = const { HeaderValue::from_static("application/problem+json") };
                 response.headers_mut().insert(CONTENT_TYPE, problem);
             }
             ErrorStyle::OpenAi => {

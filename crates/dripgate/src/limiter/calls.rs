@@ -102,6 +102,15 @@ impl RateLimiter {
         }
     }
 
+    /// The decision, if a take passes on one usage in memory. Otherwise nothing has changed.
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub(crate) fn pass_at_once(&self, policy: &Policy, key: &Key, cost: u64) -> Option<Decision> {
+        let Backend::Memory(memory) = &self.0.backend else { return None };
+        let outcome = memory.take_lone(policy, key, cost, &self.0.clock)?;
+        outcome.refusal.is_none().then(|| Decision::new(policy, &outcome))
+    }
+
     /// Applies a step in this process's memory, as during an outage.
     pub(crate) fn run_locally(&self, step: Step<'_>) -> Outcome {
         match &self.0.backend {

@@ -168,7 +168,7 @@ impl KeyRecipe {
     }
 
     #[inline]
-    fn address(&self, ip: IpAddr) -> Key {
+    pub(crate) fn address(&self, ip: IpAddr) -> Key {
         Key::client(ip, self.ipv6_prefix)
     }
 
@@ -179,6 +179,9 @@ impl KeyRecipe {
         address: impl Fn() -> std::result::Result<IpAddr, E>,
         find: impl Fn(usize, &KeyPart) -> std::result::Result<Option<Key>, E>,
     ) -> std::result::Result<Key, E> {
+        if let [KeyPart::Ip] = *self.parts {
+            return address().map(|ip| self.address(ip));
+        }
         let mut key = Key::global();
         let mut missing = 0u32;
         for (position, part) in self.parts.iter().enumerate() {

@@ -78,6 +78,12 @@ impl Variants {
         Self { policies, tiers, rows, overrides, blocked_tiers, blocked_keys }
     }
 
+    /// Whether every caller has the base policy.
+    #[cfg(feature = "tower")]
+    pub(crate) fn is_uniform(&self) -> bool {
+        self.rows == [Some(0)]
+    }
+
     pub(super) fn new(
         base: Policy,
         tiers: &[(Text, Changes)],

@@ -29,10 +29,21 @@ impl RateLimitLayer {
 
     /// The request as the gate sees it.
     #[inline]
-    pub(super) fn view<'a, B>(&self, request: &'a http::Request<B>) -> Request<'a> {
+    pub(super) fn view<'a, B: 'static>(&self, request: &'a http::Request<B>) -> Request<'a> {
         let client = self.client(peer(request.extensions()));
         Request::from_http(request.method(), whole_uri(request), request.headers(), client)
+            .with_body(request.method() == http::Method::OPTIONS && has_body(request.body()))
     }
+}
+
+/// A service may take any type for a body, so only axum's can be asked.
+#[cfg_attr(not(feature = "axum"), allow(unused_variables))]
+fn has_body(body: &dyn std::any::Any) -> bool {
+    #[cfg(feature = "axum")]
+    if let Some(body) = body.downcast_ref::<axum::body::Body>() {
+        return !http_body::Body::is_end_stream(body);
+    }
+    false
 }
 
 #[inline]

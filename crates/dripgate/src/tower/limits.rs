@@ -24,7 +24,7 @@ route_limits! {
     ///
     /// let limits = Limits::new(RateLimiter::in_memory()).behind(["10.0.0.0/8"])?;
     /// let app: Router = Router::new()
-    ///     .route("/login", post(async || "hi").layer(limits.limit("login", "5/min").per_address()?));
+    ///     .route("/login", post(async || "hi").route_layer(limits.limit("login", "5/min").per_address()?));
     /// # Ok::<(), dripgate::rules::RulesError>(())
     /// ```
     RateLimitLayer reads Parts

@@ -44,6 +44,27 @@ where
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
+        let Some((decision, fields)) =
+            self.layer.gate().pass_directly(|| self.layer.view(&request))
+        else {
+            return self.judge(request);
+        };
+        request.extensions_mut().insert(decision);
+        ResponseFuture::passing(self.inner.call(request), fields)
+    }
+}
+
+impl<S> RateLimit<S> {
+    fn judge<In, Out>(
+        &mut self,
+        mut request: Request<In>,
+    ) -> ResponseFuture<S::Future, Out, S::Error>
+    where
+        S: Service<Request<In>, Response = Response<Out>> + Clone + Send + 'static,
+        S::Future: Send,
+        In: Send + 'static,
+        Out: Body + Send,
+    {
         let mut verdict = self.layer.gate().begin();
         let (mut caller, mut lookup) = (Caller::default(), None);
         let needs_identity = verdict.needs_identity();

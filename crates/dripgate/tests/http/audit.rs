@@ -62,6 +62,14 @@ async fn each_silent_mistake_is_reported_once_within_six_requests() {
 }
 
 #[tokio::test]
+async fn anonymous_requests_do_not_hide_a_misspelt_field() {
+    let app = search().layer(layer("match = '/**'\nkey = 'identity.user'"));
+    assert_eq!(warnings(app.clone(), 9, "/search").await.len(), 1);
+    let logged = warnings(app.layer(user("usr")), 9, "/search").await;
+    assert!(matches!(&*logged, [only] if only.contains("spelling")), "{logged:?}");
+}
+
+#[tokio::test]
 async fn rules_that_apply_to_nothing_are_reported_in_the_end() {
     let logged = warnings(search().layer(layer("match = 'POST /search'")), 300, "/search").await;
     assert!(matches!(&*logged, [only] if only.contains("no rule has applied")), "{logged:?}");

@@ -201,8 +201,9 @@ async fn look_up(query: Option<&str>) -> QuotaResult {
     let Some((name, row)) = query.and_then(|it| it.split_once('=')) else { return Ok(None) };
     Ok(Some(match row {
         "down" => return Err("the database is down".into()),
-        "unlimited" => Quota::unlimited(),
+        "unlimited" => Quota::unlimited(name),
         "no-slots" => Quota::new(name, ["9/s".parse()?, Limit::in_flight("open", 0)]),
+        "two" => Quota::new(name, ["2/s", "5/day"]),
         "one-slot" => Quota::new(name, Limit::in_flight("open", 1)),
         "paced" => Quota::new(name, Limit::leaky_bucket("pace", 1, SECOND).queue(0)),
         "policy" => Quota::new(name, Policy::new("pro", ["3/day".parse()?])?),
@@ -263,9 +264,70 @@ async fn an_exception_outranks_any_quota() {
         .set(Exception::new(Caller::name("bolt"), Effect::Unlimited).under("plans"))
         .await
         .unwrap();
-    for row in ["5/day", "0/day"] {
+    for row in ["5/day", "0/day", "unlimited"] {
         assert_eq!(call(&app, &format!("/?acme={row}"), &[ANN]).await.status(), 403);
         assert_eq!(passing(&app, 9, &format!("/?bolt={row}"), &[ANN]).await, 9);
+    }
+}
+
+#[tokio::test]
+async fn an_override_changes_only_the_limits_of_a_quota_that_it_names() {
+    let limiter = limiter();
+    let app = with_quotas(limiter.clone());
+    for (name, change, expected) in [
+        ("acme", ("second", "100/s"), 5),
+        ("bolt", ("day", "100/day"), 2),
+        ("cord", ("minute", "1/min"), 1),
+    ] {
+        let effect = Effect::Limits(vec![(change.0.into(), change.1.into())]);
+        let exception = Exception::new(Caller::name(name), effect).under("plans");
+        limiter.exceptions().set(exception).await.unwrap();
+        assert_eq!(passing(&app, 9, &format!("/?{name}=two"), &[ANN]).await, expected, "{name}");
+    }
+}
+
+/// A lone limit by address has a path of its own, and an unused second rule turns that off.
+#[tokio::test]
+async fn a_lone_limit_by_address_answers_as_it_does_beside_another_rule() {
+    let other = "[[rule]]\nname = 'other'\nmatch = '/other'\nlimits.day = '1/day'";
+    for settings in ["", "ban = '1m'", "cost = 2", "shadow = true", "refund_on = '2xx'"] {
+        let mut answers = Vec::new();
+        for more in ["", other] {
+            let rules = format!(
+                "response.headers = 'both'\nclient_ip.trusted_proxies = ['10.0.0.0/8']\n[[rule]]\nname = 'site'\n\
+                 match = '/**'\nlimits.minute = '5/min'\n{settings}\n{more}"
+            );
+            let limiter = limiter();
+            let left = async |decision: Option<axum::Extension<dripgate::Decision>>| {
+                [("left", format!("{:?}", decision.map(|it| it.remaining())))]
+            };
+            let layer = RateLimitLayer::new(limiter.clone(), rules.parse().unwrap());
+            let (app, mut seen) = (Router::new().fallback(left).layer(layer), Vec::new());
+            for (number, client) in [ANN, ANN, BOB].repeat(4).into_iter().enumerate() {
+                if number == 7 {
+                    let block = Exception::block("192.0.2.2".parse().unwrap());
+                    limiter.exceptions().set(block).await.unwrap();
+                }
+                let response = call(&app, "/", &[client]).await;
+                seen.push((response.status(), response.headers().clone()));
+            }
+            answers.push(seen);
+        }
+        assert_eq!(answers[0], answers[1], "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn a_preflight_with_a_body_is_an_ordinary_request() {
+    let app = route(limits(limiter()).limit("site", "1/min").per_address().unwrap());
+    call(&app, "/", &[]).await;
+    for (body, status) in [("work", 429), ("", 200)] {
+        let request = http::Request::options("/")
+            .extension(ConnectInfo(PROXY.parse::<SocketAddr>().unwrap()))
+            .header("origin", "https://shop.test")
+            .header("access-control-request-method", "POST");
+        let response = app.clone().oneshot(request.body(Body::from(body)).unwrap()).await;
+        assert_eq!(response.unwrap().status(), status);
     }
 }
 
