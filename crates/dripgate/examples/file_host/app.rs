@@ -46,19 +46,22 @@ pub(crate) fn router(limiter: RateLimiter) -> Result<Router, Box<dyn std::error:
     let members = Router::new()
         .route(
             "/files/{name}",
-            get(download).layer(limits.limit("files", "1/day").per_quota(plan)?),
+            get(download).route_layer(limits.limit("files", "1/day").per_quota(plan)?),
         )
         .route(
             "/summary",
-            post(summary).layer(limits.limit("words", "99/day").estimate(9).per_user()?),
+            post(summary).route_layer(limits.limit("words", "99/day").estimate(9).per_user()?),
         )
         .route("/events", get(events))
         .route("/invitations", post(invite))
         .route_layer(from_fn(accounts::require_user));
     let api = Router::new()
-        .route("/signup", post(ok).layer(limits.limit("signup", "2/hour").per_address()?))
-        .route("/search", get(ok).layer(limits.limit("search", "3/s").per_user()?))
-        .route("/hooks/{source}", post(ok).layer(limits.limit("hooks", "4/min").per_key(source)?))
+        .route("/signup", post(ok).route_layer(limits.limit("signup", "2/hour").per_address()?))
+        .route("/search", get(ok).route_layer(limits.limit("search", "3/s").per_user()?))
+        .route(
+            "/hooks/{source}",
+            post(ok).route_layer(limits.limit("hooks", "4/min").per_key(source)?),
+        )
         .route("/login/{name}", post(log_in))
         .merge(members);
 

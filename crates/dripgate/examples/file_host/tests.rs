@@ -49,6 +49,7 @@ async fn passing(app: &Router, caller: &str, request: &str) -> usize {
 #[tokio::test(start_paused = true)]
 async fn each_route_counts_its_own_callers() {
     let app = app();
+    assert_eq!(send(&app, "192.0.2.1", "GET /api/signup", "").await.status(), 405);
     for (caller, request, expected) in [
         ("192.0.2.1", "POST /api/signup", 2),
         ("192.0.2.2", "POST /api/signup", 2),
