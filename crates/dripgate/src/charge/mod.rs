@@ -187,10 +187,10 @@ impl Charge {
     async fn adjust(&mut self, charger: &Charger, verb: Verb) -> Result<()> {
         let changes = self.parts.iter().map(|part| async move {
             let (policy, key) = (part.policy(&charger.rules), &part.key);
-            if verb == Verb::Surcharge {
-                return charger.limiter.surcharge(policy, key, part.cost).await;
-            }
-            let operation = Operation::Add { tokens: part.cost };
+            let operation = match verb {
+                Verb::Surcharge => Operation::Surcharge { cost: part.cost },
+                _ => Operation::Add { tokens: part.cost },
+            };
             charger.limiter.run_one(Step { policy, key, operation }).await.map(drop)
         });
         for error in join_all(changes).await.into_iter().filter_map(Result::err) {

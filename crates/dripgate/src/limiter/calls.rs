@@ -141,7 +141,7 @@ impl RateLimiter {
             let step = Step { policy, ..step };
             match source {
                 Source::Store => steps.push(step),
-                // The outage is over, and the store has been charged for the call.
+                // The store has been charged for the call, or its charge no longer counts.
                 Source::Local if !self.has_fallback(&step) => steps.push(step),
                 Source::Local => {
                     self.run_locally(step);
@@ -151,23 +151,6 @@ impl RateLimiter {
             }
         }
         self.run(&steps).await.map(drop)
-    }
-
-    /// Charges for what is already used, whatever the room. During an outage it is charged here,
-    /// if the policy falls back locally.
-    #[cfg(feature = "http")]
-    pub(crate) async fn surcharge(&self, policy: &Policy, key: &Key, cost: u64) -> Result<()> {
-        let Some(policy) = policy.rates() else { return Ok(()) };
-        let steps = &[Step { policy, key, operation: Operation::Surcharge { cost } }];
-        match (self.run(steps).await, &self.0.backend) {
-            (Err(error), Backend::Remote(remote))
-                if error.is_unavailable() && policy.falls_back_locally() =>
-            {
-                remote.run_locally(steps, !error.is_unapplied());
-                Ok(())
-            }
-            (result, _) => result.map(drop),
-        }
     }
 
     pub(super) fn has_fallback(&self, step: &Step<'_>) -> bool {

@@ -30,6 +30,14 @@ impl Remote {
             // The caller gets the error, but the change holds here while the outage lasts.
             self.run_locally(steps, false);
         }
+        // A ticket's settlement resets a mark in the same call, and its retry makes the charge.
+        if steps.iter().all(|step| step.operation != Operation::Reset) {
+            let used: SmallVec<[_; 2]> = steps.iter().copied().filter(is_local_usage).collect();
+            if !used.is_empty() {
+                let outcomes = self.run_locally(&used, !error.is_unapplied());
+                return (used.len() == steps.len()).then_some(outcomes);
+            }
+        }
         let blanket_for = |step: &Step<'_>| {
             let cost = step.operation.least_cost()?;
             let refusal = match step.policy.on_outage() {
@@ -67,6 +75,11 @@ fn holds_locally(step: &Step<'_>) -> bool {
             Cancel { .. } => step.policy.is_of_slots(),
             _ => false,
         }
+}
+
+/// Whether it charges for what is already used, and the fallback takes that in the store's place.
+fn is_local_usage(step: &Step<'_>) -> bool {
+    is_local(step) && matches!(step.operation, Operation::Surcharge { .. })
 }
 
 fn is_local(step: &Step<'_>) -> bool {

@@ -213,7 +213,8 @@ impl Reservation {
     ///
     /// # Errors
     ///
-    /// If the store fails. The correction is then applied once or not at all.
+    /// If the store fails. The correction is then applied once or not at all. Under
+    /// [`OnOutage::Local`](crate::OnOutage::Local) a higher cost is charged locally instead.
     pub async fn settle(mut self, actual: u64) -> Result<()> {
         if self.place.is_some() {
             Box::pin(self.wait_for_turn()).await;

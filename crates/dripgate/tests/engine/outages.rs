@@ -215,6 +215,26 @@ fn a_reservation_from_an_outage_is_settled_with_the_store_once_that_has_been_cha
 }
 
 #[test]
+fn a_higher_cost_counts_in_an_outage_and_after_it_whenever_its_call_began() {
+    let (f, store) = up();
+    let policy = local([rate("100/min")], 1);
+    let buckets = ["before", "during"].map(|key| f.limiter.bucket(&policy, key));
+    let before = buckets[0].blocking().reserve(2).unwrap();
+    store.set(Mode::Down);
+    let during = buckets[1].blocking().reserve(2).unwrap();
+    f.clock.advance(MINUTE);
+    for (bucket, hold) in buckets.iter().zip([before, during]) {
+        hold.blocking().settle(72).unwrap();
+        assert_eq!(bucket.left(), 30);
+    }
+    store.set(Mode::Up);
+    let other = f.beside(store);
+    for key in ["before", "during"] {
+        wait_until("the store is charged", || other.bucket(&policy, key).left() == 30);
+    }
+}
+
+#[test]
 fn in_a_group_one_denial_refuses_and_charges_no_one() {
     let (f, _) = down();
     let (local, allow) = (on_outage("local", LOCAL), on_outage("allow", OnOutage::Allow));
