@@ -364,3 +364,20 @@ fn a_burst_joins_a_queue_without_filling_the_slots_beside_it() {
         assert_eq!(holds.iter().filter(|hold| hold.as_ref().unwrap().allowed()).count(), 20);
     });
 }
+
+#[test]
+fn those_who_wait_for_their_own_slot_take_no_place_in_a_shared_queue() {
+    let f = Fixture::new(RateLimiter::in_memory());
+    let shared = policy("shared", limit(Algorithm::LeakyBucket, "1/s").queue(4));
+    let own = policy("own", slots(1));
+    let queue = |key| block_on(f.limiter.bucket(&shared, ()).and(&own, key).queue(1)).unwrap();
+    let _first = queue("bob");
+    let [mut running, rest @ ..] = [(); 4].map(|()| queue("alice"));
+    f.clock.advance(SECOND);
+    block_on(running.wait_for_turn());
+    let mut waiters = rest.map(|mut it| Box::pin(async move { it.wait_for_turn().await }));
+    assert!(waiters.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+
+    let others = ["carol", "dan", "erin", "fay", "gus"].map(queue);
+    assert_eq!(others.map(|it| it.allowed()), [true, true, true, true, false]);
+}

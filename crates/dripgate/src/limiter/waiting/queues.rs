@@ -38,6 +38,15 @@ impl Part {
         Step { policy: &self.policy, key: &self.key, operation }
     }
 
+    fn demand(&self) -> Demand {
+        Demand { calls: 1, cost: self.cost.into() }
+    }
+
+    /// Whether a refusal is for want of a slot.
+    pub(super) fn lacks_slot(&self, refusal: &Outcome) -> bool {
+        self.policy.split().zip(refusal.tightest).is_some_and(|(it, by)| it.position == by.index)
+    }
+
     /// How far apart such calls go, under the slowest of the bucket's limits.
     pub(super) fn spacing(&self) -> Micros {
         let spacing = |spec: &Spec| {
@@ -64,7 +73,8 @@ pub(crate) enum Patience {
 
 pub(super) struct Waiter {
     pub(super) parts: Arc<[Part]>,
-    /// The part whose queue it takes a place in, as far as other lines can tell.
+    /// The part that was slowest on its arrival. Other lines see it in that queue while its line
+    /// stands there.
     pub(super) counted_on: usize,
     pub(super) arrived: Micros,
     pub(super) patience: Patience,
@@ -91,6 +101,8 @@ pub(super) struct Line {
     pub(super) rank: Rank,
     pub(super) due: Micros,
     members: usize,
+    /// What other lines see of it, and at which bucket.
+    shown: (Id, Demand),
     pub(super) awaited: BTreeSet<Number>,
 }
 
@@ -122,11 +134,48 @@ pub(super) struct Queues {
     pub(super) waiters: HashMap<Number, Waiter>,
     pub(super) lines: HashMap<Id, Line>,
     pub(super) queues: HashMap<Id, Queue>,
-    /// What is counted on each bucket: by one line, or with no line by all.
-    demands: HashMap<(Id, Option<Id>), Demand>,
+    demands: Demands,
     /// Claims to make or withdraw, and charges to cancel, once the lock is let go.
     pub(super) claims: Vec<(Part, Operation)>,
     pub(super) refunds: Vec<(Part, Outcome)>,
+}
+
+/// Whose demand on a bucket is meant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Whose {
+    /// All the waiters of a line.
+    Line(Id),
+    /// Those of them that are counted on the bucket.
+    Counted(Id),
+    /// What the lines in its queue show.
+    Queue,
+}
+
+#[derive(Default)]
+struct Demands(HashMap<(Id, Whose), Demand>);
+
+impl Demands {
+    fn get(&self, place: (Id, Whose)) -> Option<Demand> {
+        self.0.get(&place).copied()
+    }
+
+    fn replace(&mut self, place: (Id, Whose), old: Demand, new: Demand) {
+        let Demand { calls, cost } = self.get(place).unwrap_or_default();
+        match calls + new.calls - old.calls {
+            0 => self.0.remove(&place),
+            calls => self.0.insert(place, Demand { calls, cost: cost + new.cost - old.cost }),
+        };
+    }
+
+    /// Shows a line only in the queue where it stands, as its first waiter at least.
+    fn show(&mut self, id: Id, line: &mut Line) {
+        let (bucket, none) = (line.blocker.id, Demand::default());
+        let first = if line.members > 0 { line.blocker.demand() } else { none };
+        let new = self.get((bucket, Whose::Counted(id))).unwrap_or(first);
+        let (before, old) = std::mem::replace(&mut line.shown, (bucket, new));
+        self.replace((before, Whose::Queue), old, none);
+        self.replace((bucket, Whose::Queue), none, new);
+    }
 }
 
 pub(super) fn line_of(parts: &[Part]) -> Id {
@@ -134,28 +183,31 @@ pub(super) fn line_of(parts: &[Part]) -> Id {
 }
 
 impl Waiter {
-    fn demands(&self) -> impl Iterator<Item = ((Id, Option<Id>), u64)> {
+    fn demands(&self) -> impl Iterator<Item = ((Id, Whose), Demand)> {
         let (line, counted_on) = (line_of(&self.parts), &self.parts[self.counted_on]);
-        let own = self.parts.iter().map(move |part| ((part.id, Some(line)), part.cost));
-        own.chain([((counted_on.id, None), counted_on.cost)])
+        let own = self.parts.iter().map(move |part| ((part.id, Whose::Line(line)), part.demand()));
+        own.chain([((counted_on.id, Whose::Counted(line)), counted_on.demand())])
     }
 }
 
 impl Queues {
     /// The waiters that a new call of this line has before it, at one of its buckets.
     pub(super) fn ahead(&self, bucket: Id, line: Id) -> Demand {
-        let demand = |line| self.demands.get(&(bucket, line)).copied().unwrap_or_default();
-        std::cmp::max_by_key(demand(None), demand(Some(line)), |it| (it.cost, it.calls))
+        let of = |whose| self.demands.get((bucket, whose)).unwrap_or_default();
+        std::cmp::max_by_key(of(Whose::Queue), of(Whose::Line(line)), |it| (it.cost, it.calls))
     }
 
     pub(super) fn admit(&mut self, waiter: Waiter, rank: Rank, due: Micros) -> Number {
-        for (place, cost) in waiter.demands() {
-            let demand = self.demands.entry(place).or_default();
-            *demand = Demand { calls: demand.calls + 1, cost: demand.cost + u128::from(cost) };
+        for (place, demand) in waiter.demands() {
+            self.demands.replace(place, Demand::default(), demand);
         }
-        let blocker = || waiter.parts[waiter.counted_on].clone();
-        let new = || Line { blocker: blocker(), rank, due, members: 0, awaited: BTreeSet::new() };
-        self.lines.entry(line_of(&waiter.parts)).or_insert_with(new).members += 1;
+        let id = line_of(&waiter.parts);
+        self.lines.entry(id).or_insert_with(|| {
+            let blocker = waiter.parts[waiter.counted_on].clone();
+            let (shown, awaited) = Default::default();
+            Line { blocker, rank, due, members: 0, shown, awaited }
+        });
+        self.change_line(id, waiter.arrived, |line| line.members += 1);
         self.arrivals += 1;
         self.waiters.insert(self.arrivals, waiter);
         self.arrivals
@@ -178,12 +230,8 @@ impl Queues {
             return;
         }
         waiter.woken.notify_one();
-        for (place, cost) in waiter.demands() {
-            let demand = self.demands.entry(place).or_default();
-            *demand = Demand { calls: demand.calls - 1, cost: demand.cost - u128::from(cost) };
-            if demand.calls == 0 {
-                self.demands.remove(&place);
-            }
+        for (place, demand) in waiter.demands() {
+            self.demands.replace(place, demand, Demand::default());
         }
         let line = line_of(&waiter.parts);
         self.change_line(line, now, |line| {
@@ -198,6 +246,7 @@ impl Queues {
         let head = |line: &Line| line.awaited.first().map(|&first| (line.blocker.id, first));
         let before = head(line);
         change(line);
+        self.demands.show(id, line);
         let after = head(line);
         if let Some((bucket, first)) = after.filter(|_| after != before) {
             let queue = self.queues.entry(bucket).or_insert_with(|| Queue::new(line, now));

@@ -152,7 +152,12 @@ impl Queues {
             let own = call.parts.iter().position(|part| part.id == round.bucket).unwrap_or(0);
             let outcomes = result.as_deref().unwrap_or_default();
             let refusals = outcomes.iter().enumerate().filter(|(_, it)| it.refusal.is_some());
-            let blocker = refusals.max_by_key(|&(index, it)| (pause(it), index == own));
+            let longest = refusals.clone().map(|(_, it)| it).max_by_key(|it| pause(it));
+            let longest = longest.copied();
+            // The pause for a slot is short, but the wait may have no end.
+            let blocker = refusals.max_by_key(|&(index, it)| {
+                (call.parts[index].lacks_slot(it), pause(it), index == own)
+            });
             let blocker = blocker.map(|(index, outcome)| (index, *outcome));
             if let (Some(outcome), None) = (outcomes.get(own), blocker) {
                 let queue = self.queue_of(round);
@@ -174,7 +179,7 @@ impl Queues {
             let Some(waiter) = self.waiters.get_mut(&call.number) else { continue };
             waiter.stage = Stage::Waiting;
             match blocker {
-                _ if gives_up(waiter.patience, blocker.as_ref().map(|(_, outcome)| outcome)) => {
+                _ if gives_up(waiter.patience, longest.as_ref()) => {
                     self.finish(call.number, result, now);
                     have_left += 1;
                 }
