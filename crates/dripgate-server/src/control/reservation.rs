@@ -119,10 +119,23 @@ fn note_of(bucket: &TicketedBucket<'_>) -> Vec<Option<String>> {
     serde_json::from_str(bucket.note).unwrap_or_default()
 }
 
+/// Today's limits, with what an exception has lifted since and the reservation may still hold.
 fn policy_of(config: &Config, bucket: &TicketedBucket<'_>) -> Option<Policy> {
     let tier = note_of(bucket).into_iter().nth(bucket.index)?;
     let (exceptions, rule) = (config.gate.limiter().exceptions(), config.rules.get(bucket.policy)?);
-    exceptions.terms(rule, bucket.key, tier.as_deref()).policy
+    let today = exceptions.terms(rule, bucket.key, tier.as_deref()).policy;
+    let known =
+        [today.as_ref(), rule.policy(tier.as_deref(), bucket.key), Some(rule.base_policy())];
+    let mut known = known.into_iter().flatten().peekable();
+    let policy = *known.peek()?;
+    match known.flat_map(Policy::limits).find(|limit| limit.slots().is_some()) {
+        Some(slots) if policy.limits().iter().all(|limit| limit.slots().is_none()) => {
+            let limits = policy.limits().iter().chain([slots]).cloned();
+            let with_slots = Policy::builder(policy.name(), limits).on_outage(policy.on_outage());
+            Some(with_slots.build().unwrap_or_else(|_| policy.clone()))
+        }
+        _ => Some(policy.clone()),
+    }
 }
 
 async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, Problem> {

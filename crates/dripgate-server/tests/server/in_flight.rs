@@ -116,6 +116,30 @@ fn a_reservation_holds_a_slot_until_it_is_spent_or_expires() {
 }
 
 #[test]
+fn a_reservation_is_taken_back_after_an_exception_has_lifted_its_limits() {
+    let redis = Redis::start();
+    let rules = "[[rule]]\nname = 'jobs'\nkey = ['identity.user']\nlimits.day = '1000/day'\n\
+                 limits.running = { in_flight = 1 }";
+    let server = Launch::rules(rules).redis(&redis.url()).start();
+    let lifts =
+        [json!({"running": "unlimited"}), json!({"running": "unlimited", "day": "unlimited"})];
+    for limits in lifts {
+        let call = json!({"rule": "jobs", "key": "bob", "cost": 500});
+        let id = json!({"reservation": server.api("reserve", call).json()["reservation"]});
+        for (verb, body) in [
+            ("override", json!({"caller": "name=bob", "rule": "jobs", "limits": limits})),
+            ("renew", id.clone()),
+            ("cancel", id),
+            ("remove-override", json!({"caller": "name=bob", "rule": "jobs"})),
+        ] {
+            assert_eq!(server.api(verb, body).status, 200, "{verb}");
+        }
+        let left = &server.api("inspect", json!({"rule": "jobs", "key": "bob"})).json()["limits"];
+        assert_eq!([&left[0]["remaining"], &left[1]["remaining"]], [1000, 1], "{limits}");
+    }
+}
+
+#[test]
 fn forward_auth_says_that_it_cannot_see_the_end() {
     let server = Launch::rules(RULES).start();
     assert_says(&server.output(), "rule \"llm\" has `in_flight`");
