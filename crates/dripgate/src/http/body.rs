@@ -31,6 +31,8 @@ struct Carried {
     /// The bytes left of a declared length. A server asks for nothing after them.
     unsent: Option<u64>,
     ending: Corrections,
+    /// The end of a declared length, while trailers may follow it.
+    last_data: Option<Frame<Bytes>>,
     last_frame: Option<Frame<Bytes>>,
 }
 
@@ -62,7 +64,7 @@ impl Verdict {
             return inner.into();
         }
         let (verdict, ending) = (Some(self), Corrections::default());
-        let carried = Carried { verdict, unsent, ending, last_frame: None };
+        let carried = Carried { verdict, unsent, ending, last_data: None, last_frame: None };
         VerdictBody { inner, carried: Some(Box::new(carried)) }
     }
 }
@@ -86,7 +88,7 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let mut this = self.project();
         let Some(carried) = this.carried else { return this.inner.poll_frame(context) };
-        if let Some(verdict) = &mut carried.verdict {
+        while let Some(verdict) = &mut carried.verdict {
             let frame = match ready!(this.inner.as_mut().poll_frame(context)).transpose() {
                 Ok(frame) => frame,
                 Err(error) => {
@@ -101,6 +103,11 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
                 if !is_last && !verdict.has_read_all() {
                     return Poll::Ready(frame.map(Ok));
                 }
+                let has_room = carried.last_data.is_none() || data.is_empty();
+                if has_room && !this.inner.is_end_stream() && verdict.awaits_trailers() {
+                    carried.last_data = carried.last_data.take().or(frame);
+                    continue;
+                }
             } else if let Some(trailers) = frame.as_ref().and_then(Frame::trailers_ref) {
                 verdict.read_trailers(trailers);
             }
@@ -108,6 +115,10 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
             (carried.verdict, carried.last_frame) = (None, frame);
         }
         ready!(Pin::new(&mut carried.ending).poll(context));
+        if let Some(data) = carried.last_data.take() {
+            carried.ending = Corrections::default();
+            return Poll::Ready(Some(Ok(data)));
+        }
         Poll::Ready(this.carried.take().and_then(|it| it.last_frame).map(Ok))
     }
 
@@ -118,11 +129,9 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
 
     #[inline]
     fn size_hint(&self) -> SizeHint {
-        let held = self.carried.as_ref().and_then(|it| it.last_frame.as_ref()?.data_ref());
-        match held {
-            Some(data) => self.inner.size_hint() + SizeHint::with_exact(data.len() as u64),
-            None => self.inner.size_hint(),
-        }
+        let Some(carried) = &self.carried else { return self.inner.size_hint() };
+        let held = carried.last_data.iter().chain(&carried.last_frame).filter_map(Frame::data_ref);
+        self.inner.size_hint() + SizeHint::with_exact(held.map(|data| data.len() as u64).sum())
     }
 }
 

@@ -24,6 +24,10 @@ impl OpenCharge {
         self.rule.cost_body().is_some()
     }
 
+    pub(super) fn awaits_trailers(&self) -> bool {
+        self.status.is_none() || self.rule.cost_header().is_some()
+    }
+
     pub(super) fn read_fields(&mut self, fields: &dyn Headers) {
         self.stated_cost = header_cost(&self.rule, fields).or(self.stated_cost);
         self.status = self.status.or_else(|| grpc::status_of(fields));

@@ -340,6 +340,10 @@ impl Verdict {
             && self.open.iter().all(OpenCharge::is_metered)
     }
 
+    pub(super) fn awaits_trailers(&self) -> bool {
+        self.open.iter().any(OpenCharge::awaits_trailers)
+    }
+
     /// Looks for `cost_header` and a gRPC call's status in the response's trailers.
     pub fn read_trailers(&mut self, trailers: &impl Headers) {
         self.open.iter_mut().for_each(|it| it.read_fields(trailers));

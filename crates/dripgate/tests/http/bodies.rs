@@ -65,6 +65,22 @@ fn only_the_last_frame_waits_for_the_settlement() {
 }
 
 #[test]
+fn trailers_count_before_the_end_of_a_declared_length() {
+    let redis = Redis::start();
+    let gate = gate_on(&redis, "cost_header = 'x-used'");
+    let verdict = block_on(gate.check(&Request::new("GET", "/", Client::Unknown)));
+    let mut frames = hello_costing("90");
+    frames.insert(1, Frame::data(Bytes::new()));
+    let body = StreamBody::new(stream::iter(frames.into_iter().map(Ok::<_, Infallible>)));
+    let response = Response::builder().header("content-length", 5).body(body).unwrap();
+    let mut body = block_on(verdict.carry(response)).into_body();
+    let mut next = || block_on(body.frame()).map(Result::unwrap);
+    assert_eq!(next().unwrap().into_data().unwrap(), "hello");
+    assert_eq!(used(&gate), 90);
+    assert!(next().unwrap().is_trailers() && next().is_none());
+}
+
+#[test]
 fn a_settlement_goes_on_after_the_client_has_left() {
     let redis = Redis::start();
     let gate = gate_on(&redis, "cost_header = 'x-used'");
