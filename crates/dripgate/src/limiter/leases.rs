@@ -18,14 +18,17 @@ use crate::error::Result;
 use crate::key::Key;
 use crate::policy::Policy;
 use crate::runtime;
-use crate::time::{HORIZON, Micros};
+use crate::time::{HORIZON, HOUR, Micros};
 
 const RENEW_AFTER: Micros = SLOT_LEASE / 3;
 pub(super) const TICK: Duration = Duration::from_millis(500);
 /// Each call on a bucket rewrites all its leases, so thousands at once would stall the store.
 const AT_ONCE: usize = 32;
-/// By then the lease has lapsed anyway.
-const RELEASE_TRIES: u64 = SLOT_LEASE / TICK.as_micros() as u64;
+/// An hour's tries. A stalled store may run a take only when it resumes, and the lease begins then.
+const RELEASE_TRIES: u64 = HOUR.as_secs() * 1000 / TICK.as_millis() as u64;
+/// A try that may have reached the store counts as this many, so those last as long as a lease.
+/// Such a store leaves every call in doubt, and an hour of them would fill the memory.
+const TRIES_IF_SENT: u64 = RELEASE_TRIES * TICK.as_micros() as u64 / SLOT_LEASE;
 
 /// The leases that a remote store has yet to hear the last of.
 #[derive(Default)]
@@ -201,10 +204,15 @@ impl Lease {
             Duty::Release { tries_left } => tries_left,
             Duty::Done => return,
         };
-        *duty = Duty::Release { tries_left: tries_left.saturating_sub(1) };
+        *duty = Duty::Release { tries_left: tries_left.saturating_sub(TRIES_IF_SENT) };
         let release = self.step(Operation::Cancel { cost: self.holder, at: 0 });
-        if self.limiter.run_one(release).await.is_ok() || tries_left == 0 {
-            self.close(&mut duty);
+        match self.limiter.run_one(release).await {
+            Err(error) if tries_left > 0 => {
+                if error.is_unapplied() {
+                    *duty = Duty::Release { tries_left: tries_left - 1 };
+                }
+            }
+            _ => self.close(&mut duty),
         }
     }
 

@@ -196,6 +196,20 @@ fn a_slot_whose_answer_was_lost_is_freed() {
     }
 }
 
+#[test]
+#[cfg(feature = "http")]
+fn a_release_is_still_tried_after_an_outage_that_was_longer_than_a_lease() {
+    let store = Switched::default();
+    let f = Fixture::new(RateLimiter::new(store.clone()));
+    let bucket = f.bucket([slots(1)]);
+    let _permit = acquire(&bucket);
+    store.set(Mode::Down);
+    // Ten minutes' tries. The clock stands still, as a stalled store's lease has yet to begin.
+    (0..1200).for_each(|_| block_on(dripgate::internal::release_all_slots(&f.limiter)));
+    store.set(Mode::Up);
+    wait_until("the slot is free", || remaining(&bucket) == [1]);
+}
+
 #[tokio::test]
 async fn a_caller_who_leaves_before_the_answer_holds_nothing() {
     let redis = Redis::start();
