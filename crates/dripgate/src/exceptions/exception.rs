@@ -273,7 +273,9 @@ impl Exception {
             _ if self.caller.as_name().is_some() => (1, 0),
             _ => (3, self.caller.is_whole_key().into()),
         };
-        (self.rule.is_some(), precision, self.made_at)
+        // A block under all rules must not yield to one that a shadow rule only counts.
+        let has_better_scope = self.rule.is_some() != (self.kind() == Kind::Block);
+        (has_better_scope, precision, self.made_at)
     }
 }
 

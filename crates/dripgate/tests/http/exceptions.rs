@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use dripgate::exceptions::{Caller, Effect, Exception, Kind};
 use dripgate::http::{Client, Finding, Gate, Identity, Outcome, Request};
+use dripgate::internal::{Target, Verb, charge};
 use dripgate::{DAY, HOUR, SECOND};
 use futures_util::FutureExt;
 
@@ -322,5 +323,18 @@ fn what_cannot_be_kept_is_refused() {
     ] {
         let error = exceptions.set(exception).now_or_never().unwrap().unwrap_err();
         assert!(error.is_invalid() && error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_block_under_a_shadow_rule_does_not_undo_one_under_all_rules() {
+    let gate = gate(&rule("key = ['identity.user']\nshadow = true"));
+    let rules = gate.rules();
+    let (rule, key) = (rules.get("test").unwrap(), "mal".into());
+    let targets = [Target { rule, key, tier: None, cost: 1, is_estimate: true, policy: None }];
+    for block in [Exception::block(caller("mal")), Exception::block(caller("mal")).under("test")] {
+        set(&gate, block);
+        let verdict = charge(&gate, &targets, Verb::Consume).now_or_never().unwrap().unwrap();
+        assert_eq!(verdict.rejection().unwrap().status(), 403);
     }
 }
