@@ -293,7 +293,7 @@ impl Charge {
 
     /// How long a queue may stand still before the call gives up: the longest of their periods.
     pub(crate) fn patience(&self, charger: &Charger) -> Patience {
-        let periods = self.parts.iter().map(|part| part.policy(&charger.rules).queue_period());
+        let periods = self.enforced().map(|(part, _)| part.policy(&charger.rules).queue_period());
         Patience::Pause(periods.max().unwrap_or(0))
     }
 

@@ -6,6 +6,7 @@ use dripgate::http::{Client, Finding, Gate, Outcome, Reason, Request, Verdict};
 use dripgate::internal::{Target, Verb, charge};
 use dripgate::{ManualClock, Policy, RateLimiter, SECOND};
 use futures_util::FutureExt;
+use pollster::block_on;
 
 pub(crate) const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
@@ -111,6 +112,22 @@ fn a_queued_request_is_rejected_at_its_turn_if_a_ban_or_another_limit_then_says_
         assert_eq!(queued.rejection().unwrap().reason(), reason);
         assert_eq!(queued.response().unwrap().status(), 429);
     }
+}
+
+#[test]
+fn a_shadow_rules_queue_does_not_make_a_request_wait_longer() {
+    let clock = ManualClock::new();
+    let slow = "[[rule]]\nname = 'slow'\nmatch = '/**'\nshadow = true\n\
+                limits.pace = { rate = '1000/day', algorithm = 'leaky-bucket' }";
+    let rules = rule(&format!("match = '/**'\n{slow}"));
+    let rules = rules.replace("\"1/min\"", LEAKY).parse().unwrap();
+    let gate = Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules);
+    let [_, mut queued] = [(); 2].map(|()| check(&gate, request("GET", "/")));
+    let policy = gate.rules().get("test").unwrap().base_policy().clone();
+    block_on(gate.limiter().bucket(&policy, CLIENT).hold_off(60 * SECOND)).unwrap();
+    clock.advance(SECOND);
+    queued.wait_or_reject().now_or_never().expect("a minute is beyond the queue's period");
+    assert!(queued.rejection().is_some());
 }
 
 #[test]
