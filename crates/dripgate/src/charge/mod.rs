@@ -15,7 +15,7 @@ pub use self::telemetry::{Outcome, RuleOutcome};
 use crate::engine::{Operation, Step};
 use crate::exceptions::{Exception, Lookup};
 use crate::limiter::in_flight::refuse_slots;
-use crate::limiter::{Patience, Place, Slot, check_group};
+use crate::limiter::{Patience, Slot, check_group};
 use crate::rules::Rule;
 use crate::{Decision, Reservation, Result};
 
@@ -53,7 +53,7 @@ pub(crate) struct Charge {
     /// The decision over the enforced rules, where there are several.
     combined: Option<Box<Decision>>,
     /// The enforced rules' reservation, while the call waits in a queue.
-    pub(crate) queued: Option<Box<Reservation>>,
+    queued: Option<Box<Reservation>>,
     /// The charges that are not final: the enforced rules' first, then each shadow rule's.
     pub(crate) holds: Vec<(Group, Reservation)>,
     /// The slots that a request holds until its response has ended.
@@ -285,22 +285,22 @@ impl Charge {
         self.combined.as_deref().or_else(|| self.enforced().next().map(|(_, decision)| decision))
     }
 
-    /// The call's place in a queue, until [`take_turn`](Self::take_turn).
+    /// Whether the call has a place in a queue, until [`take_turn`](Self::take_turn).
     #[inline]
-    pub(crate) fn place(&self) -> Option<&Place> {
-        self.queued.as_ref()?.place.as_ref()
+    pub(crate) fn is_queued(&self) -> bool {
+        self.queued.is_some()
     }
 
     /// How long a queue may stand still before the call gives up: the longest of their periods.
-    pub(crate) fn patience(&self, charger: &Charger) -> Patience {
+    fn patience(&self, charger: &Charger) -> Patience {
         let periods = self.enforced().map(|(part, _)| part.policy(&charger.rules).queue_period());
         Patience::Pause(periods.max().unwrap_or(0))
     }
 
     /// Waits for the call's turn. A rule that refuses it then counts it again.
-    pub(crate) async fn take_turn(&mut self, charger: &Charger, patience: Patience) -> Result<()> {
+    pub(crate) async fn take_turn(&mut self, charger: &Charger) -> Result<()> {
         let Some(mut reservation) = self.queued.take() else { return Ok(()) };
-        reservation.wait(patience).await?;
+        reservation.wait(self.patience(charger)).await?;
         self.record(charger, self.group(false), *reservation, Verb::Serve);
         for part in self.parts.iter_mut().filter(|part| !part.is_shadow) {
             if let Some(refusal) = part.decision.as_ref().filter(|it| !it.allowed()) {
@@ -315,7 +315,7 @@ impl Charge {
     #[inline]
     pub(crate) fn is_open(&self, charger: &Charger) -> bool {
         let is_open = |part: &RuleCharge| charger.rules.at(part.rule).needs_response();
-        !self.holds.is_empty() || (self.queued.is_some() && self.parts.iter().any(is_open))
+        !self.holds.is_empty() || (self.is_queued() && self.parts.iter().any(is_open))
     }
 
     /// Hands over each charge that is not final, with its rule.

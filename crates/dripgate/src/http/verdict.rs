@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use arc_swap::Guard;
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
@@ -22,7 +21,7 @@ use super::supplied::Supplied;
 use super::{Grpc, Headers, Reason, Rejection, Request, TrueCost, grpc};
 use crate::charge::{Charge, RuleOutcome, Target, Verb, telemetry};
 use crate::exceptions::Facts;
-use crate::limiter::{Patience, Place, Slot};
+use crate::limiter::Slot;
 use crate::policy::PolicyHeaders;
 use crate::rules::Rule;
 use crate::{Decision, Error, Reservation, Result};
@@ -151,7 +150,7 @@ impl Verdict {
             Some(_) => Some(Rejection::new(Reason::Blocked)),
             None => self.decision().and_then(Rejection::of),
         };
-        if self.needs_response() || self.charge.place().is_some() {
+        if self.needs_response() || self.charge.is_queued() {
             // A thread has only a few cheap guards, so a verdict that lives on takes a count.
             self.active = Guard::from_inner(Arc::clone(&self.active));
         }
@@ -205,23 +204,15 @@ impl Verdict {
     /// denies requests meanwhile, or if another limit has run out for longer than the queue's period.
     #[inline]
     pub async fn wait_or_reject(&mut self) {
-        if self.charge.place().is_some() {
-            Box::pin(self.take_turn(self.charge.patience(&self.active.charger))).await;
+        if self.charge.is_queued() {
+            Box::pin(self.take_turn()).await;
         }
     }
 
-    /// As [`wait_or_reject`](Self::wait_or_reject), but it waits for as long as any limit asks, and
-    /// returns only once the request has paid.
-    pub async fn wait_for_turn(&self) {
-        if let Some(queued) = &self.charge.queued {
-            queued.wait_in_place().await;
-        }
-    }
-
-    async fn take_turn(&mut self, patience: Patience) {
+    async fn take_turn(&mut self) {
         // Whoever drops this future and goes on must not find the request allowed.
         self.rejection = Some(Rejection::new(Reason::Exhausted));
-        match self.charge.take_turn(&self.active.charger, patience).await {
+        match self.charge.take_turn(&self.active.charger).await {
             Ok(()) => self.rejection = self.decision().and_then(Rejection::of),
             Err(error) => self.reject(Reason::StoreUnavailable, Some(&error)),
         }
@@ -293,7 +284,6 @@ impl Verdict {
         status: u16,
         headers: &H,
     ) -> impl Future<Output = ()> + Send + use<H> {
-        self.note_turn();
         let (status, mut corrections) = (grpc::effective_status(status, headers), Vec::new());
         let is_pending = !self.charge.holds.is_empty() && grpc::awaits_status(status, headers);
         for (rule, hold) in self.charge.take_holds(&self.active.charger) {
@@ -317,13 +307,6 @@ impl Verdict {
             meter.begin(self.open.iter().map(|it| &it.rule), headers);
         }
         self.correct(corrections, Vec::new())
-    }
-
-    /// Takes up the charge that [`wait_for_turn`](Self::wait_for_turn) has made.
-    fn note_turn(&mut self) {
-        if self.charge.place().is_some_and(Place::is_over) {
-            self.take_turn(Patience::Never).now_or_never();
-        }
     }
 
     /// Looks for `cost_body` in the next bytes of the response's body, as the service sent them.
@@ -361,7 +344,6 @@ impl Verdict {
         let (mut meter, reported) = (self.meter.take(), self.reported.take());
         if meter.is_some() || reported.is_some() {
             // These are left if no response came.
-            self.note_turn();
             let holds = self.charge.take_holds(&self.active.charger);
             self.open.extend(holds.map(|(rule, hold)| OpenCharge::new(rule, hold, None)));
         }

@@ -1,5 +1,4 @@
 use futures_util::future::{join, join_all};
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::blocking::Blocking;
@@ -56,27 +55,12 @@ pub(crate) struct Receipt {
     pub(crate) outcome: Outcome,
     /// Whether settling changes this bucket's cost.
     pub(crate) is_estimate: bool,
-    slot: Mutex<Option<Slot>>,
+    slot: Option<Slot>,
 }
 
 impl Receipt {
     pub(crate) fn new(policy: &Policy, key: &Key, outcome: Outcome, is_estimate: bool) -> Self {
-        Self {
-            policy: policy.clone(),
-            key: key.into(),
-            outcome,
-            is_estimate,
-            slot: Mutex::default(),
-        }
-    }
-
-    /// Takes charge of the slot that `paid` gives, unless it has already.
-    fn hold_slot(&self, limiter: &RateLimiter, paid: &Outcome) {
-        if paid.holder > 0
-            && let slot @ None = &mut *self.slot.lock()
-        {
-            *slot = Slot::of(limiter, &self.policy, &self.key, paid);
-        }
+        Self { policy: policy.clone(), key: key.into(), outcome, is_estimate, slot: None }
     }
 
     fn step(&self, operation: Operation) -> Step<'_> {
@@ -103,18 +87,20 @@ impl Reservation {
     }
 
     /// Takes charge of the slots that the store has given the call.
-    pub(super) fn holding_slots(self) -> Self {
+    pub(super) fn holding_slots(mut self) -> Self {
         self.hold_slots();
         self
     }
 
-    pub(super) fn hold_slots(&self) {
-        self.receipts.iter().for_each(|it| it.hold_slot(&self.limiter, &it.outcome));
+    pub(super) fn hold_slots(&mut self) {
+        for it in self.receipts.iter_mut().filter(|it| it.slot.is_none()) {
+            it.slot = Slot::of(&self.limiter, &it.policy, &it.key, &it.outcome);
+        }
     }
 
     #[cfg(any(feature = "reqwest", feature = "tower-client"))]
     pub(crate) fn has_slots(&self) -> bool {
-        self.receipts.iter().any(|receipt| receipt.slot.lock().is_some())
+        self.receipts.iter().any(|receipt| receipt.slot.is_some())
     }
 
     /// A step for each slot that the call was given, from the number of its holder.
@@ -128,7 +114,7 @@ impl Reservation {
 
     /// Hands over its slots, so that they can outlast the correction.
     pub(crate) fn take_slots(&mut self) -> Vec<Slot> {
-        self.receipts.iter_mut().filter_map(|receipt| receipt.slot.get_mut().take()).collect()
+        self.receipts.iter_mut().filter_map(|receipt| receipt.slot.take()).collect()
     }
 
     pub(super) async fn release(&mut self) {
@@ -172,18 +158,6 @@ impl Reservation {
     pub async fn wait_for_turn(&mut self) {
         // With `Patience::Never` a wait cannot fail.
         let _ = self.wait(Patience::Never).await;
-    }
-
-    /// Waits until the call has paid, and holds its slots. [`wait`](Self::wait) then returns at once.
-    #[cfg(feature = "http")]
-    pub(crate) async fn wait_in_place(&self) {
-        let Some(place) = &self.place else { return };
-        // With `Patience::Never` a wait cannot fail.
-        let outcomes = place.wait(Patience::Never).await.unwrap_or_default();
-        self.receipts
-            .iter()
-            .zip(&outcomes)
-            .for_each(|(it, paid)| it.hold_slot(&self.limiter, paid));
     }
 
     pub(crate) async fn wait(&mut self, patience: Patience) -> Result<()> {

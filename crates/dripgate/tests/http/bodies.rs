@@ -126,10 +126,10 @@ fn a_verdict_holds_its_slot_from_its_turn_until_it_is_dropped() {
         Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules.parse().unwrap());
     let check = || block_on(gate.check(&Request::new("GET", "/", Client::Unknown)));
     drop(check());
-    let queued = check();
+    let mut queued = check();
     assert!(!queued.delay().is_zero());
     clock.advance(MINUTE);
-    block_on(queued.wait_for_turn());
+    block_on(queued.wait_or_reject());
     clock.advance(MINUTE);
     assert!(check().rejection().is_some());
     drop(queued);

@@ -131,7 +131,7 @@ fn a_shadow_rules_queue_does_not_make_a_request_wait_longer() {
 }
 
 #[test]
-fn a_queued_request_is_refunded_after_either_way_of_waiting() {
+fn a_queued_request_is_refunded_after_its_turn() {
     let clock = ManualClock::new();
     let rules = rule("match = '/**'\nlimits.day = '9/day'\nrefund_on = ['5xx']");
     let rules = rules.replace("\"1/min\"", LEAKY).parse().unwrap();
@@ -144,7 +144,7 @@ fn a_queued_request_is_refunded_after_either_way_of_waiting() {
     };
     clock.advance(2 * SECOND);
     first.wait_or_reject().now_or_never().unwrap();
-    second.wait_for_turn().now_or_never().unwrap();
+    second.wait_or_reject().now_or_never().unwrap();
     assert_eq!(left(), 6);
     for verdict in [&mut first, &mut second] {
         assert!(verdict.needs_response());

@@ -7,7 +7,7 @@ mod round;
 use std::hash::{BuildHasher, Hasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::FutureExt;
 use futures_util::future::{join_all, select};
@@ -40,7 +40,7 @@ pub(crate) struct Place {
     number: Number,
     woken: Arc<Notify>,
     /// Whether the caller has been told the result, and so answers for the charge.
-    is_told: AtomicBool,
+    is_told: bool,
 }
 
 /// How far back in a leaky bucket's queue a call may stand.
@@ -180,7 +180,7 @@ impl RateLimiter {
         let number =
             queues.admit(waiter, rank_at(slowest.at), arrived + slowest.until(slowest.ready_at));
         waiting.places.fetch_add(1, Relaxed);
-        (outcomes, Some(Place { limiter: self.clone(), number, woken, is_told: false.into() }))
+        (outcomes, Some(Place { limiter: self.clone(), number, woken, is_told: false }))
     }
 
     /// Starts the bans that a refusal from a forecast has earned.
@@ -269,13 +269,13 @@ fn is_final(step: &Step<'_>, answer: &Outcome) -> bool {
 
 impl Place {
     /// Waits until the call has paid or has given up, and gives the store's last answer.
-    pub(crate) async fn wait(&self, patience: Patience) -> Result<Outcomes> {
+    pub(crate) async fn wait(mut self, patience: Patience) -> Result<Outcomes> {
         let (limiter, clock) = (&self.limiter, self.limiter.clock());
         limiter.with_queues(|queues| queues.begin_waiting(self.number, patience, clock.now()));
         loop {
             match limiter.with_queues(|queues| queues.next(self.number, clock)) {
                 Next::Return(result) => {
-                    self.is_told.store(true, Relaxed);
+                    self.is_told = true;
                     return result;
                 }
                 Next::GiveUp => self.give_up(),
@@ -286,12 +286,6 @@ impl Place {
                 }
             }
         }
-    }
-
-    /// Whether a wait has ended.
-    #[cfg(feature = "http")]
-    pub(crate) fn is_over(&self) -> bool {
-        self.is_told.load(Relaxed)
     }
 
     fn give_up(&self) {
@@ -326,7 +320,7 @@ impl Drop for Place {
             }
             if let Some(Waiter { parts, stage: Stage::Done(result), .. }) =
                 queues.waiters.remove(&self.number)
-                && !*self.is_told.get_mut()
+                && !self.is_told
             {
                 queues.give_back(&parts, &result);
             }
