@@ -3,7 +3,7 @@
 pub use toml::Spanned;
 
 pub use crate::charge::telemetry::LogThrottle;
-pub use crate::charge::{Target, Verb};
+pub use crate::charge::{Owners, Target, Verb};
 use crate::engine::Operation;
 use crate::http::Identity;
 pub use crate::http::address::{check_trusted_proxies, has_trusted_proxies, parse_ip};

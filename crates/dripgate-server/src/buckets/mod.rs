@@ -8,6 +8,7 @@ mod tier;
 use std::collections::BTreeSet;
 
 pub(crate) use action::Action;
+use dripgate::Key;
 use dripgate::http::Identity;
 use dripgate::internal::{is_allow_listed, key_shown_as, terms_for};
 use dripgate::rules::{Rule, Rules};
@@ -85,8 +86,11 @@ impl Caller {
         let owner = values.iter().find_map(|value| identities.owner_of(value));
         let all = Vec::from_iter(all.iter().map(|it| (it, self.tier(it, owner, identities))));
         let exceptions = limiter.exceptions();
+        let identity = |rule: &Rule, key: &Key| {
+            owner.cloned().unwrap_or_else(|| identities.shared_by_owners(rule, key))
+        };
         let terms_of = |FoundBucket { rule, key, .. }: &FoundBucket, tier: Tier| {
-            terms_for(exceptions, owner, rule, key, tier.listed_in(rule))
+            terms_for(exceptions, Some(&identity(rule, key)), rule, key, tier.listed_in(rule))
         };
         for &(found, tier) in &all {
             let terms = terms_of(found, tier);
@@ -117,7 +121,7 @@ impl Caller {
             let tier_name = tier.name().or(owner.and_then(Identity::tier));
             if terms.is_blocked {
                 report.mark_blocked(rule, &terms);
-            } else if is_allow_listed(rule, values, owner, tier_name) {
+            } else if is_allow_listed(rule, values, Some(&identity(rule, key)), tier_name) {
                 report.mark_exempt();
             }
             match action {

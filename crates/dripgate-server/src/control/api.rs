@@ -53,7 +53,7 @@ async fn decide(config: &Config, targets: &[Target<'_>], verb: Verb) -> Result<R
 async fn act(config: &Config, call: &Call, action: Action) -> Result<Reply, Problem> {
     let (Target { rule, key, cost, .. }, tier) = call.target(call, config)?;
     let limiter = config.gate.limiter();
-    let terms = limiter.exceptions().terms(rule, &key, tier.listed_in(rule));
+    let terms = config.terms(rule, &key, tier.listed_in(rule));
     tier.unless_set_in(&terms).check(action, rule, ["`tier`", "an empty one"])?;
     let (policy, tier) = (terms.policy.as_ref(), terms.tier.as_deref());
     let inspections = action.apply(limiter, rule, &key, policy, cost).await?;

@@ -15,6 +15,7 @@ use api_keys::ApiKeys;
 pub(crate) use api_keys::{DIGEST_PREFIX, KEY_PREFIX};
 use dripgate::Key;
 use dripgate::http::{Headers, Identity};
+use dripgate::internal::Owners;
 use dripgate::rules::{KeyPart, Rule, Rules};
 use foldhash::HashMap;
 use http::header::{AUTHORIZATION, AsHeaderName};
@@ -31,12 +32,45 @@ use crate::problem::Problem;
 pub(crate) struct Identities {
     jwt: Option<Jwt>,
     api_keys: Option<ApiKeys>,
-    /// By the name of each rule with tiers, so that no call has to search the owners.
-    tiers: HashMap<String, HashMap<Key, AgreedTier>>,
+    /// By each rule's name, so that no call has to search the owners.
+    agreed: HashMap<String, HashMap<Key, Agreed>>,
 }
 
-/// The tier, or the lack of one, that all the owners with one key have. `None` if they differ.
-type AgreedTier = Option<Option<SmolStr>>;
+/// What all the owners with one key have in common.
+struct Agreed {
+    /// The tier, or the lack of one. `None` if they differ.
+    tier: Option<Option<SmolStr>>,
+    /// But for those that are in the key.
+    fields: Vec<(SmolStr, SmolStr)>,
+}
+
+impl Agreed {
+    fn under(rule: &Rule, api_keys: &ApiKeys) -> HashMap<Key, Self> {
+        let is_outside_key = |(field, _): &(&str, &str)| {
+            !rule.key_parts().iter().any(|it| matches!(it, KeyPart::Identity(it) if it == field))
+        };
+        let mut by_key = HashMap::default();
+        for owner in api_keys.owners() {
+            let Some(key) = key_of(owner, rule) else { continue };
+            let fields = owner.fields().filter(is_outside_key).map(|(a, b)| (a.into(), b.into()));
+            let own =
+                || Self { tier: Some(owner.tier().map(SmolStr::new)), fields: fields.collect() };
+            let agreed = by_key.entry(key).or_insert_with(own);
+            agreed.tier.take_if(|tier| tier.as_deref() != owner.tier());
+            agreed.fields.retain(|(field, value)| owner.get(field) == Some(value));
+            agreed.fields.shrink_to_fit();
+        }
+        by_key.retain(|_, it| rule.tiers().next().is_some() || !it.fields.is_empty());
+        by_key.shrink_to_fit();
+        by_key
+    }
+}
+
+impl Owners for Identities {
+    fn shared_fields(&self, rule: &Rule, key: &Key) -> &[(SmolStr, SmolStr)] {
+        self.agreed(rule, key).map_or(&[], |it| &it.fields)
+    }
+}
 
 impl Identities {
     pub(crate) async fn load(
@@ -55,16 +89,20 @@ impl Identities {
     pub(crate) fn of_api_keys(document: &Document, files: &mut Files) -> Result<Self> {
         let load = |section| ApiKeys::load(section, document, files);
         let api_keys = document.sections.api_keys.as_ref().map(load).transpose()?;
-        let mut tiers = HashMap::<_, HashMap<_, _>>::default();
-        for rule in document.rules.iter().filter(|rule| rule.tiers().next().is_some()) {
-            let by_key = tiers.entry(rule.name().to_owned()).or_default();
-            for owner in api_keys.iter().flat_map(ApiKeys::owners) {
-                let Some(key) = key_of(owner, rule) else { continue };
-                let agreed = by_key.entry(key).or_insert(Some(owner.tier().map(SmolStr::new)));
-                agreed.take_if(|tier| tier.as_deref() != owner.tier());
-            }
-        }
-        Ok(Self { jwt: None, api_keys, tiers })
+        let under =
+            |rule: &Rule| Some((rule.name().into(), Agreed::under(rule, api_keys.as_ref()?)));
+        let agreed = document.rules.iter().filter_map(under).collect();
+        Ok(Self { jwt: None, api_keys, agreed })
+    }
+
+    fn agreed(&self, rule: &Rule, key: &Key) -> Option<&Agreed> {
+        self.agreed.get(rule.name())?.get(key)
+    }
+
+    /// The fields outside this key on which its owners agree.
+    pub(crate) fn shared_by_owners(&self, rule: &Rule, key: &Key) -> Identity {
+        let fields = self.shared_fields(rule, key).iter();
+        fields.fold(Identity::new(), |shared, (field, value)| shared.with(field, value))
     }
 
     pub(crate) fn owner_of(&self, api_key: &str) -> Option<&Identity> {
@@ -80,7 +118,7 @@ impl Identities {
 
     /// The tier, or the lack of one, on which the owners who have this key under a rule agree.
     pub(crate) fn tier_of(&self, rule: &Rule, key: &Key) -> Option<Option<&str>> {
-        let tier = self.tiers.get(rule.name())?.get(key)?.as_ref()?.as_deref();
+        let tier = self.agreed(rule, key)?.tier.as_ref()?.as_deref();
         let token_may_give_one = tier.is_none() && self.jwt.as_ref().is_some_and(Jwt::gives_tiers);
         (!token_may_give_one).then_some(tier)
     }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use dripgate::RateLimiter;
+use dripgate::exceptions::Terms;
 use dripgate::http::Gate;
 use dripgate::internal::{
-    has_trusted_proxies, joined_rules, observed_gate, warnings_for_use_by_name,
+    has_trusted_proxies, joined_rules, observed_gate, terms_for, warnings_for_use_by_name,
 };
 use dripgate::rules::{Rule, Rules};
+use dripgate::{Key, RateLimiter};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::{Document, EnvoyOptions, ServeOptions};
@@ -83,7 +84,8 @@ impl Config {
         };
         let known = Arc::clone(&identities);
         let mask = move |key: String| masked(&key, &known);
-        let gate = observed_gate(limiter.clone(), counted, super::most_refused::observe, mask);
+        let observe = super::most_refused::observe;
+        let gate = observed_gate(limiter.clone(), counted, observe, mask, identities.clone());
         let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
         let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
         let config = Self {
@@ -99,6 +101,12 @@ impl Config {
         };
         config.log_warnings(gateway.listen.is_some());
         Ok(Self { rules: shown, ..config })
+    }
+
+    /// What the gate gives a caller who is named by a key alone.
+    pub(crate) fn terms(&self, rule: &Rule, key: &Key, tier: Option<&str>) -> Terms {
+        let owner = self.identities.shared_by_owners(rule, key);
+        terms_for(self.gate.limiter().exceptions(), Some(&owner), rule, key, tier)
     }
 
     fn log_warnings(&self, has_gateway: bool) {

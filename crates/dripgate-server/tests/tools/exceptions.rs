@@ -415,3 +415,24 @@ fn the_log_hides_a_listed_key_that_the_decision_api_is_given() {
     assert_says(&server.output(), "key=(API-key:");
     assert!(!server.output().contains("Key-1"), "{}", server.output());
 }
+
+#[test]
+fn an_exception_on_a_tenant_holds_for_its_users_who_are_named_by_key() {
+    let owners = [("1", "alice", "acme"), ("2", "bob", "acme"), ("3", "bob", "else")];
+    let keys = owners.map(|(key, user, tenant)| {
+        let digest = hex::encode(Sha256::digest(key));
+        format!("'sha256:{digest}' = {{ user = '{user}', tenant = '{tenant}' }}\n")
+    });
+    let server = Launch::rules(RULES).file("keys.toml", keys.concat()).start();
+    let left =
+        |verb, key| server.api(verb, json!({"rule": "api", "key": key})).json()["remaining"].take();
+    run(&server, "set-tier identity.tenant=acme premium").exits(0);
+    assert_eq!([left("consume", "alice"), left("inspect", "alice")], [199, 199]);
+    assert_eq!(left("consume", "bob"), 99);
+    assert_says(&run(&server, "inspect alice").exits(0), "199 of 200 left");
+    assert_says(&run(&server, "add alice --tokens 1").exits(0), "200 of 200 left");
+
+    run(&server, "block identity.tenant=acme").exits(0);
+    assert_says(&run(&server, "inspect alice").exits(0), "blocked, by an exception");
+    assert_eq!(["alice", "bob"].map(|it| is_blocked(&server, "api", json!(it))), [true, false]);
+}

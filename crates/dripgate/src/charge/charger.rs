@@ -1,13 +1,23 @@
 //! What the charges under one set of rules share, and who observes them.
 
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+
 use super::target::RuleCharge;
 use super::telemetry::{Instruments, KeyMask, RuleOutcome};
 use crate::exceptions::{Exceptions, Facts, Lookup};
 use crate::rules::{Rule, Rules};
-use crate::{Policy, RateLimiter};
+use crate::{Key, Policy, RateLimiter};
 
 /// Is told of each outcome that the metrics count.
 pub(crate) type Observer = fn(RuleOutcome<'_>);
+
+/// Knows more of a caller than its key says.
+pub trait Owners: Send + Sync {
+    /// The identity fields that all who have this key under the rule share.
+    fn shared_fields(&self, rule: &Rule, key: &Key) -> &[(SmolStr, SmolStr)];
+}
 
 pub(crate) struct Charger {
     pub(crate) limiter: RateLimiter,
@@ -15,6 +25,7 @@ pub(crate) struct Charger {
     pub(crate) exceptions: Exceptions,
     pub(crate) observer: Option<Observer>,
     pub(crate) mask: KeyMask,
+    pub(crate) owners: Option<Arc<dyn Owners>>,
     /// One for each rule.
     pub(super) states: Vec<RuleState>,
 }
@@ -34,7 +45,16 @@ impl Charger {
         };
         let exceptions = limiter.exceptions().clone();
         let (states, mask) = (rules.iter().map(state).collect(), KeyMask::default());
-        Self { states, limiter, rules, exceptions, observer, mask }
+        Self { states, limiter, rules, exceptions, observer, mask, owners: None }
+    }
+
+    /// What is known of a caller who is named by a key alone.
+    pub(crate) fn facts_by_name(&self, rule: &Rule, key: &Key) -> Facts<'_> {
+        let mut facts = Facts::BY_NAME;
+        if let Some(owners) = &self.owners {
+            facts.credentials.fields = owners.shared_fields(rule, key);
+        }
+        facts
     }
 
     /// Gives `then` the caller beside the exceptions, or nothing if nobody is blocked or has one.
@@ -78,11 +98,7 @@ impl Charger {
     /// Charges and counts a call under a [plain](Self::is_plain) rule, if it simply passes.
     #[cfg(feature = "tower")]
     #[inline]
-    pub(crate) fn pass_at_once(
-        &self,
-        position: usize,
-        key: &crate::Key,
-    ) -> Option<crate::Decision> {
+    pub(crate) fn pass_at_once(&self, position: usize, key: &Key) -> Option<crate::Decision> {
         if self.exceptions.replica.index().is_some() || !super::telemetry::skip_timing() {
             return None;
         }

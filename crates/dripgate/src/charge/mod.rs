@@ -8,6 +8,7 @@ pub(crate) mod telemetry;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
+pub use self::charger::Owners;
 pub(crate) use self::charger::{Charger, Observer};
 pub use self::target::Target;
 use self::target::{Block, PolicySource, RuleCharge};

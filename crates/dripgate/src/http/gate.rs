@@ -10,7 +10,7 @@ use http::Response;
 
 use super::active::{Active, RejectionHook};
 use super::{ContentLimits, Explanation, Rejection, Request, Verdict, address, audit, explain};
-use crate::charge::{Charger, Observer, Target, Verb};
+use crate::charge::{Charger, Observer, Owners, Target, Verb};
 use crate::rules::{Rule, Rules};
 use crate::{RateLimiter, Result};
 
@@ -27,9 +27,11 @@ pub fn observed_gate(
     rules: Rules,
     observer: Observer,
     mask: impl Fn(String) -> String + Send + Sync + 'static,
+    owners: Arc<dyn Owners>,
 ) -> Gate {
     let mut charger = Charger::new(limiter, rules, Some(observer));
     charger.mask.0 = Some(Arc::new(mask));
+    charger.owners = Some(owners);
     Gate::of(charger)
 }
 
@@ -99,6 +101,7 @@ impl Gate {
             let rules = rules.as_ref().unwrap_or(&active.charger.rules).clone();
             let mut charger = Charger::new(self.limiter.clone(), rules, active.charger.observer);
             charger.mask = active.charger.mask.clone();
+            charger.owners = active.charger.owners.clone();
             Active::new(charger, hook.clone().or(active.on_rejection.clone()))
         });
     }

@@ -20,7 +20,6 @@ use super::rejection::report_undecided;
 use super::supplied::Supplied;
 use super::{Grpc, Headers, Reason, Rejection, Request, TrueCost, grpc};
 use crate::charge::{Charge, RuleOutcome, Target, Verb, telemetry};
-use crate::exceptions::Facts;
 use crate::limiter::Slot;
 use crate::policy::PolicyHeaders;
 use crate::rules::Rule;
@@ -127,9 +126,9 @@ impl Verdict {
         let unknown = || Error::invalid(format!("no rule in force is named {name:?}"));
         let position = self.active.charger.rules.position(name).ok_or_else(unknown)?;
         self.charge.ignores_blocks = matches!(self.verb, Verb::Surcharge | Verb::Refund);
-        self.active
-            .charger
-            .look_up(|| Facts::BY_NAME, |lookup| self.charge.add(position, target.clone(), lookup));
+        let charger = &self.active.charger;
+        let facts = || charger.facts_by_name(target.rule, &target.key);
+        charger.look_up(facts, |lookup| self.charge.add(position, target.clone(), lookup));
         Ok(())
     }
 
