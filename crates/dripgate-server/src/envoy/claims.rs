@@ -14,6 +14,7 @@ use super::messages::{Descriptor, OK, OVER_LIMIT, Request, Status};
 use super::status::{self, Figures};
 use crate::config::UsageIn;
 use crate::envoy_config::NEVER_FITS;
+use crate::state::Config;
 
 /// The step in which a bucket is charged.
 #[derive(Clone, Copy, PartialEq)]
@@ -146,24 +147,27 @@ impl<'a> Claims<'a> {
         })
     }
 
-    /// Whether the request is refused.
-    pub(super) async fn charge(&mut self, gate: &Gate) -> Result<bool, Failure> {
-        if self.claims.iter().all(|it| it.step == Step::Limits && it.usage == 0) {
-            return self.ask(gate, Step::Limits).await;
+    /// Whether the request is refused. `is_blocked` says that a block under all rules refuses it.
+    pub(super) async fn charge(
+        &mut self,
+        config: &Config,
+        is_blocked: bool,
+    ) -> Result<bool, Failure> {
+        if !is_blocked && self.claims.iter().all(|it| it.step == Step::Limits && it.usage == 0) {
+            return self.ask(&config.gate, Step::Limits).await;
         }
         // Boxed, so that the usual call does not carry its state.
-        Box::pin(self.charge_in_steps(gate)).await
+        Box::pin(self.charge_in_steps(config, is_blocked)).await
     }
 
-    /// A caller who was blocked during a stream still pays for it.
-    pub(super) async fn charge_blocked(&mut self, gate: &Gate) -> Result<(), Failure> {
+    async fn charge_in_steps(
+        &mut self,
+        config: &Config,
+        is_blocked: bool,
+    ) -> Result<bool, Failure> {
+        let gate = &config.gate;
         self.ask(gate, Step::Refunds).await?;
-        self.surcharge(gate, !self.is_admission).await
-    }
-
-    async fn charge_in_steps(&mut self, gate: &Gate) -> Result<bool, Failure> {
-        self.ask(gate, Step::Refunds).await?;
-        let is_over_a_limit = self.ask(gate, Step::Limits).await?;
+        let is_over_a_limit = is_blocked || self.ask(gate, Step::Limits).await?;
         let (mut groups, mut spent_groups) = (Vec::new(), 0);
         for place in (0..self.claims.len()).filter(|_| !is_over_a_limit) {
             let step = self.claims[place].step;
@@ -173,28 +177,35 @@ impl<'a> Claims<'a> {
             }
         }
         // Another group's quota is no way round a block.
-        let is_blocked = self.claims.iter().any(|it| it.is_blocked && it.refuses());
-        let is_out_of_quota = is_blocked || (spent_groups > 0 && spent_groups == groups.len());
+        let is_out_of_quota = self.claims.iter().any(|it| it.is_blocked && it.refuses())
+            || (spent_groups > 0 && spent_groups == groups.len());
         let is_refused = is_over_a_limit || is_out_of_quota;
-        // Otherwise the call was made before the request, and none of its numbers is usage.
-        let is_report =
-            !is_refused || !self.claims.iter().any(|it| it.is_admission && it.refuses());
-
-        if is_out_of_quota {
-            let unused = |it: &Claim, cost| cost - if is_report { it.usage } else { 0 };
-            let refunds =
-                self.at_costs(|it, cost| if it.has_paid() { unused(it, cost) } else { 0 });
-            drop(internal::charge(gate, &refunds, Verb::Refund).await?);
+        if is_refused {
+            self.keep_usage_that_is_owed(config, is_blocked);
+            let unused = self.at_costs(|it, cost| if it.has_paid() { cost - it.usage } else { 0 });
+            drop(internal::charge(gate, &unused, Verb::Refund).await?);
         }
-        self.surcharge(gate, is_report).await?;
+        let unpaid = self.at_costs(|it, _| if it.has_paid() { 0 } else { it.usage });
+        drop(internal::charge(gate, &unpaid, Verb::Surcharge).await?);
         Ok(is_refused)
     }
 
-    /// Charges the usage that is yet unpaid, if the call reports any.
-    async fn surcharge(&self, gate: &Gate, is_report: bool) -> Result<(), Failure> {
-        let unpaid = self.at_costs(|it, _| if is_report && !it.has_paid() { it.usage } else { 0 });
-        drop(internal::charge(gate, &unpaid, Verb::Surcharge).await?);
-        Ok(())
+    /// A call that is refused may come before its request, and then none of its numbers is usage.
+    /// That can never be ruled out, so a caller who is blocked pays only into its own buckets.
+    fn keep_usage_that_is_owed(&mut self, config: &Config, is_blocked: bool) {
+        let is_closed = |it: &Target| config.terms(it.rule, &it.key, it.tier).is_blocked;
+        let is_enforced = |it: &Claim| it.step != Step::Refunds && !it.is_shadow;
+        let is_blocked =
+            is_blocked || self.all().any(|(it, target)| is_enforced(it) && is_closed(target));
+        let is_admission = match is_blocked {
+            true => self.is_admission,
+            false => self.claims.iter().any(|it| it.is_admission && it.refuses()),
+        };
+        for (claim, target) in self.claims.iter_mut().zip(&self.targets) {
+            if is_admission || (is_blocked && !is_closed(target)) {
+                claim.usage = 0;
+            }
+        }
     }
 
     /// The targets of the limits and quotas at other costs, but for those of 0.

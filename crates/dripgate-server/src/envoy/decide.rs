@@ -28,13 +28,13 @@ pub(super) async fn decide(
     // A value that is unlimited, unmatched or has a limit of its own is in no bucket's key.
     let entries = request.descriptors.iter().flat_map(|it| &it.entries);
     let entries = entries.map(|it| (&*it.key, &*it.value));
-    if internal::blocks_any(&config.gate, entries, ADDRESS_KEY) {
-        Box::pin(claims.charge_blocked(&config.gate)).await?;
+    let is_blocked = internal::blocks_any(&config.gate, entries, ADDRESS_KEY);
+    let is_refused = claims.charge(config, is_blocked).await?;
+    if is_blocked {
         count_values(request, &found, |_| "blocked");
         let statuses = found.iter().map(|_| status::unknown(OVER_LIMIT)).collect();
         return Ok(Response { overall_code: OVER_LIMIT, statuses, ..Response::default() });
     }
-    let is_refused = claims.charge(&config.gate).await?;
     count_values(request, &found, |position| claims.outcome(position));
     // The other descriptors have been enforced, so that one fault does not lift every limit.
     if let Some(fault) = fault.filter(|_| !is_refused) {

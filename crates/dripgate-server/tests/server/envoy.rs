@@ -151,7 +151,7 @@ fn usage_after_a_stream_is_charged_even_over_the_limit() {
 }
 
 #[test]
-fn a_caller_who_is_blocked_during_a_stream_still_pays_for_it() {
+fn a_caller_who_is_blocked_pays_for_a_stream_and_drains_no_shared_bucket() {
     on_each_store(|shop| {
         let left = |key| {
             let bucket = json!({"rule": "shop-tokens", "key": key});
@@ -165,13 +165,19 @@ fn a_caller_who_is_blocked_during_a_stream_still_pays_for_it() {
             assert_eq!(shop.server.api("block", block.clone()).status, 200);
             assert_says(&shop.send([tokens(blocked), tokens(team)]), "OVER");
             // A descriptor that counts requests shows that this one was never served.
-            assert_says(
-                &shop.send([tokens(blocked), tokens(team), descriptor("site=all")]),
-                "OVER",
-            );
+            for counter in ["site=all", "unmatched=1"] {
+                assert_says(
+                    &shop.send([tokens(blocked), tokens(team), descriptor(counter)]),
+                    "OVER",
+                );
+            }
             shop.server.api("unblock", block);
-            assert_eq!([left(blocked), left(team)], [70, 70], "{blocked}");
+            assert_eq!([left(blocked), left(team)], [70, 100], "{blocked}");
         }
+        // The limits are charged before a block on a quota is met.
+        shop.server.api("block", json!({"caller": "name=kim", "rule": "shop-quota"}));
+        assert_says(&shop.send([tokens("green"), descriptor("quota=kim").hits(1)]), "OVER");
+        assert_eq!(left("green"), 100);
     });
 }
 
