@@ -182,6 +182,21 @@ fn a_caller_who_is_blocked_pays_for_a_stream_and_drains_no_shared_bucket() {
 }
 
 #[test]
+fn a_block_drops_no_refund_and_is_counted_once() {
+    on_each_store(|shop| {
+        let both = || ["tokens=u", "tokens=t"].map(descriptor);
+        shop.send(both().map(|it| it.hits(50)));
+        shop.server.api("block", json!({"caller": "name=u"}));
+        shop.send(both().map(|it| it.refund(20)));
+        let metrics = shop.server.metrics();
+        let counts = metrics.lines().filter(|it| it.starts_with("dripgate_blocked_total"));
+        assert_eq!(Vec::from_iter(counts.filter_map(|it| it.rsplit(' ').next())), ["1"]);
+        shop.server.api("unblock", json!({"caller": "name=u"}));
+        assert_eq!(shop.send(both().map(|it| it.hits(0))), "OK: ok 70/100, ok 70/100");
+    });
+}
+
+#[test]
 fn a_flag_says_which_hits_are_usage() {
     for (which, own, of_request) in [("neither", "OK", "OK"), ("both", "OVER", "OVER")] {
         let shop = Service::start(with_yaml(SHOP).args(&["--envoy-usage-in", which]));
