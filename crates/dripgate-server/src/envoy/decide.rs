@@ -31,11 +31,11 @@ pub(super) async fn decide(
     let is_blocked = internal::blocks_any(&config.gate, entries, ADDRESS_KEY);
     let is_refused = claims.charge(config, is_blocked).await?;
     if is_blocked {
-        count_values(request, &found, |_| "blocked");
+        count_values(config, request, &found, |_| "blocked");
         let statuses = found.iter().map(|_| status::unknown(OVER_LIMIT)).collect();
         return Ok(Response { overall_code: OVER_LIMIT, statuses, ..Response::default() });
     }
-    count_values(request, &found, |position| claims.outcome(position));
+    count_values(config, request, &found, |position| claims.outcome(position));
     // The other descriptors have been enforced, so that one fault does not lift every limit.
     if let Some(fault) = fault.filter(|_| !is_refused) {
         return Err(fault);
@@ -94,12 +94,17 @@ fn find_all<'a>(
 }
 
 /// `outcome` gives that of the descriptor at a position.
-fn count_values(request: &Request, found: &[Found], outcome: impl Fn(usize) -> &'static str) {
+fn count_values(
+    config: &Config,
+    request: &Request,
+    found: &[Found],
+    outcome: impl Fn(usize) -> &'static str,
+) {
     for (position, (descriptor, found)) in request.descriptors.iter().zip(found).enumerate() {
         if let Some(metric) = found.listed.and_then(|it| it.value_metric.as_ref())
             && !descriptor.is_negative_hits
         {
-            value_metric::count(metric, descriptor, outcome(position));
+            value_metric::count(metric, descriptor, outcome(position), &config.identities);
         }
     }
 }

@@ -1,8 +1,12 @@
 //! The label under which a limit's calls are counted by value.
 
 use dripgate::Key;
+use percent_encoding::{AsciiSet, utf8_percent_encode};
 
 use super::rule::{Level, holds_secret};
+
+/// What parts a label's entries, and a backslash, of which the exporter writes one and two alike.
+const AMBIGUOUS: &AsciiSet = &AsciiSet::EMPTY.add(b',').add(b'=').add(b'\\');
 
 pub(crate) struct ValueMetric {
     pub(crate) domain: String,
@@ -20,8 +24,8 @@ impl ValueMetric {
         }
         let written = |Level { key, value, .. }: &Level| match value.as_str() {
             "" => key.clone(),
-            _ if holds_secret(key) => entry(key, value),
-            _ => format!("{key}={value}"),
+            _ if holds_secret(key) => entry(key, &logged(key, value)),
+            _ => entry(key, value),
         };
         let level = |it: &Level| {
             let is_filled = it.counts_each_value && (is_detailed || it.value_to_metric);
@@ -34,22 +38,30 @@ impl ValueMetric {
         })
     }
 
-    /// Such as `plan=free,user=alice`, from a value for each level.
-    pub(crate) fn label(&self, values: impl Iterator<Item = impl AsRef<str>>) -> String {
+    /// Such as `plan=free,user=alice`, from a value for each level. `mask` hides API keys.
+    pub(crate) fn label(
+        &self,
+        values: impl Iterator<Item = impl AsRef<str>>,
+        mask: impl Fn(&str) -> String,
+    ) -> String {
         let levels = self.levels.iter().zip(values).map(|((key, written), value)| {
-            written.clone().unwrap_or_else(|| entry(key, value.as_ref()))
+            written.clone().unwrap_or_else(|| entry(key, &mask(&logged(key, value.as_ref()))))
         });
         Vec::from_iter(levels).join(",")
     }
 }
 
-/// The value is shown as logs show it: escaped, or as a digest if it is long or a secret.
 fn entry(key: &str, value: &str) -> String {
+    format!("{key}={}", utf8_percent_encode(value, AMBIGUOUS))
+}
+
+/// The value as logs show it: escaped, or as a digest if it is long or a secret.
+fn logged(key: &str, value: &str) -> String {
     let mut shown = Key::global();
     if holds_secret(key) {
         shown.push_secret(value);
     } else {
         shown.push(value);
     }
-    format!("{key}={shown}")
+    shown.to_string()
 }

@@ -2,6 +2,7 @@
 
 use prost_types::value::Kind;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::support::assert_says;
 use crate::support::envoy::{Request, Service, YEAR, descriptor, request, with_yaml};
@@ -54,6 +55,23 @@ fn the_metrics_show_the_values_that_the_files_ask_for() {
     assert!(
         counts(&shop)[0].starts_with("api_key=#") && !shop.server.metrics().contains("sk-1234")
     );
+}
+
+#[test]
+fn a_label_shows_no_listed_key_and_stands_for_one_value() {
+    let digest = hex::encode(Sha256::digest("sk-1"));
+    let launch =
+        with_yaml(COUNTED).file("keys.toml", format!("'sha256:{digest}' = {{ user = 'a' }}"));
+    let rules = crate::support::rule("1/day") + "[api_keys]\nfile = 'keys.toml'";
+    let shop = Service::start(launch.file("limits.toml", rules).args(&["limits.toml"]));
+    for value in ["sk-1", r"a\b", r"a\\b", "a,user=b"] {
+        let mut call = descriptor("route=,user=a");
+        call.entries[0].value = value.into();
+        shop.send([call]);
+    }
+    let masked = format!("(API-key:{})", &digest[..12]);
+    let shown = [&masked, "a%2Cuser%3Db", "a%5C%5Cb", "a%5Cb"];
+    assert_eq!(counts(&shop), shown.map(|it| format!("route={it},user,outcome=allowed 1")));
 }
 
 #[test]
