@@ -27,8 +27,13 @@ impl Context<'_> {
             Some(rule) => Caller::under(rule, values)?,
             None => Caller::from_values(values)?,
         };
-        let is_key = |name: &str| self.identities.owner_of(name).is_some();
-        match written(&caller).iter().filter_map(|it| it.strip_prefix("name=")).any(is_key) {
+        // Behind any label. A credential that is marked as one is a digest by now.
+        let is_key = |text: &str| self.identities.owner_of(text).is_some();
+        let holds_key = |value: &String| {
+            let mut rests = value.match_indices(['=', ' ']).map(|(at, _)| &value[at + 1..]);
+            rests.any(is_key)
+        };
+        match written(&caller).iter().any(holds_key) {
             true => Err(Problem::bad_request("this is an API key: put api-key= before it")),
             false => Ok(caller),
         }

@@ -395,7 +395,10 @@ fn a_command_knows_a_listed_key_and_asks_about_what_is_not_plainly_a_name() {
         run(&server, &format!("block {word}")).exits(0);
         assert!(is_blocked(&server, "api", json!(key)), "{word}");
     }
-    assert_says(&run(&server, "block name=sk-1==").exits(1), "this is an API key");
+    for words in ["name=sk-1==", "identity.user=sk-1==", "al identity.user=sk-1== --rule api"] {
+        assert_says(&run(&server, &format!("block {words}")).exits(1), "this is an API key");
+    }
+    server.api("block", json!({"caller": "identity.user=Bearer sk-1=="})).problem(400);
     assert_says(&run(&server, "block 10.0.0.8 anonymous --rule api").exits(1), "the address alone");
     for pasted in ["Bearer dg_withdrawn", "X-API-Key: sk-2", "Basic\tsk-2"] {
         server.api("block", json!({"typed": pasted})).problem(400);
