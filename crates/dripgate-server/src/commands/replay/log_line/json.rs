@@ -51,16 +51,19 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
     if reader.is_another_log { Err(ParseError::NoRequest) } else { Ok(()) }
 }
 
-/// The line with U+FFFD for each `\ud800` to `\udfff`, if it has any. Some collectors write a byte
-/// that is not UTF-8 as half of a pair, which is not valid JSON.
+/// The line with U+FFFD for each lone half of a surrogate pair, if it has any. Some collectors write
+/// a byte that is not UTF-8 that way, which is not valid JSON.
 pub(super) fn without_surrogates(line: &str) -> Option<String> {
+    let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let (mut mended, mut at) = (line.to_owned(), 0);
-    while let Some(distance) = mended.get(at..).and_then(|rest| rest.find('\\')) {
-        at += distance + 2;
-        let digits = mended.get(at - 1..at + 4).and_then(|escape| escape.strip_prefix('u'));
-        if let Some(Ok(0xd800..=0xdfff)) = digits.map(|it| u16::from_str_radix(it, 16)) {
-            mended.replace_range(at..at + 4, "fffd");
+    while let Some(distance) = line.get(at..).and_then(|rest| rest.find('\\')) {
+        at += distance;
+        match (unit(at), unit(at + 6)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => at += 6,
+            (Some(0xd800..=0xdfff), _) => mended.replace_range(at + 2..at + 6, "fffd"),
+            _ => {}
         }
+        at += 2;
     }
     (mended != line).then_some(mended)
 }

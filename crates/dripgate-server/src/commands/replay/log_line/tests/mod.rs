@@ -148,6 +148,7 @@ fn an_odd_json_value_costs_no_line() {
     for (value, expected) in [
         (r#""a\udc80\\ud800\u00e9""#, Some("a\u{fffd}\\ud800é")),
         (r#""\ud83d\ude00""#, Some("😀")),
+        (r#""\ud83d\ud83d\ude00\ude00""#, Some("\u{fffd}😀\u{fffd}")),
         ("123456789012345678901234567890", Some("123456789012345678901234567890")),
         ("-1.50e1", Some("-15")),
         (r#"[[null,true,{"a":"b"}],7]"#, Some("7")),
