@@ -28,11 +28,16 @@ pub use crate::rules::warnings::warnings_for_use_by_name;
 use crate::rules::{KeyPart, Rule};
 pub use crate::store::listing::Progress;
 pub use crate::store::memory::listing::listable_memory;
-use crate::{Buckets, Reservation, Result};
+use crate::{Buckets, RateLimiter, Reservation, Result};
 
 /// As [`Buckets::queue`], for a call that nobody waits for: it is charged at once.
 pub async fn rehearse(buckets: &Buckets<'_>, cost: u64) -> Result<Reservation> {
     buckets.hold(cost, Operation::queue_or_take).await
+}
+
+/// Waits for the corrections that go on in the background, for a process that is about to end.
+pub async fn finish_detached_calls(limiter: &RateLimiter) {
+    limiter.detached_calls().await;
 }
 
 /// Checks all that an import will, whatever the rules are.

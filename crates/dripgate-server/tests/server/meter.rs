@@ -30,12 +30,16 @@ struct Stage {
 
 impl Stage {
     fn new() -> Self {
+        Self::with(|launch| launch)
+    }
+
+    fn with(change: impl FnOnce(Launch) -> Launch) -> Self {
         let upstream = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", upstream.local_addr().unwrap());
         // A hang-up must be noticed by itself, and not through a timeout.
         let flags = ["--upstream", &url, "--client-timeout", "1h", "--upstream-timeout", "1h"];
         let launch = Launch::rules(&format!("{RULE}cost = 10")).listening().args(&flags);
-        Self { server: launch.start(), upstream }
+        Self { server: change(launch).start(), upstream }
     }
 
     /// The client's and the upstream's ends of a call with a prompt of 100 tokens, sent in chunks.
@@ -101,6 +105,23 @@ fn a_client_that_hangs_up_on_a_silent_upstream_is_noticed_and_pays() {
     upstream.bytes_until_closed();
     wait_until("the prompt and the text are charged", || used(&stage.server) == 250);
     assert_says(&stage.server.metrics(), "{rule=\"llm\",reason=\"cut_short\"} 2\n");
+}
+
+#[test]
+fn a_stream_that_a_stop_cuts_off_is_charged() {
+    let redis = Redis::start();
+    let mut stage = Stage::with(|it| it.redis(&redis.url()).args(&["--drain-timeout", "100ms"]));
+    let event = format!("data: {}\n\n", json!({"delta": {"text": "word".repeat(50)}}));
+    let _streams = [(); 4].map(|()| {
+        let (mut client, mut upstream) = stage.call();
+        upstream.write(EVENTS.to_owned() + &chunk(&event));
+        client.head();
+        assert_eq!(client.chunk(), event);
+        (client, upstream)
+    });
+    stage.server.process.terminate();
+    assert!(stage.server.process.wait().success());
+    assert_eq!(used(&Launch::rules(RULE).redis(&redis.url()).start()), 4 * 150);
 }
 
 #[test]

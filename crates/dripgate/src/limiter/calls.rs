@@ -174,12 +174,18 @@ impl RateLimiter {
         if self.answers_at_once() {
             self.block_on(calls);
         } else {
-            let held = self.clock().hold(self.deadline());
+            let held = (self.clock().hold(self.deadline()), self.0.detached.subscribe());
             drop(runtime::background().spawn(async move {
                 calls.await;
                 drop(held);
             }));
         }
+    }
+
+    /// Waits until no detached call is left.
+    #[cfg(feature = "http")]
+    pub(crate) async fn detached_calls(&self) {
+        self.0.detached.closed().await;
     }
 
     /// A limiter in memory must not start the library's thread for a call that cannot wait.

@@ -77,6 +77,8 @@ struct Shared {
     clock: Clock,
     waiting: Waiting,
     leases: SharedLeases,
+    /// Each detached call holds a receiver until it is over.
+    detached: tokio::sync::watch::Sender<()>,
     /// The exceptions, whose type belongs to a layer above this one.
     #[cfg(feature = "http")]
     attached: std::sync::OnceLock<Box<dyn Any + Send + Sync>>,
@@ -105,6 +107,7 @@ impl RateLimiter {
             clock,
             waiting: Waiting::new(),
             leases: SharedLeases::default(),
+            detached: Default::default(),
             #[cfg(feature = "http")]
             attached: std::sync::OnceLock::new(),
         }))

@@ -19,7 +19,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use dripgate::RateLimiter;
-use dripgate::internal::release_all_slots;
+use dripgate::internal::{finish_detached_calls, release_all_slots};
 use open_files::MaxConnections;
 use reload::Loader;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -91,9 +91,15 @@ async fn serve(options: ServeOptions) -> Result<()> {
             tracing::warn!("stopping with connections still open");
         }
     }
-    // The clients that are cut off will try another instance at once.
+    // The clients that are cut off owe what they have used, and will try another instance at once.
     let last_calls = async {
-        tokio::join!(release_all_slots(server.limiter()), save_exceptions(server.limiter()))
+        workers.stop().await;
+        let limiter = server.limiter();
+        tokio::join!(
+            finish_detached_calls(limiter),
+            release_all_slots(limiter),
+            save_exceptions(limiter)
+        )
     };
     let _ = tokio::time::timeout(RELEASE_TIMEOUT, last_calls).await;
     Ok(())

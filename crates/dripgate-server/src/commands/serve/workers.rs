@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::control::Control;
 use crate::envoy::Envoy;
@@ -29,8 +30,11 @@ pub(super) enum ListenerKind {
     Envoy,
 }
 
-/// The queues need no bound of their own: each connection in one holds a slot of its listener.
-pub(super) struct Workers(Vec<UnboundedSender<(ListenerKind, Accepted)>>);
+pub(super) struct Workers {
+    /// They need no bound of their own: each connection in one holds a slot of its listener.
+    queues: Vec<UnboundedSender<(ListenerKind, Accepted)>>,
+    threads: TaskTracker,
+}
 
 impl Workers {
     pub(super) fn start(
@@ -38,7 +42,9 @@ impl Workers {
         quota: &Quota,
         draining: &CancellationToken,
     ) -> Result<Self> {
+        let threads = TaskTracker::new();
         let start = |number| {
+            let running = threads.token();
             let (queue, connections) = unbounded_channel();
             let (server, quota, draining) =
                 (Arc::clone(server), quota.clone(), draining.child_token());
@@ -53,6 +59,9 @@ impl Workers {
                     Ok(runtime) => {
                         let _ = report.send(Ok(()));
                         runtime.block_on(work(server, quota, connections, draining));
+                        // This drops every task, and waits for no lookup of a name.
+                        runtime.shutdown_background();
+                        drop(running);
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
@@ -60,17 +69,21 @@ impl Workers {
             started.recv()??;
             Ok(queue)
         };
-        (0..server.options.threads())
-            .map(start)
-            .collect::<Result<_>>()
-            .map(Self)
-            .context("cannot start a thread")
+        let queues = (0..server.options.threads()).map(start).collect::<Result<_>>();
+        Ok(Self { queues: queues.context("cannot start a thread")?, threads })
+    }
+
+    /// Cuts off the connections that are still open, as if their clients had hung up.
+    pub(super) async fn stop(self) {
+        drop(self.queues);
+        self.threads.close();
+        self.threads.wait().await;
     }
 
     /// Hands connections to the threads in turn. That spreads even a handful evenly, which the
     /// hash behind SO_REUSEPORT does not.
     pub(super) fn dispatcher(&self, kind: ListenerKind) -> impl FnMut(Accepted) {
-        let mut queues = self.0.iter().cycle();
+        let mut queues = self.queues.iter().cycle();
         move |connection| {
             if let Some(queue) = queues.next() {
                 // A worker outlives its queue's sender.
