@@ -14,7 +14,7 @@ pub use crate::http::gate::{blocks_any, charge, observed_gate, untrusted_proxies
 pub use crate::http::identity::{with_key_digest, with_second_identity};
 pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::openai::OpenAiError;
-pub use crate::http::verdict::take_reservations;
+pub use crate::http::verdict::{take_reservations, wait_or_reject_by};
 pub use crate::key::shown::key_shown_as;
 pub use crate::limiter::hurry::{answer_by, report_usage_by};
 pub use crate::limiter::inspection::Inspection;

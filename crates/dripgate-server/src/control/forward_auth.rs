@@ -1,12 +1,12 @@
 //! Decides a request on behalf of nginx, Caddy, Traefik or Envoy.
 
 use dripgate::http::{Client, Explanation, Finding, Reason, Request};
-use dripgate::internal::Cors;
+use dripgate::internal::{Cors, wait_or_reject_by};
 use dripgate::rules::ErrorStyle;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use http_body_util::BodyExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::access_log::{Asked, Entry};
 use crate::logging::warn_throttled;
@@ -69,7 +69,7 @@ pub(super) fn failure(config: &Config, problem: Problem) -> Reply {
 /// Gives the answer for the client, or else a fault in how the proxy or the rules are set up.
 ///
 /// Reads nothing from this call's own URL, to which Caddy adds the client's query. A request
-/// whose turn in a queue has not come by `deadline` is refused.
+/// whose turn in a queue will not come by `deadline` is refused.
 pub(super) async fn decide(
     config: &Config,
     headers: &HeaderMap,
@@ -122,10 +122,9 @@ pub(super) async fn decide(
     }
 
     let mut verdict = gate.check(&request).await;
-    let turn = proxy.unless_hung_up(verdict.wait_or_reject());
     match deadline {
-        Some(deadline) => timeout_at(deadline, turn).await.unwrap_or(()),
-        None => turn.await,
+        Some(deadline) => proxy.unless_hung_up(wait_or_reject_by(&mut verdict, deadline)).await,
+        None => proxy.unless_hung_up(verdict.wait_or_reject()).await,
     }
     entry.judged(identity.as_deref(), &verdict);
     if let Some(refusal) = verdict.response() {

@@ -2,7 +2,7 @@
 
 use testkit::Redis;
 
-use crate::support::{Call, Dripgate, Launch};
+use crate::support::{Call, Dripgate, Launch, assert_says};
 
 const RULES: &str = r#"
 [[rule]]
@@ -53,7 +53,15 @@ fn the_call_itself_is_the_request_and_no_header_changes_that() {
 #[test]
 fn a_long_queue_and_a_frozen_redis_end_in_a_429_before_envoy_gives_up() {
     let server = Launch::rules(RULES).start();
-    assert_eq!(ask(&server, "GET", "/paced").statuses(), [200, 429]);
+    // Ten minutes are too few for a turn that is an hour away, and more than a test waits.
+    let paced = || ask(&server, "GET", "/paced").header("x-envoy-expected-rq-timeout-ms", "600000");
+    assert_eq!(paced().send().status, 200);
+    for refusal in [paced().send(), paced().send()] {
+        refusal.problem(429);
+        let wait: u32 = refusal.header("retry-after").unwrap().parse().unwrap();
+        assert!((3000..=3600).contains(&wait), "{wait}");
+    }
+    assert_says(&server.metrics(), "dripgate_requests_total{rule=\"paced\",outcome=\"refused\"} 2");
 
     let redis = Redis::start();
     let server = Launch::rules(RULES).redis(&redis.url()).start();

@@ -18,6 +18,7 @@ use crate::exceptions::{Exception, Lookup};
 use crate::limiter::in_flight::refuse_slots;
 use crate::limiter::{Patience, Slot, check_group};
 use crate::rules::Rule;
+use crate::time::Micros;
 use crate::{Decision, Reservation, Result};
 
 /// What to do to the targets.
@@ -298,10 +299,14 @@ impl Charge {
         Patience::Pause(periods.max().unwrap_or(0))
     }
 
-    /// Waits for the call's turn. A rule that refuses it then counts it again.
-    pub(crate) async fn take_turn(&mut self, charger: &Charger) -> Result<()> {
+    /// Waits for the call's turn, at most `until` then. A rule that refuses it then counts it again.
+    pub(crate) async fn take_turn(
+        &mut self,
+        charger: &Charger,
+        until: Option<Micros>,
+    ) -> Result<()> {
         let Some(mut reservation) = self.queued.take() else { return Ok(()) };
-        reservation.wait(self.patience(charger)).await?;
+        reservation.wait(until.map_or_else(|| self.patience(charger), Patience::Until)).await?;
         self.record(charger, self.group(false), *reservation, Verb::Serve);
         for part in self.parts.iter_mut().filter(|part| !part.is_shadow) {
             if let Some(refusal) = part.decision.as_ref().filter(|it| !it.allowed()) {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::{join, join_all};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
+use tokio::time::{Instant, timeout_at};
 
 use super::active::Active;
 use super::correction::{Corrections, header_cost};
@@ -23,6 +24,7 @@ use crate::charge::{Charge, RuleOutcome, Target, Verb, telemetry};
 use crate::limiter::Slot;
 use crate::policy::PolicyHeaders;
 use crate::rules::Rule;
+use crate::time::{Micros, micros};
 use crate::{Decision, Error, Reservation, Result};
 
 /// The gate's answer to a request.
@@ -55,6 +57,21 @@ pub struct Verdict {
 /// Each comes with its positions in [`Verdict::outcomes`].
 pub fn take_reservations(verdict: &mut Verdict) -> Vec<(Vec<usize>, Reservation)> {
     verdict.charge.holds.drain(..).map(|(group, hold)| (group.into_vec(), hold)).collect()
+}
+
+/// As [`Verdict::wait_or_reject`], but a request whose turn will not come by `deadline` is refused.
+pub async fn wait_or_reject_by(verdict: &mut Verdict, deadline: Instant) {
+    // A waiter gives up a little late, and may ask the store once more.
+    const MARGIN: Duration = Duration::from_millis(20);
+    if !verdict.charge.is_queued() {
+        return;
+    }
+    let left = deadline.saturating_duration_since(Instant::now() + MARGIN);
+    let wait = if verdict.delay() > left { 0 } else { micros(left) };
+    let until = verdict.active.charger.limiter.clock().now() + wait;
+    if let Err(late) = timeout_at(deadline, Box::pin(verdict.take_turn(Some(until)))).await {
+        verdict.reject(Reason::StoreUnavailable, Some(&late));
+    }
 }
 
 impl Verdict {
@@ -204,14 +221,14 @@ impl Verdict {
     #[inline]
     pub async fn wait_or_reject(&mut self) {
         if self.charge.is_queued() {
-            Box::pin(self.take_turn()).await;
+            Box::pin(self.take_turn(None)).await;
         }
     }
 
-    async fn take_turn(&mut self) {
+    async fn take_turn(&mut self, until: Option<Micros>) {
         // Whoever drops this future and goes on must not find the request allowed.
         self.rejection = Some(Rejection::new(Reason::Exhausted));
-        match self.charge.take_turn(&self.active.charger).await {
+        match self.charge.take_turn(&self.active.charger, until).await {
             Ok(()) => self.rejection = self.decision().and_then(Rejection::of),
             Err(error) => self.reject(Reason::StoreUnavailable, Some(&error)),
         }
