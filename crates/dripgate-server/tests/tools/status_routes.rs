@@ -55,3 +55,15 @@ fn the_most_refused_come_from_the_gateway_and_forward_auth_and_outlive_a_reload(
     ]);
     assert_eq!(state()["most_refused"], expected);
 }
+
+#[test]
+fn only_the_admin_token_sees_the_line_that_failed_a_reload() {
+    let launch = Launch::rules(&rule("1/day")).env("DRIPGATE_TOKEN", "sesame");
+    let server = launch.env("DRIPGATE_ADMIN_TOKEN", "root").start();
+    std::fs::write(server.path("limits.toml"), rule("1/hush")).unwrap();
+    server.wait_for_log("old rules stay", 1);
+    let state = |token| server.control("/status/state").bearer(token).send();
+    assert_says(&state("root").text, "hush");
+    assert!(state("sesame").json()["reload_error"].is_string());
+    assert!(!state("sesame").text.contains("hush"));
+}

@@ -30,16 +30,20 @@ pub(in crate::control) async fn state(server: &Server, config: &Config, head: &P
     let metrics = server.metrics.render(server.limiter());
     let counters = metrics.lines().filter(|line| line.contains("_total{"));
     let refused = MOST_REFUSED.top(CLIENTS_SHOWN, Instant::now());
+    let may_change = config.tokens.admit(head, Access::Admin).is_ok();
+    // It may quote a line of a file, with a secret in it.
+    let hidden = || "The error is in the server's log, and shows here with the admin token.".into();
+    let reload_error = server.reload_error.lock().clone();
     let state = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "process": {"started": STARTED.0, "uptime_seconds": STARTED.1.elapsed().as_secs_f64()},
         "access": {
             "needs_token": config.tokens.guards_every_call(),
             "has_admin_token": config.tokens.has_admin_token(),
-            "may_change": config.tokens.admit(head, Access::Admin).is_ok(),
+            "may_change": may_change,
         },
         "draining": server.stopping.load(Ordering::Relaxed),
-        "reload_error": *server.reload_error.lock(),
+        "reload_error": reload_error.map(|error| if may_change { error } else { hidden() }),
         "store": store,
         "metrics": listed(counters, "\n"),
         "rules": Vec::from_iter(config.rules.iter().map(rule)),
