@@ -24,12 +24,9 @@ pub(crate) struct CallerReport {
 pub(crate) struct BucketReport {
     pub(crate) rule: String,
     pub(crate) key: String,
-    /// The key as people write it. This and the next three are missing from an older server's report.
-    #[serde(default)]
+    /// The key as people write it.
     pub(crate) name: String,
-    #[serde(default)]
     standing: Standing,
-    #[serde(default)]
     in_use: bool,
     tier: Option<String>,
     /// Whether the limits have room for the next request.
@@ -40,19 +37,17 @@ pub(crate) struct BucketReport {
     pub(crate) limits: Vec<LimitReport>,
     pub(crate) notes: Vec<String>,
     /// Those that apply to the caller under this rule.
-    #[serde(default)]
     pub(super) exceptions: Vec<Record>,
 }
 
 /// What becomes of the caller's next request.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Standing {
     Blocked,
     Banned,
     Refused,
     WouldRefuse,
-    #[default]
     Allowed,
     Exempt,
 }

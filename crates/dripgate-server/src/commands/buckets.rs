@@ -1,12 +1,13 @@
 //! `dripgate inspect`, `reset` and `add`.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::ArgMatches;
 
 use super::block_on;
-use super::destination::{Destination, DestinationOptions};
+use super::destination::DestinationOptions;
 use super::output::{Table, print_json};
 use crate::buckets::{Action, Caller, CallerReport};
+use crate::exceptions::Context;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -68,12 +69,9 @@ impl BucketOptions {
     }
 
     async fn act(&self, action: Action, arguments: &ArgMatches) -> Result<CallerReport> {
-        match self.destination.open(arguments).await? {
-            Destination::Server(server) => server.ask(action.path(), &self.caller).await,
-            Destination::Redis { rules, identities, store } => {
-                let report = self.caller.act(action, &rules, &identities, &store).await;
-                report.map_err(|it| anyhow!("{}", it.detail()))
-            }
-        }
+        let act = async |it: Context<'_>| {
+            self.caller.act(action, it.rules, it.identities, it.store).await
+        };
+        self.destination.open(arguments).await?.ask(action.path(), &self.caller, act).await
     }
 }

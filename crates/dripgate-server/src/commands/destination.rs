@@ -7,13 +7,17 @@ use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use dripgate::rules::Rules;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::output::warn;
+use super::output::{plain, warn};
 use super::remote::Remote;
 use crate::config::{Document, OpenStore, StoreOptions};
+use crate::exceptions::Context;
 use crate::files::Files;
 use crate::identity::Identities;
 use crate::net::parse_address;
+use crate::problem::Problem;
 
 #[derive(clap::Args)]
 pub(super) struct DestinationOptions {
@@ -43,6 +47,24 @@ pub(super) struct Addresses {
 pub(super) enum Destination {
     Server(Remote),
     Redis { rules: Rules, identities: Box<Identities>, store: OpenStore },
+}
+
+impl Destination {
+    /// Posts `body` to the server at `path`, or does on Redis what the server would.
+    pub(super) async fn ask<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        on_redis: impl AsyncFnOnce(Context<'_>) -> Result<T, Problem>,
+    ) -> Result<T> {
+        match self {
+            Self::Server(server) => server.ask(path, body).await,
+            Self::Redis { rules, identities, store } => {
+                // Boxed, or its state nests too deep for the compiler.
+                Box::pin(on_redis(Context { rules, identities, store })).await.map_err(plain)
+            }
+        }
+    }
 }
 
 /// Whether the command line names Redis. REDIS_URL alone may be meant for a server.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::ArgMatches;
 use dripgate::RateLimiter;
 use dripgate::exceptions::{Exception, Kind};
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use super::destination::{Addresses, names_redis};
 use super::exceptions::fetch;
-use super::output::{Table, print_json, warn};
+use super::output::{Table, plain, print_json, warn};
 use super::{block_on, parse_pair};
 use crate::config::{Document, TrustedProxies};
 use crate::exceptions::{Import, Query, Record, in_words};
@@ -149,7 +149,7 @@ impl Explain {
         let rules = names_redis(arguments).then_some(&*self.rules);
         let source = self.addresses.open(rules, arguments).await?;
         let copy = Import { exceptions: fetch(&source, &Query::default()).await?.exceptions };
-        let all = copy.read().map_err(|it| anyhow!("{}", it.detail()))?;
+        let all = copy.read().map_err(plain)?;
         Ok(gate.limiter().exceptions().import(all).await.map(drop)?)
     }
 

@@ -3,9 +3,11 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 use tabwriter::TabWriter;
+
+use crate::problem::Problem;
 
 /// A reader that stops early, as `head` does, is no failure.
 pub(super) fn print(text: impl AsRef<[u8]>) -> Result<()> {
@@ -33,6 +35,10 @@ pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
 pub(super) fn warn(message: impl Display) {
     // With standard error closed there is nobody to warn.
     let _ = writeln!(io::stderr(), "warning: {}", printable(message));
+}
+
+pub(super) fn plain(problem: Problem) -> anyhow::Error {
+    anyhow!("{}", printable(problem.detail()))
 }
 
 /// Spells out control characters, and those that are invisible or turn the text around.

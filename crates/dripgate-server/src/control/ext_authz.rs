@@ -9,7 +9,7 @@ use http::header::HOST;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::forward_auth::{decide, failure};
+use super::forward_auth::{decide, failure, with_forwarded};
 use crate::problem::Problem;
 use crate::reply::Reply;
 use crate::state::Config;
@@ -41,21 +41,10 @@ pub(super) async fn answer(config: &Config, head: &Parts, proxy: &net::Client) -
     reply
 }
 
-/// Puts the request in the headers that other proxies send, in place of any that its client wrote.
 fn translate(head: &Parts) -> Option<HeaderMap> {
     let target = head.uri.path_and_query()?.as_str().strip_prefix(PREFIX)?;
     let authority = head.uri.authority().map(|it| it.as_str().as_bytes());
-    // A rule applies if it names any of them. The service may be shown the client's own, too.
-    let others = head.headers.get_all(HOST).iter().chain(head.headers.get_all("x-forwarded-host"));
-    let hosts = Vec::from_iter(authority.into_iter().chain(others.map(HeaderValue::as_bytes)));
-
-    let mut headers = head.headers.clone();
-    for (name, value) in [
-        ("x-forwarded-method", head.method.as_str().as_bytes()),
-        ("x-forwarded-uri", target.as_bytes()),
-        ("x-forwarded-host", &hosts.join(&b',')),
-    ] {
-        headers.insert(name, HeaderValue::from_bytes(value).ok()?);
-    }
-    Some(headers)
+    let hosts =
+        authority.into_iter().chain(head.headers.get_all(HOST).iter().map(HeaderValue::as_bytes));
+    with_forwarded(&head.headers, head.method.as_str(), target.as_bytes(), hosts.collect())
 }

@@ -19,17 +19,6 @@ use crate::text::{needs_a_response, needs_the_body};
 const REAL_STATUS: HeaderName = HeaderName::from_static("dripgate-status");
 const REAL_BODY: HeaderName = HeaderName::from_static("dripgate-body");
 
-/// For Caddy and Traefik, which relay a refusal as it is.
-pub(super) async fn forward_auth(
-    config: &Config,
-    headers: &HeaderMap,
-    proxy: &net::Client,
-) -> Reply {
-    decide(config, headers, Client::Proxy, proxy, None)
-        .await
-        .unwrap_or_else(|it| failure(config, it))
-}
-
 /// For nginx.
 pub(super) async fn auth_request(
     config: &Config,
@@ -134,6 +123,24 @@ pub(super) async fn decide(
     let mut reply = reply::empty(StatusCode::OK);
     verdict.write_headers(reply.headers_mut());
     Ok(reply)
+}
+
+/// The headers, with the request in those that Caddy, Traefik and nginx send, in place of any that
+/// its client wrote. `None` if a value cannot stand in a header.
+pub(super) fn with_forwarded<'a>(
+    headers: &'a HeaderMap,
+    method: &str,
+    target: &[u8],
+    mut hosts: Vec<&'a [u8]>,
+) -> Option<HeaderMap> {
+    // A rule applies if it names any of them. The service may be shown the client's own, too.
+    hosts.extend(headers.get_all("x-forwarded-host").iter().map(HeaderValue::as_bytes));
+    let (hosts, mut headers) = (hosts.join(&b','), headers.clone());
+    let names = ["x-forwarded-method", "x-forwarded-uri", "x-forwarded-host"];
+    for (name, value) in names.into_iter().zip([method.as_bytes(), target, &hosts]) {
+        headers.insert(name, HeaderValue::from_bytes(value).ok()?);
+    }
+    Some(headers)
 }
 
 /// A second line would be the client's own, from a proxy that adds where it should replace.

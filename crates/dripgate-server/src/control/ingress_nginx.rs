@@ -5,10 +5,10 @@
 
 use dripgate::http::Client;
 use dripgate::internal::parse_ip;
+use http::HeaderMap;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue};
 
-use super::forward_auth::{auth_request, failure, for_nginx, forwarded, missing};
+use super::forward_auth::{auth_request, failure, for_nginx, forwarded, missing, with_forwarded};
 use crate::identity::only_value;
 use crate::net::{self, is_host};
 use crate::problem::Problem;
@@ -45,19 +45,9 @@ fn translate(config: &Config, head: &Parts) -> Result<Option<(HeaderMap, Client)
         let detail = "a rule has `hosts`, so the auth-url must end in ?host=$host";
         return Err(Problem::bad_request(detail).at("host"));
     }
-    // A rule applies if it names any of them. The service may be shown the client's own, too.
     let mut hosts = vec![host];
     hosts.extend(routed.map(str::as_bytes).filter(|routed| *routed != host));
-    hosts.extend(headers.get_all("x-forwarded-host").iter().map(HeaderValue::as_bytes));
-
-    let values = [method.as_bytes(), target, &hosts.join(&b',')].map(HeaderValue::from_bytes);
-    let names = ["x-forwarded-method", "x-forwarded-uri", "x-forwarded-host"];
-    let mut headers = headers.clone();
-    for (name, value) in names.into_iter().zip(values) {
-        let Ok(value) = value else { return Ok(None) };
-        headers.insert(name, value);
-    }
-    Ok(Some((headers, Client::Known(client))))
+    Ok(with_forwarded(headers, &method, target, hosts).map(|it| (it, Client::Known(client))))
 }
 
 /// The URL is the client's `Host` and target, joined as they came. So `http://a:?/login` may be a

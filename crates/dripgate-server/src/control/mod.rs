@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use api::Endpoint;
+use dripgate::http::Client::Proxy;
 use http::header::ALLOW;
 use http::{HeaderValue, Method, Request, StatusCode};
 use serde_json::json;
@@ -129,11 +130,11 @@ impl Control {
             Route::Api(endpoint) => api::answer(endpoint, config, &read_body().await?).await?,
             // Boxed, so that their larger state does not slow the decision API.
             Route::ForwardAuth => {
-                Box::pin(forward_auth::forward_auth(config, &head.headers, client)).await
+                let answer = forward_auth::decide(config, &head.headers, Proxy, client, None);
+                Box::pin(answer).await.unwrap_or_else(|it| forward_auth::failure(config, it))
             }
             Route::AuthRequest => {
-                let source = dripgate::http::Client::Proxy;
-                Box::pin(forward_auth::auth_request(config, &head.headers, source, client)).await
+                Box::pin(forward_auth::auth_request(config, &head.headers, Proxy, client)).await
             }
             Route::IngressNginx => Box::pin(ingress_nginx::answer(config, &head, client)).await,
             Route::ExtAuthz => Box::pin(ext_authz::answer(config, &head, client)).await,

@@ -8,11 +8,11 @@ use std::net::IpAddr;
 
 use dripgate::Key;
 use dripgate::exceptions::Caller;
-use dripgate::internal::is_secret_name;
 use dripgate::rules::{KeyPart, Rule};
 use percent_encoding::percent_decode_str;
 
 use super::Context;
+use crate::envoy_config::holds_secret;
 use crate::identity::KEY_PREFIX;
 use crate::problem::Problem;
 use crate::text::listed;
@@ -133,6 +133,5 @@ fn unlabelled() -> Problem {
 }
 
 fn is_credential(part: &KeyPart) -> bool {
-    let name = part.to_string().to_ascii_lowercase();
-    is_secret_name(&name) || name.ends_with("authorization") || name == "header.cookie"
+    holds_secret(&part.to_string())
 }

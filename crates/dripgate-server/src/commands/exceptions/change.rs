@@ -5,11 +5,11 @@ use clap::ArgMatches;
 use dripgate::exceptions::Kind;
 use jiff::Timestamp;
 
-use super::{plain, warn_of};
-use crate::commands::destination::{Destination, DestinationOptions};
+use super::warn_of;
+use crate::commands::destination::DestinationOptions;
 use crate::commands::output::{Table, print_json};
 use crate::commands::{block_on, parse_pair};
-use crate::exceptions::{Change, ChangeReport, Context, Limits, Values, Verb};
+use crate::exceptions::{Change, ChangeReport, Limits, Values, Verb};
 
 const CALLER: &str = "An address, a range, a name, an API key or its digest, or identity.FIELD=VALUE; \
                       with --rule, also a value for each part of its key";
@@ -161,12 +161,8 @@ impl Common {
     fn run(self, verb: Verb, change: Change, arguments: &ArgMatches) -> Result<()> {
         let change = Change { rule: self.rule, ..change };
         let report: ChangeReport = block_on(async {
-            match &self.destination.open(arguments).await? {
-                Destination::Server(server) => server.ask(verb.path(), &change).await,
-                Destination::Redis { rules, identities, store } => {
-                    plain(change.make(verb, Context { rules, identities, store }).await)
-                }
-            }
+            let destination = self.destination.open(arguments).await?;
+            destination.ask(verb.path(), &change, async |it| change.make(verb, it).await).await
         })?;
         warn_of(&report.notes);
         let Some(record) = &report.exception else {

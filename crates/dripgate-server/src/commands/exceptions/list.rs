@@ -8,10 +8,10 @@ use clap::ArgMatches;
 use indicatif::{HumanCount, ProgressBar};
 use jiff::Timestamp;
 
-use super::{plain, warn_of};
+use super::warn_of;
 use crate::commands::block_on;
 use crate::commands::destination::{Destination, DestinationOptions};
-use crate::commands::output::{Table, print_json};
+use crate::commands::output::{Table, plain, print_json};
 use crate::exceptions::{Context, IMPORT_PATH, Import, ImportReport, Listing, Query};
 use crate::reply::json_line;
 use crate::text::counted;
@@ -66,7 +66,7 @@ pub(crate) async fn fetch(destination: &Destination, query: &Query) -> Result<Li
     let listing: Listing = match destination {
         Destination::Server(server) => server.get(&query.to_target()).await?,
         Destination::Redis { rules, identities, store } => {
-            plain(query.run(Context { rules, identities, store }).await)?
+            query.run(Context { rules, identities, store }).await.map_err(plain)?
         }
     };
     warn_of(&listing.notes);
@@ -126,7 +126,7 @@ fn read_export(file: &Path) -> Result<Import> {
     let text = text.with_context(|| format!("cannot read {name}"))?;
     let all: Import = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .with_context(|| format!("{name} is not from `dripgate exceptions export`"))?;
-    plain(all.read()).with_context(|| name.to_string())?;
+    all.read().map_err(plain).with_context(|| name.to_string())?;
     Ok(all)
 }
 
@@ -142,12 +142,7 @@ async fn import(all: Import, destination: &Destination) -> Result<()> {
             bytes += json_line(&record).len();
             page.exceptions.push(record);
         }
-        let report = match destination {
-            Destination::Server(server) => server.ask(IMPORT_PATH, &page).await,
-            Destination::Redis { rules, identities, store } => {
-                plain(page.run(Context { rules, identities, store }).await)
-            }
-        };
+        let report = destination.ask(IMPORT_PATH, &page, async |it| page.run(it).await).await;
         let stopped = || {
             let (imported, first) = (sum.imported, progress.position());
             let page = format!(", in the part that counts from exceptions[{first}]");

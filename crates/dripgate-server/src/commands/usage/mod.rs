@@ -2,7 +2,7 @@
 
 mod csv;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::ArgMatches;
 use clap::builder::RangedU64ValueParser;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -10,6 +10,7 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use super::block_on;
 use super::destination::{Destination, DestinationOptions};
 use super::output::{Table, print, print_json, warn};
+use crate::exceptions::Context;
 use crate::text::counted;
 use crate::usage::{CallerUsage, DEFAULT_TOP, MAX_TOP, PATH, Query, Ranking, Report};
 
@@ -62,13 +63,8 @@ impl Usage {
         let (rule, top) = (Some(self.rule.clone()), Some(self.top));
         let (mut query, mut so_far) = (Query { rule, top, cursor: Some(String::new()) }, None);
         loop {
-            let mut report: Report = match &destination {
-                Destination::Server(server) => server.ask(PATH, &query).await?,
-                Destination::Redis { rules, identities, store } => {
-                    let report = query.run(rules, identities, store).await;
-                    report.map_err(|it| anyhow!("{}", it.detail()))?
-                }
-            };
+            let run = async |it: Context<'_>| query.run(it.rules, it.identities, it.store).await;
+            let mut report = destination.ask(PATH, &query, run).await?;
             if let Some(earlier) = so_far {
                 report.merge(earlier, self.top);
             }
