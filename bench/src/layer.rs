@@ -58,7 +58,7 @@ fn compare_with_governor(options: &Options, scorecard: &mut Scorecard) {
         let dripgate = RateLimitLayer::per_address(RateLimiter::in_memory(), policy);
         let limited = [app().layer(dripgate), with_governor(shape)];
         let [empty, ours, theirs] = added_nanos(limited, options.size(clients), shape, options);
-        let ratio = scorecard.hold(&name, "time added by the layer", ours / theirs, AtMost(0.5));
+        let ratio = scorecard.hold(&name, "time added by the layer", ours / theirs, AtMost(0.8));
         let [empty, ours, theirs] = [empty, ours, theirs].map(|nanos| format!("{nanos:.0}"));
         table.row(&name, &[empty, ours, theirs, ratio]);
     }

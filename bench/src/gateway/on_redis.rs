@@ -15,7 +15,7 @@ use crate::web::{self, CONNECTIONS, Load, Server};
 
 const CLIENTS: usize = 20_000;
 /// More than any client asks for, and slow enough that its bucket is not full again at its next.
-const PER_HOUR: u32 = 1_000;
+const PER_HOUR: u32 = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Peer {
