@@ -17,6 +17,7 @@ mod open;
 #[cfg(all(test, feature = "calendar"))]
 mod parity;
 mod plan;
+mod read_mostly;
 mod replay;
 mod script;
 mod sentinel;

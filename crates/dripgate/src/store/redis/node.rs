@@ -7,12 +7,12 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use tokio::runtime::{Handle, Id};
 use tokio::sync::Notify;
 
 use super::job::Job;
 use super::lane::Lane;
+use super::read_mostly::ReadMostly;
 use super::settings::{Address, Settings};
 use super::supervisor::{Breaker, Peer};
 use crate::error::Result;
@@ -24,7 +24,7 @@ const CALLS_BEFORE_OWN_LANE: u32 = 16;
 pub(super) struct Node {
     pub(super) peer: Arc<Peer>,
     main_lane: Lane,
-    own_lanes: RwLock<Vec<(Id, Lane)>>,
+    own_lanes: ReadMostly<Vec<(Id, Lane)>>,
 }
 
 impl Node {
@@ -35,7 +35,7 @@ impl Node {
         let peer =
             Arc::new(Peer { settings, address, probe_key, breaker, was_called, needs_write });
         let main_lane = Lane::start(runtime::background(), peer.clone(), true);
-        Self { peer, main_lane, own_lanes: RwLock::default() }
+        Self { peer, main_lane, own_lanes: ReadMostly::default() }
     }
 
     pub(super) fn submit(&self, job: Job) -> Result<()> {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::future::join_all;
-use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use super::job::Job;
 use super::node::Node;
+use super::read_mostly::ReadMostly;
 use super::settings::{Address, Settings};
 use crate::error::{Error, Result};
 
@@ -42,7 +42,7 @@ impl Layout {
 
 pub(super) struct Topology {
     pub(super) settings: Arc<Settings>,
-    routes: RwLock<Routes>,
+    routes: ReadMostly<Routes>,
     /// Set for a Cluster, and for a proxy that has answered CROSSSLOT.
     splits_by_slot: AtomicBool,
     /// Set for a [`Layout::Proxy`].
@@ -81,7 +81,7 @@ impl Topology {
         let failure = Error::unavailable(format!("Redis at {} is yet to answer", settings.entry));
         Self {
             settings: Arc::new(settings),
-            routes: RwLock::new(Routes { nodes: Vec::new(), slots: None, failure }),
+            routes: ReadMostly::new(Routes { nodes: Vec::new(), slots: None, failure }),
             splits_by_slot: false.into(),
             is_key_by_key: false.into(),
             trouble: Arc::default(),
