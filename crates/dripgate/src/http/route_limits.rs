@@ -146,13 +146,15 @@ macro_rules! route_limits {
             /// Gives a bucket to each key that `key` finds. Requests with none count by address.
             ///
             /// A caller who can choose the key gets a fresh allowance with each, so put a limit by
-            /// address outside it. Keys show in logs: use [`push_secret`](crate::Key::push_secret)
-            /// for a credential.
+            /// address outside it. The key may be a credential, so it is stored and logged as a
+            /// digest, and an exception names it as it would an API key.
             pub fn per_key<K: Into<$crate::Key>>(
                 self,
                 key: impl Fn(&$Request) -> Option<K> + Send + Sync + 'static,
             ) -> Result<$Adapter, RulesError> {
-                let key = std::sync::Arc::new(move |request: &$Request| key(request).map(K::into));
+                let key = std::sync::Arc::new(move |request: &$Request| {
+                    Some($crate::Key::digest(key(request)?.into().as_bytes()))
+                });
                 self.build(RuleBuilder::keyed_by_function, |_| Some(Supplier::Key(key)))
             }
 

@@ -46,6 +46,7 @@ impl Networks {
         }
     }
 
+    #[cfg(any(feature = "tower", feature = "actix"))]
     pub(super) fn extend(&mut self, other: &Self) {
         self.0.extend(&other.0);
     }

@@ -60,6 +60,7 @@ pub(crate) struct Set {
     pub(crate) cors_origins: Vec<String>,
     pub(super) needs_identity: bool,
     pub(crate) has_blocks: bool,
+    #[cfg_attr(not(any(feature = "tower", feature = "actix")), allow(dead_code))]
     pub(crate) is_any_cost_reported: bool,
     /// The patterns and exceptions that capture a credential, which logs must not show.
     pub(crate) secret_patterns: Vec<Pattern>,

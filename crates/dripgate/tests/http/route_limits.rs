@@ -18,6 +18,8 @@ use http::request::Parts;
 use testkit::Redis;
 use tower::ServiceExt;
 
+use crate::log::Log;
+
 pub(crate) const PROXY: &str = "10.0.0.1:4711";
 
 pub(crate) fn limiter() -> RateLimiter {
@@ -193,6 +195,17 @@ async fn a_policy_or_a_whole_rule_keeps_its_settings_beside_a_route() {
     let failures = Rule::builder("failures").limit(two()).refund_on(["2xx"]);
     let app = route(limits.rule(failures).per_address().unwrap());
     assert_eq!(passing(&app, 6, "/", &[ANN]).await, 6);
+}
+
+#[tokio::test]
+async fn a_key_from_a_function_is_taken_for_a_credential() {
+    let (limiter, log) = (limiter(), Log::start());
+    let hooks = limits(limiter.clone()).limit("hooks", "1/min");
+    let app = route(hooks.per_key(|request| request.uri.query().map(str::to_owned)).unwrap());
+    assert_eq!(passing(&app, 2, "/?sk-1234", &[ANN]).await, 1);
+    assert_eq!([log.lines_with("key=#").len(), log.lines_with("sk-1234").len()], [1, 0]);
+    limiter.exceptions().set(Exception::block(Caller::api_key("sk-5678"))).await.unwrap();
+    assert_eq!(call(&app, "/?sk-5678", &[ANN]).await.status(), 403);
 }
 
 /// Stands for a database: `?NAME=RATE` is that account's row.
