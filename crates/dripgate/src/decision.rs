@@ -1,12 +1,11 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::algorithm::{Kind, Shape};
 use crate::clock::Clock;
 use crate::engine::{Outcome, Refusal, Source};
 use crate::error::Error;
-use crate::limit::Name;
-use crate::policy::Policy;
+use crate::interned::Interned;
+use crate::policy::{LimitFacts, Policy};
 use crate::time::{Micros, system_time};
 
 /// The answer to a call. Its waits count from [`decided_at`](Self::decided_at).
@@ -26,28 +25,10 @@ pub struct Decision {
 /// How one limit of a bucket stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LimitStatus {
-    policy: Name,
-    name: Name,
-    pub(crate) allowance: Allowance,
-    capacity: u64,
+    pub(crate) facts: Interned<LimitFacts>,
     remaining: u64,
     refill_after: Micros,
     full_after: Micros,
-}
-
-/// What the `RateLimit-Policy` header says of a limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Allowance {
-    pub(crate) kind: Kind,
-    pub(crate) tokens: u64,
-    pub(crate) period: Micros,
-}
-
-impl Allowance {
-    #[inline(always)]
-    pub(crate) fn of(&Shape { kind, tokens, period, .. }: &Shape) -> Self {
-        Self { kind, tokens, period }
-    }
 }
 
 impl Decision {
@@ -66,10 +47,7 @@ impl Decision {
             tightest: outcome.tightest.map(
                 #[inline(always)]
                 |reading| LimitStatus {
-                    policy: enforced.name,
-                    name: enforced.limit_names[usize::from(reading.index)],
-                    allowance: Allowance::of(&enforced.specs[usize::from(reading.index)].shape),
-                    capacity: enforced.specs[usize::from(reading.index)].shape.capacity,
+                    facts: enforced.facts[usize::from(reading.index)].clone(),
                     remaining: reading.remaining,
                     refill_after: outcome.until(reading.refill_at),
                     full_after: outcome.until(reading.full_at),
@@ -204,7 +182,8 @@ impl Decision {
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.allowed() { "allowed" } else { "refused" })?;
-        if let Some(LimitStatus { policy, name, remaining, .. }) = &self.tightest {
+        if let Some(LimitStatus { facts, remaining, .. }) = &self.tightest {
+            let LimitFacts { policy, name, .. } = &**facts;
             if self.allowed() {
                 write!(f, ", {remaining} left")?;
             }
@@ -235,17 +214,17 @@ impl Error {
 impl LimitStatus {
     /// The name of the limit's policy.
     pub fn policy(&self) -> &str {
-        &self.policy
+        &self.facts.policy
     }
 
     /// The limit's name.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.facts.name
     }
 
     /// The most tokens that the limit holds.
     pub fn capacity(&self) -> u64 {
-        self.capacity
+        self.facts.capacity
     }
 
     /// The whole tokens that it holds now. A leaky bucket holds none while a call would have to

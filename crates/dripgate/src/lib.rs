@@ -50,6 +50,7 @@ pub mod http;
 #[cfg(feature = "http")]
 #[doc(hidden)]
 pub mod internal;
+mod interned;
 mod key;
 mod limit;
 mod limiter;

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use percent_encoding::utf8_percent_encode;
 
-use crate::algorithm::{Kind, Spec};
+use crate::algorithm::{Kind, Shape, Spec};
 use crate::error::{Error, Result};
+use crate::interned::{Interned, Interner};
 use crate::key::ESCAPED;
 use crate::limit::{Limit, Name, check_name, check_period};
 use crate::time::{DAY, HORIZON, HOUR, Micros, micros};
@@ -42,12 +43,12 @@ pub enum OnOutage {
 pub struct Policy(Arc<Prepared>);
 
 pub(crate) struct Prepared {
-    pub(crate) name: Name,
+    name: Name,
     pub(crate) name_hash: u64,
     /// The name as it stands in a store's keys. Policies that have the same one share buckets.
     pub(crate) escaped_name: String,
     limits: Box<[Limit]>,
-    pub(crate) limit_names: Box<[Name]>,
+    pub(crate) facts: Box<[Interned<LimitFacts>]>,
     pub(crate) specs: Box<[Spec]>,
     /// 0 if the policy bans no one.
     pub(crate) ban: Micros,
@@ -67,6 +68,26 @@ pub(crate) struct Prepared {
     /// Filled in by the gate, at its first response.
     #[cfg(feature = "http")]
     pub(crate) headers: std::sync::OnceLock<PolicyHeaders>,
+}
+
+/// What a decision tells of a limit, whatever its usage.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct LimitFacts {
+    pub(crate) policy: Name,
+    pub(crate) name: Name,
+    pub(crate) kind: Kind,
+    pub(crate) capacity: u64,
+    /// How many arrive in each period.
+    pub(crate) tokens: u64,
+    pub(crate) period: Micros,
+}
+
+impl LimitFacts {
+    fn of(policy: Name, (name, spec): &(Name, Spec)) -> Interned<Self> {
+        static KNOWN: Interner<LimitFacts> = Interner::new();
+        let Shape { kind, capacity, tokens, period, .. } = spec.shape;
+        KNOWN.intern(Self { policy, name: *name, kind, capacity, tokens, period })
+    }
 }
 
 /// All that a response's headers say about a policy whatever the request, written once.
@@ -327,7 +348,8 @@ impl PolicyBuilder {
         share: Option<Policy>,
         split: Option<Split>,
     ) -> Policy {
-        let (limit_names, specs): (Vec<_>, Vec<_>) = checked.into_iter().unzip();
+        let facts = checked.iter().map(|limit| LimitFacts::of(name, limit)).collect();
+        let specs = Vec::from_iter(checked.into_iter().map(|(_, spec)| spec));
         let slowest_fill =
             specs.iter().map(|spec| spec.shape.fill_time()).max().unwrap_or(0).min(HORIZON);
         let starts_low = specs.iter().any(|spec| spec.shape.starts_low);
@@ -340,7 +362,7 @@ impl PolicyBuilder {
             escaped_name,
             split,
             name,
-            limit_names: limit_names.into(),
+            facts,
             limits: self.limits,
             ban: self.ban.map_or(0, micros),
             on_outage: self.on_outage,

@@ -21,7 +21,7 @@ pub(crate) const MAX_SIZE: u64 = 1_000_000_000_000;
 pub(crate) const MAX_USED: u64 = 1 << 51;
 
 /// An algorithm, with the variants whose state reads differently told apart. The numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Greedy = 1,
     Interval = 2,

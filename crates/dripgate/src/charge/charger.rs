@@ -95,11 +95,12 @@ impl Charger {
             && self.limiter.answers_at_once()
     }
 
-    /// Charges and counts a call under a [plain](Self::is_plain) rule, if it simply passes.
+    /// Charges and counts a call under a [plain](Self::is_plain) rule, if it simply passes. No
+    /// exception may affect its caller.
     #[cfg(feature = "tower")]
     #[inline]
     pub(crate) fn pass_at_once(&self, position: usize, key: &Key) -> Option<crate::Decision> {
-        if self.exceptions.replica.index().is_some() || !super::telemetry::skip_timing() {
+        if !super::telemetry::skip_timing() {
             return None;
         }
         let rule = self.rules.at(position);

@@ -10,7 +10,6 @@ use super::audit::Audit;
 use super::matching::Routes;
 use super::untrusted::UntrustedPeers;
 use crate::charge::Charger;
-use crate::policy::PolicyHeaders;
 
 pub(super) type RejectionHook = Arc<dyn Fn(&Rejection, &mut Response<Bytes>) + Send + Sync>;
 
@@ -27,17 +26,13 @@ pub(super) struct Active {
 
 impl Active {
     pub(super) fn new(charger: Charger, on_rejection: Option<RejectionHook>) -> Self {
-        // A rule's own policy and its tiers' come ahead of any that are for one caller.
-        for rule in charger.rules.iter() {
-            rule.0.variants.policies.iter().take(8).for_each(PolicyHeaders::prepare);
-        }
         let (routes, untrusted) = (Routes::of(&charger.rules), UntrustedPeers::default());
         // Only the server observes, and it checks its rules against its own sources of identity.
         let audit =
             if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::over() };
         Self {
             #[cfg(feature = "tower")]
-            is_direct: super::direct::suits(&charger, &routes),
+            is_direct: asks_only_the_address(&charger, &routes),
             routes,
             charger,
             on_rejection,
@@ -45,4 +40,13 @@ impl Active {
             audit,
         }
     }
+}
+
+/// Whether the rules ask nothing of a request but its address.
+#[cfg(feature = "tower")]
+fn asks_only_the_address(charger: &Charger, routes: &Routes) -> bool {
+    routes.for_all.as_deref() == Some(&[0])
+        && charger.is_plain(0)
+        && charger.rules.at(0).key_parts() == [crate::rules::KeyPart::Ip]
+        && charger.rules.0.cors_origins.is_empty()
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Identity;
 use super::supplied::Supplied;
+use super::{Identity, Request};
 use crate::Key;
 
 /// A function of the application's over a framework's request.
@@ -44,6 +44,13 @@ impl Caller {
             Supplier::Quota(look_up) => return Some(look_up(request)),
         }
         None
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub(crate) fn with_caller(self, caller: &'a Caller) -> Self {
+        Self { identity: caller.identity.as_ref(), supplied: caller.supplied.as_ref(), ..self }
     }
 }
 

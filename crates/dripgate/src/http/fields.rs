@@ -1,21 +1,19 @@
 //! The response headers that tell a caller how its limits stand.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cors::Exposure;
 use super::{Headers, caching};
 use crate::algorithm::Kind;
-use crate::decision::Allowance;
-use crate::policy::PolicyHeaders;
+use crate::interned::{Interned, Interner};
+use crate::policy::{LimitFacts, PolicyHeaders};
 use crate::rules::HeaderStyle;
 use crate::time::micros;
-use crate::{DAY, Decision, Limit, LimitStatus, Policy};
+use crate::{DAY, Decision, LimitStatus, Policy};
 
 const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -28,51 +26,31 @@ const LEGACY: [HeaderName; 3] = [
 /// The largest integer of a Structured Field.
 const MAX_INTEGER: u128 = 999_999_999_999_999;
 
-/// How many texts of `RateLimit-Policy` are kept for as long as the process lives.
-const MAX_STATIC_TEXTS: usize = 1024;
-
 impl PolicyHeaders {
     #[inline]
     pub(super) fn of(policy: &Policy) -> &Self {
-        policy.prepared().headers.get_or_init(|| Self::of_limits(policy))
-    }
-
-    /// Readies a policy that many requests will have. Its text is made static, since each clone of
-    /// any other would touch a count that all threads share.
-    pub(super) fn prepare(policy: &Policy) {
-        static TEXTS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+        static TEXTS: Interner<String> = Interner::new();
         policy.prepared().headers.get_or_init(|| {
-            let (mut headers, mut texts) = (Self::of_limits(policy), TEXTS.lock());
-            let text = headers.policy_field.to_str().unwrap_or_default();
-            if texts.len() < MAX_STATIC_TEXTS && !texts.contains(text) {
-                texts.insert(text.to_owned().leak());
-            }
-            if let Some(text) = texts.get(text) {
-                headers.policy_field = HeaderValue::from_static(text);
-            }
-            headers
-        });
-    }
-
-    fn of_limits(policy: &Policy) -> Self {
-        let names = policy.limits().iter().map(Limit::name);
-        let allowances = policy.specs().iter().map(|spec| Allowance::of(&spec.shape));
-        Self::written(policy.name(), names.zip(allowances))
+            Self::written(&policy.prepared().facts, |text| match TEXTS.intern(text) {
+                Interned::Static(text) => HeaderValue::from_static(text),
+                Interned::Counted(text) => field_value(text.as_bytes().into()),
+            })
+        })
     }
 
     /// For a decision, which knows no more of its policy than one limit.
-    pub(super) fn of_limit(limit: &LimitStatus) -> Self {
-        Self::written(limit.policy(), [(limit.name(), limit.allowance)].into_iter())
+    pub(super) fn of_limit(status: &LimitStatus) -> Self {
+        Self::written(std::slice::from_ref(&status.facts), |text| field_value(text.into()))
     }
 
-    fn written<'a>(policy: &str, limits: impl Iterator<Item = (&'a str, Allowance)>) -> Self {
-        let (items, names): (Vec<_>, _) = limits
-            .map(|(name, allowance)| {
-                let quoted = quoted_name(policy, name);
-                (format!("{quoted}{}", parameters(allowance)), (name.to_owned(), quoted))
+    fn written(limits: &[Interned<LimitFacts>], to_value: fn(String) -> HeaderValue) -> Self {
+        let (items, names): (Vec<_>, _) = (limits.iter())
+            .map(|limit| {
+                let quoted = quoted_name(&limit.policy, &limit.name);
+                (format!("{quoted}{}", parameters(limit)), (limit.name.to_string(), quoted))
             })
             .unzip();
-        Self { policy_field: field_value(items.join(", ").into()), names }
+        Self { policy_field: to_value(items.join(", ")), names }
     }
 
     /// The rule's item of the `RateLimit` field, unless it was decided blindly.
@@ -100,7 +78,7 @@ pub(super) fn quoted_name(policy: &str, limit: &str) -> String {
     format!("\"{}\"", format!("{policy}.{limit}").replace('\\', "\\\\").replace('"', "\\\""))
 }
 
-fn parameters(Allowance { kind, tokens, period }: Allowance) -> String {
+fn parameters(&LimitFacts { kind, tokens, period, .. }: &LimitFacts) -> String {
     match kind {
         Kind::Slots => format!(";q={tokens};qu=\"concurrent-requests\""),
         // Months differ in length.

@@ -226,12 +226,6 @@ impl<'a> Request<'a> {
     pub fn with_identity(self, identity: Option<&'a Identity>) -> Self {
         Self { identity, ..self }
     }
-
-    #[cfg(any(feature = "tower", feature = "actix"))]
-    #[inline]
-    pub(crate) fn with_caller(self, caller: &'a super::adapter::Caller) -> Self {
-        Self { identity: caller.identity.as_ref(), supplied: caller.supplied.as_ref(), ..self }
-    }
 }
 
 // The target and the headers are left out: they may hold credentials.

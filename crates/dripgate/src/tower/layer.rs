@@ -27,6 +27,20 @@ impl RateLimitLayer {
         }
     }
 
+    /// As [`view`](Self::view), with its identity if that is needed. `None` if it takes a call to `identify`.
+    #[inline]
+    pub(super) fn view_at_hand<'a, B: 'static>(
+        &self,
+        request: &'a http::Request<B>,
+        needs_identity: bool,
+    ) -> Option<Request<'a>> {
+        match needs_identity {
+            true if self.identify.is_some() => None,
+            true => Some(self.view(request).with_identity(request.extensions().get())),
+            false => Some(self.view(request)),
+        }
+    }
+
     /// The request as the gate sees it.
     #[inline]
     pub(super) fn view<'a, B: 'static>(&self, request: &'a http::Request<B>) -> Request<'a> {

@@ -44,9 +44,8 @@ where
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
-        let Some((decision, fields)) =
-            self.layer.gate().pass_directly(|| self.layer.view(&request))
-        else {
+        let view = |needs_identity| self.layer.view_at_hand(&request, needs_identity);
+        let Some((decision, fields)) = self.layer.gate().pass_directly(view) else {
             return self.judge(request);
         };
         request.extensions_mut().insert(decision);

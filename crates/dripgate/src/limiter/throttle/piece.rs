@@ -42,7 +42,7 @@ impl Pieces {
             return;
         };
         // A bucket that has to fill up first spills whatever arrives while its waiter wakes.
-        let arriving = limit.allowance.tokens * PAUSE / limit.allowance.period;
+        let arriving = limit.facts.tokens * PAUSE / limit.facts.period;
         self.awaited = arriving.min(limit.capacity() / 2).clamp(1, self.largest);
         let room = limit.remaining();
         self.next = if room == 0 || (!decision.allowed() && room >= cost) {
