@@ -122,8 +122,8 @@ fn note_of(bucket: &TicketedBucket<'_>) -> Vec<Option<String>> {
 /// Today's limits, with what an exception has lifted since and the reservation may still hold.
 fn policy_of(config: &Config, bucket: &TicketedBucket<'_>) -> Option<Policy> {
     let tier = note_of(bucket).into_iter().nth(bucket.index)?;
-    let (exceptions, rule) = (config.gate.limiter().exceptions(), config.rules.get(bucket.policy)?);
-    let today = exceptions.terms(rule, bucket.key, tier.as_deref()).policy;
+    let rule = config.rules.get(bucket.policy)?;
+    let today = config.terms(rule, bucket.key, tier.as_deref()).policy;
     let known =
         [today.as_ref(), rule.policy(tier.as_deref(), bucket.key), Some(rule.base_policy())];
     let mut known = known.into_iter().flatten().peekable();
