@@ -76,6 +76,7 @@ fn a_sentinel_that_missed_the_failover_is_overruled() {
     wait_until("calls reach the newer primary", || current.primary().query::<u64>("DBSIZE") == 4);
     load.wait_for_decisions();
 
+    current.sentinels()[0].kill();
     let strays = behind.primary().info("cmdstat_evalsha");
     // Long enough for every sentinel to be polled twice.
     std::thread::sleep(std::time::Duration::from_millis(600));

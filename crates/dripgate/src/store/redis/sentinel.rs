@@ -48,7 +48,8 @@ impl<'a> Sentinels<'a> {
     pub(super) async fn find(&mut self, settings: &Settings) -> Result<Layout> {
         self.views.get_mut().fill(None);
         let this = &*self;
-        let consult = |number| async move { this.consult(settings, number, &mut None).await };
+        let consult =
+            |number| async move { this.consult(settings, number, &mut None, || false).await };
         let mut pending: FuturesUnordered<_> = (0..self.sentinels.len()).map(consult).collect();
         let mut errors = Vec::new();
         while let Some(Err(error)) = pending.next().await {
@@ -65,7 +66,9 @@ impl<'a> Sentinels<'a> {
                 let mut connection = None;
                 loop {
                     // The other sentinels, or the last primary named, stand in for one that fails.
-                    let _ = self.consult(&topology.settings, number, &mut connection).await;
+                    let is_well = || topology.check_nodes().is_ok();
+                    let _ =
+                        self.consult(&topology.settings, number, &mut connection, is_well).await;
                     if let Some(layout) = self.newest() {
                         topology.install(&layout);
                     }
@@ -77,14 +80,19 @@ impl<'a> Sentinels<'a> {
         join_all(self.sentinels.iter().enumerate().map(follow)).await;
     }
 
+    /// While the primary `is_well`, a sentinel that fails keeps its say. Otherwise one that lags
+    /// behind could send calls back to the old primary.
     async fn consult(
         &self,
         settings: &Settings,
         number: usize,
         kept: &mut Option<Connection>,
+        is_well: impl FnOnce() -> bool,
     ) -> Result<()> {
         let view = ask(settings, &self.sentinels[number], kept, self.service).await;
-        self.views.lock()[number] = view.clone().ok();
+        if view.is_ok() || !is_well() {
+            self.views.lock()[number] = view.clone().ok();
+        }
         view.map(drop).map_err(|error| {
             if !error.is_access_denied() {
                 return error;
