@@ -91,6 +91,8 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
         while let Some(verdict) = &mut carried.verdict {
             let frame = match ready!(this.inner.as_mut().poll_frame(context)).transpose() {
                 Ok(frame) => frame,
+                // All of the body has come, and only a trailer is lost.
+                Err(_) if carried.unsent == Some(0) => None,
                 Err(error) => {
                     *this.carried = None;
                     return Poll::Ready(Some(Err(error)));

@@ -2,7 +2,7 @@
 
 use memchr::{memchr, memchr2, memmem};
 
-use super::document::Document;
+use super::document::{BYTE_ORDER_MARK, Document};
 use super::tally::Tally;
 use crate::rules::cost_body::CostBody;
 
@@ -11,7 +11,6 @@ const MAX_KEPT_BYTES: usize = 8 * 1024;
 /// Enough for a line that names an event.
 const MAX_OTHER_LINE_BYTES: usize = 128;
 const DATA: &[u8] = b"data:";
-const BYTE_ORDER_MARK: [u8; 3] = [0xEF, 0xBB, 0xBF];
 
 /// The fields in which the known APIs stream what the model writes.
 const TEXT_FIELDS: [&[u8]; 9] = [
