@@ -6,7 +6,7 @@ use toml::Spanned;
 use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
 use super::key_part::check_ipv6_prefix;
 use super::network::{ClientIp, Networks};
-use super::origin::parse_origin;
+use super::origin::{ANY_ORIGIN, parse_origin};
 use super::set::Set;
 use super::{
     ErrorStyle, HeaderStyle, KeyPart, Result, Rule, RuleBuilder, Rules, RulesError,
@@ -96,6 +96,13 @@ impl RulesBuilder {
 
     /// All that it says but the rules.
     pub(super) fn settings(&self) -> Result<Set> {
+        let origins = &self.cors_origins;
+        if let (Some(any), 2..) =
+            (origins.iter().find(|it| it.get_ref() == ANY_ORIGIN), origins.len())
+        {
+            return Err(RulesError::at(any.span(), "\"*\" cannot stand beside other origins")
+                .with_help("write \"*\" alone for calls without cookies, or list each origin"));
+        }
         Ok(Set {
             ipv6_prefix: check_ipv6_prefix(&self.ipv6_prefix)?,
             client_ip: self.client_ip()?,

@@ -35,14 +35,15 @@ fn by_generosity(variants: &Variants) -> Vec<(Option<&str>, Option<&Policy>)> {
 }
 
 /// The limits' rates from the slowest, which bounds what a caller gets in the long run, and then
-/// their bursts. A limit that is lifted counts as endless.
-fn generosity(limits: &[Limit], of: usize) -> [Vec<u128>; 2] {
+/// their bursts and their slots. A limit that is lifted counts as endless.
+fn generosity(limits: &[Limit], of: usize) -> [Vec<u128>; 3] {
     let settings: Vec<_> = limits.iter().filter_map(Limit::settings).collect();
     // Fixed point: a count is below 2^40, and a period below 2^45 microseconds.
     let rates =
         settings.iter().map(|it| (u128::from(it.rate.count) << 80) / it.rate.period.as_micros());
     let bursts = settings.iter().map(|it| it.capacity.into());
-    [rates.collect(), bursts.collect()].map(|mut sizes: Vec<_>| {
+    let slots = limits.iter().filter_map(Limit::slots).map(u128::from);
+    [rates.collect(), bursts.collect(), slots.collect()].map(|mut sizes: Vec<_>| {
         sizes.sort_unstable();
         sizes.resize(of, u128::MAX);
         sizes

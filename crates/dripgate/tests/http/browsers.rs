@@ -132,6 +132,9 @@ fn only_listed_origins_may_read_a_refusal() {
 #[test]
 fn any_origin_may_read_a_refusal_but_not_with_cookies() {
     let response = "response = { cors_origins = '*', headers = 'none' }\n";
+    let mixed = response.replace("'*'", "['https://app.test', '*']") + &rule("");
+    let error = mixed.parse::<dripgate::rules::Rules>().unwrap_err().to_string();
+    assert!(error.contains("cannot stand beside"), "{error}");
     on_both(&(response.to_owned() + &rule("match = '/**'")), |server| {
         let [_, reply] = [(); 2].map(|()| server.send("GET /", &[PREFLIGHT[0]]));
         assert_eq!(reply.header(ALLOW_ORIGIN), Some("*"));

@@ -194,9 +194,11 @@ fn tiers_are_ordered_as_stated_and_then_from_the_most_generous() {
     let rules: Rules = "
         [[rule]]
         name = 'api'
-        limits = { short = '100/min', long = '1000/day' }
+        limits = { short = '100/min', long = '1000/day', open = { in_flight = 1 } }
         tier_order = 'Held'
         [rule.tiers]
+        few.open = 2
+        many.open = 20
         quick.short = '1000/min'
         bursty.short = { rate = '1000/min', capacity = 5000 }
         held.long = '1/day'
@@ -205,6 +207,6 @@ fn tiers_are_ordered_as_stated_and_then_from_the_most_generous() {
         staff = 'unlimited'"
         .parse()
         .unwrap();
-    let order = ["held", "staff", "no-quota", "steady", "bursty", "quick"];
+    let order = ["held", "staff", "no-quota", "steady", "bursty", "quick", "many", "few"];
     assert_eq!(rules.get("api").unwrap().tier_order(), order);
 }
