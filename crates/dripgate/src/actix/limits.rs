@@ -12,7 +12,7 @@ use crate::http::adapter::Supplier;
 use crate::http::quota::QuotaPolicies;
 use crate::http::route_limits::route_limits;
 use crate::http::{Identity, QuotaResult};
-use crate::rules::{RuleBuilder, Rules, RulesError};
+use crate::rules::{KeyPart, RuleBuilder, Rules, RulesError};
 
 route_limits! {
     /// Makes the middleware for a limit that stands beside its route. It holds what all of them
@@ -41,13 +41,16 @@ impl RouteLimit {
         self,
         look_up: impl FnOnce(HttpRequest) -> F + Clone + Send + Sync + 'static,
     ) -> Result<RateLimit, RulesError> {
-        self.build(RuleBuilder::keyed_by_function, |rule| {
-            let policies = Arc::new(QuotaPolicies::new(rule));
-            Some(Supplier::Quota(Arc::new(move |request: &ServiceRequest| {
-                let (policies, found) =
-                    (Arc::clone(&policies), look_up.clone()(request.request().clone()));
-                found.map(move |found| policies.supply(found)).boxed_local()
-            })))
-        })
+        self.build(
+            |rule| rule.keyed_by(KeyPart::Quota),
+            |rule| {
+                let policies = Arc::new(QuotaPolicies::new(rule));
+                Some(Supplier::Quota(Arc::new(move |request: &ServiceRequest| {
+                    let (policies, found) =
+                        (Arc::clone(&policies), look_up.clone()(request.request().clone()));
+                    found.map(move |found| policies.supply(found)).boxed_local()
+                })))
+            },
+        )
     }
 }

@@ -47,8 +47,9 @@ struct Doubt {
 
 impl Audit {
     pub(super) fn of(rules: &Rules) -> Self {
-        let is_supplied =
-            |part: &&KeyPart| matches!(part, KeyPart::Identity(_) | KeyPart::Function);
+        let is_supplied = |part: &&KeyPart| {
+            matches!(part, KeyPart::Identity(_) | KeyPart::Function | KeyPart::Quota)
+        };
         let mut doubts = Vec::new();
         for (position, rule) in rules.iter().enumerate().filter(|it| rules.judges_requests(it.1)) {
             let parts = rule.key_parts().iter().filter(is_supplied).cloned().map(Some);
@@ -129,12 +130,12 @@ fn may_yet_be_given(rule: &Rule, part: &KeyPart, request: &Request<'_>, misses: 
     let fields = Vec::from_iter(fields.map(|(field, _)| field));
     let cause = match part {
         KeyPart::Identity(field) if fields.contains(&field.as_str()) => return false,
-        KeyPart::Function if request.supplied.is_some() => return false,
+        KeyPart::Function | KeyPart::Quota if request.supplied.is_some() => return false,
         KeyPart::Identity(_) if !fields.is_empty() => {
             format!("a caller's identity has only {fields:?}, so check the field's spelling")
         }
         _ if misses != UNNAMED => return true,
-        KeyPart::Function => format!("it gave none for the first {UNNAMED}"),
+        KeyPart::Function | KeyPart::Quota => format!("it gave none for the first {UNNAMED}"),
         _ => format!(
             "the first {UNNAMED} had no identity. Unless they were anonymous, call `identify`, or \
              let authentication run first and put an `Identity` in the request's extensions: the \

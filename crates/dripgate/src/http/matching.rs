@@ -220,7 +220,9 @@ impl<'a> Matcher<'a> {
                 KeyPart::Body(name) => {
                     only(body_key::values(self.request, name)?.iter().filter_map(|it| spelt(it)))
                 }
-                KeyPart::Function => Ok(self.request.supplied.and_then(Supplied::key).cloned()),
+                KeyPart::Function | KeyPart::Quota => {
+                    Ok(self.request.supplied.and_then(Supplied::key).cloned())
+                }
                 KeyPart::Ip => Ok(None),
             }
         })

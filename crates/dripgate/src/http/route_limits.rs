@@ -152,10 +152,9 @@ macro_rules! route_limits {
                 self,
                 key: impl Fn(&$Request) -> Option<K> + Send + Sync + 'static,
             ) -> Result<$Adapter, RulesError> {
-                let key = std::sync::Arc::new(move |request: &$Request| {
-                    Some($crate::Key::digest(key(request)?.into().as_bytes()))
-                });
-                self.build(RuleBuilder::keyed_by_function, |_| Some(Supplier::Key(key)))
+                let key = move |request: &$Request| Some(key(request)?.into().into_secret());
+                let key = std::sync::Arc::new(key);
+                self.build(|rule| rule.keyed_by(KeyPart::Function), |_| Some(Supplier::Key(key)))
             }
 
             fn build(

@@ -82,6 +82,15 @@ impl Key {
         Self::from_bytes(&joined)
     }
 
+    /// Its digest, unless it is one already, as long text is.
+    #[cfg(any(feature = "tower", feature = "actix"))]
+    pub(crate) fn into_secret(self) -> Self {
+        match self.as_bytes() {
+            [DIGEST, rest @ ..] if rest.len() == 2 * DIGEST_BYTES => self,
+            bytes => Self::digest(bytes),
+        }
+    }
+
     pub(crate) fn digest(bytes: &[u8]) -> Self {
         Self::of_digest(&short_digest(&Sha256::digest(bytes).into()))
     }

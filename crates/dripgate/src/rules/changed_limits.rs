@@ -8,7 +8,7 @@ use super::field::fields_of;
 use super::read::is_unlimited;
 use super::read_limit::{self, Written};
 use super::variants::build_policy;
-use super::{Result, Rule, RulesError};
+use super::{KeyPart, Result, Rule, RulesError};
 use crate::error::quoted;
 use crate::{Limit, Policy};
 
@@ -32,7 +32,10 @@ impl Rule {
             if changes[..position].iter().any(|(earlier, _)| earlier == name) {
                 return Err(RulesError::new(format!("the limit {} is given twice", quoted(name))));
             }
-            self.read_change(self.base_policy().limits(), name, text)?;
+            let listed = self.base_policy().limits();
+            // Only its caller's quota knows such a name, so any limit will do to read the text by.
+            let is_of_quota = self.takes_quotas() && listed.iter().all(|it| it.name() != name);
+            self.read_change(listed, if is_of_quota { listed[0].name() } else { name }, text)?;
         }
         Ok(())
     }
@@ -58,12 +61,17 @@ impl Rule {
         policy
     }
 
+    fn takes_quotas(&self) -> bool {
+        self.key_parts() == [KeyPart::Quota]
+    }
+
     fn changed(&self, own: Option<&Policy>, changes: &Changes) -> Option<Policy> {
         let base = self.base_policy();
-        // A quota from the application may have limits that the rule lacks.
-        let is_new = |it: &&Limit| base.limits().iter().all(|known| known.name() != it.name());
-        let others = own.into_iter().flat_map(Policy::limits).filter(is_new);
-        let listed = Vec::from_iter(base.limits().iter().chain(others).cloned());
+        // A change keeps the algorithm of the limit that it replaces, and so its usage.
+        let first = own.filter(|_| self.takes_quotas()).unwrap_or(base).limits();
+        let is_new = |it: &&Limit| first.iter().all(|known| known.name() != it.name());
+        let listed =
+            Vec::from_iter(first.iter().chain(base.limits().iter().filter(is_new)).cloned());
         let limit = |name: &str| {
             let change = changes.iter().find(|(changed, _)| changed == name);
             let unchanged = || own?.limits().iter().find(|it| it.name() == name).cloned();

@@ -69,6 +69,8 @@ pub enum KeyPart {
     Body(String),
     /// What a function of the application's makes of the request. No rules file can name it.
     Function,
+    /// The key of a quota that the application has looked up. No rules file can name it either.
+    Quota,
 }
 
 impl KeyPart {
@@ -99,13 +101,13 @@ impl KeyPart {
 
     /// Whether the caller can set it to anything.
     pub(crate) fn is_chosen_by_caller(&self) -> bool {
-        !matches!(self, Self::Ip | Self::Identity(_) | Self::Function)
+        !matches!(self, Self::Ip | Self::Identity(_) | Self::Function | Self::Quota)
     }
 
     pub(crate) fn is_secret(&self) -> bool {
         match self {
-            Self::Ip | Self::Function => false,
-            Self::Header(_) | Self::Query(_) | Self::Body(_) => true,
+            Self::Ip | Self::Quota => false,
+            Self::Function | Self::Header(_) | Self::Query(_) | Self::Body(_) => true,
             Self::Identity(name) | Self::Path(name) => is_secret_name(name),
         }
     }
@@ -121,6 +123,7 @@ impl fmt::Display for KeyPart {
             Self::Query(name) => write!(f, "query.{name}"),
             Self::Body(name) => write!(f, "body.{name}"),
             Self::Function => f.write_str("a function of the request"),
+            Self::Quota => f.write_str("a quota's key"),
         }
     }
 }
@@ -145,7 +148,7 @@ impl KeyRecipe {
             Some(KeyPart::Ip) => {
                 return Some(value.parse().map_or_else(|_| value.into(), |ip| self.address(ip)));
             }
-            Some(KeyPart::Identity(_) | KeyPart::Function) => value.into(),
+            Some(KeyPart::Identity(_) | KeyPart::Function | KeyPart::Quota) => value.into(),
             Some(KeyPart::Path(_)) => captured(value),
             // Backends take any spacing after the scheme, so it must not make a new key.
             Some(KeyPart::Header(name)) if name.ends_with("authorization") => {

@@ -93,8 +93,8 @@ impl RuleBuilder {
         Ok(Self { limits, ban, on_outage: on_outage.unwrap_or(rule.on_outage), ..rule })
     }
 
-    pub(crate) fn keyed_by_function(self) -> Self {
-        Self { is_keyed_by_function: true, ..self.key(["ip"]) }
+    pub(crate) fn keyed_by(self, supplied: super::KeyPart) -> Self {
+        Self { supplied_key: Some(supplied), ..self.key(["ip"]) }
     }
 
     pub(crate) fn estimated_at(self, tokens: u64) -> Self {

@@ -43,7 +43,8 @@ pub struct RuleBuilder {
     pub(super) hosts: Vec<Text>,
     pub(super) key: Vec<Text>,
     /// If this is set, the key has that one part.
-    pub(super) is_keyed_by_function: bool,
+    /// The one part of a key that the application supplies.
+    pub(super) supplied_key: Option<KeyPart>,
     pub(super) ipv6_prefix: Option<Spanned<u8>>,
     pub(super) guard: Option<Text>,
     pub(super) trusted_headers: Vec<Text>,
@@ -72,7 +73,7 @@ impl RuleBuilder {
             exceptions: Vec::new(),
             hosts: Vec::new(),
             key: unplaced_texts(["ip"]),
-            is_keyed_by_function: false,
+            supplied_key: None,
             ipv6_prefix: None,
             guard: None,
             trusted_headers: Vec::new(),
@@ -220,9 +221,9 @@ impl RuleBuilder {
     pub(super) fn check(&self, default_ipv6_prefix: u8) -> Result<Rule> {
         let ipv6_prefix =
             self.ipv6_prefix.as_ref().map_or(Ok(default_ipv6_prefix), check_ipv6_prefix)?;
-        let parts = match self.is_keyed_by_function {
-            true => vec![KeyPart::Function],
-            false => parse_each(&self.key, KeyPart::parse)?,
+        let parts = match &self.supplied_key {
+            Some(part) => vec![part.clone()],
+            None => parse_each(&self.key, KeyPart::parse)?,
         };
         let recipe = KeyRecipe::new(parts, ipv6_prefix);
         let mut deny = CallerList::default();

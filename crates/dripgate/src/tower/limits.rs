@@ -11,7 +11,7 @@ use crate::http::adapter::Supplier;
 use crate::http::quota::QuotaPolicies;
 use crate::http::route_limits::route_limits;
 use crate::http::{Identity, QuotaResult};
-use crate::rules::{RuleBuilder, Rules, RulesError};
+use crate::rules::{KeyPart, RuleBuilder, Rules, RulesError};
 
 route_limits! {
     /// Makes the layer for a limit that stands beside its route. It holds what all of them share,
@@ -39,12 +39,17 @@ impl RouteLimit {
         self,
         look_up: impl FnOnce(Parts) -> F + Clone + Send + Sync + 'static,
     ) -> Result<RateLimitLayer, RulesError> {
-        self.build(RuleBuilder::keyed_by_function, |rule| {
-            let policies = Arc::new(QuotaPolicies::new(rule));
-            Some(Supplier::Quota(Arc::new(move |request: &Parts| {
-                let policies = Arc::clone(&policies);
-                look_up.clone()(request.clone()).map(move |found| policies.supply(found)).boxed()
-            })))
-        })
+        self.build(
+            |rule| rule.keyed_by(KeyPart::Quota),
+            |rule| {
+                let policies = Arc::new(QuotaPolicies::new(rule));
+                Some(Supplier::Quota(Arc::new(move |request: &Parts| {
+                    let policies = Arc::clone(&policies);
+                    look_up.clone()(request.clone())
+                        .map(move |found| policies.supply(found))
+                        .boxed()
+                })))
+            },
+        )
     }
 }

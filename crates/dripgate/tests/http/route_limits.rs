@@ -204,8 +204,10 @@ async fn a_key_from_a_function_is_taken_for_a_credential() {
     let app = route(hooks.per_key(|request| request.uri.query().map(str::to_owned)).unwrap());
     assert_eq!(passing(&app, 2, "/?sk-1234", &[ANN]).await, 1);
     assert_eq!([log.lines_with("key=#").len(), log.lines_with("sk-1234").len()], [1, 0]);
-    limiter.exceptions().set(Exception::block(Caller::api_key("sk-5678"))).await.unwrap();
-    assert_eq!(call(&app, "/?sk-5678", &[ANN]).await.status(), 403);
+    for key in ["sk-5678".to_owned(), "long".repeat(50)] {
+        limiter.exceptions().set(Exception::block(Caller::api_key(&key))).await.unwrap();
+        assert_eq!(call(&app, &format!("/?{key}"), &[ANN]).await.status(), 403);
+    }
 }
 
 /// Stands for a database: `?NAME=RATE` is that account's row.
@@ -217,6 +219,7 @@ async fn look_up(query: Option<&str>) -> QuotaResult {
         "unlimited" => Quota::unlimited(name),
         "no-slots" => Quota::new(name, ["9/s".parse()?, Limit::in_flight("open", 0)]),
         "two" => Quota::new(name, ["2/s", "5/day"]),
+        "window" => Quota::new(name, Limit::fixed_window("day", 5, DAY)),
         "one-slot" => Quota::new(name, Limit::in_flight("open", 1)),
         "paced" => Quota::new(name, Limit::leaky_bucket("pace", 1, SECOND).queue(0)),
         "policy" => Quota::new(name, Policy::new("pro", ["3/day".parse()?])?),
@@ -286,17 +289,30 @@ async fn an_exception_outranks_any_quota() {
 #[tokio::test]
 async fn an_override_changes_only_the_limits_of_a_quota_that_it_names() {
     let limiter = limiter();
-    let app = with_quotas(limiter.clone());
+    let plans = limits(limiter.clone()).limit("plans", ["1/min", "1/day"]);
+    let layer = plans.per_quota(async |it: Parts| look_up(it.uri.query()).await).unwrap();
+    let (rules, app) = (layer.gate().rules(), route(layer));
     for (name, change, expected) in [
-        ("acme", ("second", "100/s"), 5),
-        ("bolt", ("day", "100/day"), 2),
+        ("acme", ("second", "100/s"), 4),
+        ("bolt", ("day", "100/day"), 1),
         ("cord", ("minute", "1/min"), 1),
     ] {
-        let effect = Effect::Limits(vec![(change.0.into(), change.1.into())]);
-        let exception = Exception::new(Caller::name(name), effect).under("plans");
-        limiter.exceptions().set(exception).await.unwrap();
-        assert_eq!(passing(&app, 9, &format!("/?{name}=two"), &[ANN]).await, expected, "{name}");
+        let path = format!("/?{name}=two");
+        assert_eq!(passing(&app, 1, &path, &[ANN]).await, 1);
+        let exception =
+            Exception::limits(Caller::name(name), rules.get("plans").unwrap(), [change]);
+        limiter.exceptions().set(exception.unwrap()).await.unwrap();
+        assert_eq!(passing(&app, 9, &path, &[ANN]).await, expected, "{name}");
     }
+    let policy = call(&app, "/?bolt=two", &[ANN]).await;
+    assert!(header(&policy, "ratelimit-policy").contains("day\";q=100;"));
+
+    // The route's limit of that name has another algorithm, under which usage would start afresh.
+    assert_eq!(passing(&app, 9, "/?dove=window", &[ANN]).await, 5);
+    let more =
+        Exception::limits(Caller::name("dove"), rules.get("plans").unwrap(), [("day", "7/day")]);
+    limiter.exceptions().set(more.unwrap()).await.unwrap();
+    assert_eq!(passing(&app, 9, "/?dove=window", &[ANN]).await, 2);
 }
 
 /// A lone limit by address has a path of its own, and an unused second rule turns that off.

@@ -62,15 +62,15 @@ async fn the_next_request_on_any_instance_finds_the_reported_cost() {
 
 #[tokio::test]
 async fn every_limit_with_an_estimate_hears_it_and_no_other() {
-    let (limiter, all) = (limiter(), |_: &_| Some("all"));
+    let limiter = limiter();
     let limits = limits(limiter.clone());
     let app = Router::new()
         .route("/{tokens}", get(report))
         .layer(tokens(&limiter))
         .layer(limits.limit("calls", "1000/day").per_user().unwrap())
-        .layer(limits.limit("budget", "1000/day").estimate(50).per_key(all).unwrap());
+        .layer(limits.limit("budget", "1000/day").estimate(50).per_user().unwrap());
     read(&app, "/7").await;
-    for (name, key, expected) in [("tokens", "ann", 7), ("calls", "ann", 1), ("budget", "all", 7)] {
+    for (name, key, expected) in [("tokens", "ann", 7), ("calls", "ann", 1), ("budget", "ann", 7)] {
         assert_eq!(used(&limiter, name, key).await, expected, "{name}");
     }
 }

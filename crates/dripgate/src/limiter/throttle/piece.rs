@@ -38,7 +38,7 @@ impl Pieces {
         let Some(limit) = decision.tightest().filter(|limit| counts_bytes(buckets, limit)) else {
             // A smaller piece would only take more calls.
             self.next = self.largest;
-            self.awaited = if decision.allowed() { self.awaited } else { self.largest };
+            self.awaited = if decision.allowed() { 1 } else { self.largest };
             return;
         };
         // A bucket that has to fill up first spills whatever arrives while its waiter wakes.
