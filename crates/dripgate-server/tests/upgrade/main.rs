@@ -3,13 +3,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::any::Any;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use support::{Call, Dripgate, Launch, Upstream};
-use testkit::{Redis, wait_until};
+use testkit::{Cluster, Redis, wait_until};
 
 /// None gains a token while a test runs.
 const LIMITS: [&str; 9] = [
@@ -28,7 +29,7 @@ struct Both {
     old: Dripgate,
     new: Dripgate,
     _upstream: Upstream,
-    _redis: Redis,
+    _redis: Box<dyn Any>,
 }
 
 impl Both {
@@ -37,12 +38,16 @@ impl Both {
     }
 
     fn with_new_rules(old_rules: &str, new_rules: &str) -> Self {
+        let redis = Redis::start();
+        Self::on(&redis.url(), Box::new(redis), old_rules, new_rules)
+    }
+
+    fn on(url: &str, redis: Box<dyn Any>, old_rules: &str, new_rules: &str) -> Self {
         let released = env::var("RELEASED_DRIPGATE").expect("run scripts/check-upgrade");
-        let (redis, upstream) = (Redis::start(), Upstream::start());
+        let upstream = Upstream::start();
         let keys = format!("'sha256:{}' = {{ user = 'Al' }}", hex::encode(Sha256::digest("Key-1")));
-        let launch = |rules| {
-            Launch::rules(rules).file("keys.toml", &keys).redis(&redis.url()).in_front_of(&upstream)
-        };
+        let launch =
+            |rules| Launch::rules(rules).file("keys.toml", &keys).redis(url).in_front_of(&upstream);
         let (old, new) = (launch(old_rules).program(&released).start(), launch(new_rules).start());
         let has_exceptions = |it: &Dripgate| it.control("/v1/exceptions").send().status == 200;
         assert_eq!([&old, &new].map(has_exceptions), [false, true], "these are not two versions");
@@ -239,5 +244,18 @@ fn slots_and_exceptions_leave_the_release_counting() {
         assert_eq!(both.old.api("consume", call(rule, "al", 1)).json()["remaining"], 5, "{limit}");
         both.new.api("settle", json!({"reservation": held["reservation"], "cost": 2}));
         assert_eq!(remaining(&both.old, rule, "al"), 8, "{limit}");
+    }
+}
+
+#[test]
+fn usage_on_a_cluster_outlives_a_limit_that_changes_with_the_upgrade() {
+    let (cluster, rules) = (Cluster::start(), rule_for_each_limit(""));
+    let both = Both::on(&cluster.url(), Box::new(cluster), &rules, &rules.replace("'12/", "'20/"));
+    for (rule, limit) in LIMITS.iter().enumerate().filter(|(_, limit)| limit.contains("'12/")) {
+        for key in ["al", "bo", "cy"] {
+            let left = [&both.old, &both.new, &both.old, &both.new]
+                .map(|it| it.api("consume", call(rule, key, 2)).json()["remaining"].take());
+            assert_eq!(left, [10, 16, 6, 12], "{limit}, {key}");
+        }
     }
 }
