@@ -1,4 +1,5 @@
-# Two instances of Dripgate for Envoy or Istio. Build the image from the Dockerfile, and make the secret:
+# Two instances of Dripgate for Envoy or Istio. Build the image from the Dockerfile, name it below, and
+# make the secret:
 #
 #   kubectl create secret generic dripgate --from-literal=token="$(openssl rand -hex 32)" \
 #     --from-literal=redis-url=redis://cache:6379
@@ -42,7 +43,7 @@ spec:
       terminationGracePeriodSeconds: 35
       containers:
         - name: dripgate
-          image: dripgate:0.1.0
+          image: dripgate:local
           command: [dripgate]
           args:
             - serve

@@ -7,6 +7,9 @@ use dripgate::rules::{KeyPart, Rule};
 use dripgate::{Algorithm, DAY, HOUR, Limit, LimitSettings, MINUTE, SECOND};
 use indicatif::HumanCount;
 
+/// What the keys that `dripgate api-key` makes begin with.
+pub(crate) const KEY_PREFIX: &str = "dg_";
+
 pub(crate) fn settings(limit: &Limit) -> LimitSettings {
     limit.settings().expect("a limit that has no slots has a rate")
 }

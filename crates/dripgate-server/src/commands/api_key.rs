@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use toml::{Table, Value};
 
 use super::parse_pair;
-use crate::identity::{DIGEST_PREFIX, KEY_PREFIX, digest};
+use crate::identity::{DIGEST_PREFIX, digest};
+use crate::text::KEY_PREFIX;
 
 const MAX_KEY_BYTES: usize = 4096;
 

@@ -5,10 +5,11 @@ use std::fmt::Write;
 use anyhow::Result;
 use dripgate::internal::is_secret_name;
 use dripgate::rules::{Rule, RuleBuilder, Rules};
-use dripgate::{Limit, OnOutage};
+use dripgate::{Key, Limit, OnOutage};
 use sha2::{Digest, Sha256};
 
 use super::{ADDRESS_KEY, Unit};
+use crate::text::KEY_PREFIX;
 
 const LONGEST_NAME: usize = 64;
 /// Only these keep the limits of API keys apart, of which there may be many thousands.
@@ -25,6 +26,23 @@ pub(super) struct Level {
     pub(super) value_to_metric: bool,
 }
 
+impl Level {
+    pub(super) fn has_secret(&self) -> bool {
+        !self.value.is_empty() && (holds_secret(&self.key) || self.value.starts_with(KEY_PREFIX))
+    }
+}
+
+/// The value as logs show it: escaped, or as a digest if it is long or a secret.
+pub(super) fn logged(value: &str, is_secret: bool) -> String {
+    let mut shown = Key::global();
+    if is_secret {
+        shown.push_secret(value);
+    } else {
+        shown.push(value);
+    }
+    shown.to_string()
+}
+
 /// Whether an entry's value is a credential, which no log or Redis key may show.
 pub(crate) fn holds_secret(key: &str) -> bool {
     // It is the default key of the action of that name, whose values are constants.
@@ -38,8 +56,9 @@ fn is_credential_header(key: &str) -> bool {
 
 /// Such as `shop: plan=free, user`.
 pub(super) fn describe(domain: &str, path: &[Level]) -> String {
-    let level = |Level { key, value, .. }: &Level| match value.as_str() {
+    let level = |level @ Level { key, value, .. }: &Level| match value.as_str() {
         "" => key.escape_debug().to_string(),
+        value if level.has_secret() => format!("{}={}", key.escape_debug(), logged(value, true)),
         value => format!("{}={}", key.escape_debug(), value.escape_debug()),
     };
     format!("{}: {}", domain.escape_debug(), Vec::from_iter(path.iter().map(level)).join(", "))
@@ -48,8 +67,8 @@ pub(super) fn describe(domain: &str, path: &[Level]) -> String {
 /// Such as `shop-plan--free-user`. It depends on nothing else in the files, since usage is kept
 /// under it. Where the words cannot stand as they are, a digest keeps the names apart.
 fn name(domain: &str, path: &[Level]) -> String {
-    let words = path.iter().flat_map(|Level { key, value, .. }| {
-        [("-", key.as_str(), false), ("--", value.as_str(), holds_secret(key))]
+    let words = path.iter().flat_map(|level @ Level { key, value, .. }| {
+        [("-", key.as_str(), false), ("--", value.as_str(), level.has_secret())]
     });
     let (mut name, mut digest, mut is_exact) = (String::new(), Sha256::new(), true);
     for (joint, word, is_secret) in [("", domain, false)].into_iter().chain(words) {

@@ -1,9 +1,8 @@
 //! The label under which a limit's calls are counted by value.
 
-use dripgate::Key;
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 
-use super::rule::{Level, holds_secret};
+use super::rule::{Level, holds_secret, logged};
 
 /// What parts a label's entries, and a backslash, of which the exporter writes one and two alike.
 const AMBIGUOUS: &AsciiSet = &AsciiSet::EMPTY.add(b',').add(b'=').add(b'\\');
@@ -22,9 +21,9 @@ impl ValueMetric {
         if !is_detailed && !path.iter().any(|it| it.value_to_metric) {
             return None;
         }
-        let written = |Level { key, value, .. }: &Level| match value.as_str() {
+        let written = |level @ Level { key, value, .. }: &Level| match value.as_str() {
             "" => key.clone(),
-            _ if holds_secret(key) => entry(key, &logged(key, value)),
+            _ if level.has_secret() => entry(key, &logged(value, true)),
             _ => entry(key, value),
         };
         let level = |it: &Level| {
@@ -45,7 +44,9 @@ impl ValueMetric {
         mask: impl Fn(&str) -> String,
     ) -> String {
         let levels = self.levels.iter().zip(values).map(|((key, written), value)| {
-            written.clone().unwrap_or_else(|| entry(key, &mask(&logged(key, value.as_ref()))))
+            written
+                .clone()
+                .unwrap_or_else(|| entry(key, &mask(&logged(value.as_ref(), holds_secret(key)))))
         });
         Vec::from_iter(levels).join(",")
     }
@@ -53,15 +54,4 @@ impl ValueMetric {
 
 fn entry(key: &str, value: &str) -> String {
     format!("{key}={}", utf8_percent_encode(value, AMBIGUOUS))
-}
-
-/// The value as logs show it: escaped, or as a digest if it is long or a secret.
-fn logged(key: &str, value: &str) -> String {
-    let mut shown = Key::global();
-    if holds_secret(key) {
-        shown.push_secret(value);
-    } else {
-        shown.push(value);
-    }
-    shown.to_string()
 }

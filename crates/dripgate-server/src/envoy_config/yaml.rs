@@ -39,15 +39,14 @@ impl Mapping {
         let options = serde_saphyr::options! {
             // That service reads YAML 1.1.
             legacy_octal_numbers: true,
+            // The lines around an error may hold API keys.
+            with_snippet: false,
             // A thousand customers may share one anchor. The other budgets bound what aliases expand to.
             budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false, max_merge_keys: 50_000 },
         };
         // This passes over empty documents, such as the one after a last `---`.
         let mut documents = serde_saphyr::from_multiple_with_options::<Self>(text, options)
-            .map_err(|error| {
-                let error = error.to_string();
-                anyhow!("{file}: {}", error.trim_start_matches("error: ").replace("<input>", file))
-            })?;
+            .map_err(|error| anyhow!("{file}: {error}"))?;
         ensure!(documents.len() <= 1, "{file} has several YAML documents: give each a file");
         documents.pop().ok_or_else(|| anyhow!("{file} has no `domain`"))
     }

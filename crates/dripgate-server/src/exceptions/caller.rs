@@ -13,9 +13,8 @@ use percent_encoding::percent_decode_str;
 
 use super::Context;
 use crate::envoy_config::holds_secret;
-use crate::identity::KEY_PREFIX;
 use crate::problem::Problem;
-use crate::text::listed;
+use crate::text::{KEY_PREFIX, listed};
 
 /// The longest word that passes for a name where a rule is keyed by a credential, and where none is.
 const LONGEST_NAMES: [usize; 2] = [15, 64];
@@ -28,7 +27,7 @@ impl Context<'_> {
             None => Caller::from_values(values)?,
         };
         // Behind any label. A credential that is marked as one is a digest by now.
-        let is_key = |text: &str| self.identities.owner_of(text).is_some();
+        let is_key = |text: &str| self.identities.is_api_key(text);
         let holds_key = |value: &String| {
             let mut rests = value.match_indices(['=', ' ']).map(|(at, _)| &value[at + 1..]);
             rests.any(is_key)

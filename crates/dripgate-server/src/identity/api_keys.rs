@@ -13,8 +13,6 @@ use crate::config::{ApiKeysSection, Document};
 use crate::files::Files;
 
 pub(crate) const DIGEST_PREFIX: &str = "sha256:";
-/// What the keys that `dripgate api-key` makes begin with.
-pub(crate) const KEY_PREFIX: &str = "dg_";
 /// A file that was cut to nothing must not revoke every key, so having none takes this setting.
 const ALLOW_EMPTY: &str = "allow_empty";
 

@@ -8,11 +8,12 @@ mod key_set;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 pub(crate) use access::{Access, ControlTokens, read_token};
 use anyhow::Result;
 use api_keys::ApiKeys;
-pub(crate) use api_keys::{DIGEST_PREFIX, KEY_PREFIX};
+pub(crate) use api_keys::DIGEST_PREFIX;
 use dripgate::Key;
 use dripgate::http::{Headers, Identity};
 use dripgate::internal::Owners;
@@ -27,28 +28,30 @@ use smol_str::SmolStr;
 use crate::config::Document;
 use crate::files::Files;
 use crate::problem::Problem;
+use crate::text::KEY_PREFIX;
 
 #[derive(Default)]
 pub(crate) struct Identities {
     jwt: Option<Jwt>,
     api_keys: Option<ApiKeys>,
-    /// By each rule's name, so that no call has to search the owners.
-    agreed: HashMap<String, HashMap<Key, Agreed>>,
+    /// By each rule's name, so that no call has to search the owners. Rules with the same key
+    /// share one.
+    agreed: HashMap<String, Arc<HashMap<Key, Agreed>>>,
 }
 
 /// What all the owners with one key have in common.
 struct Agreed {
     /// The tier, or the lack of one. `None` if they differ.
     tier: Option<Option<SmolStr>>,
-    /// But for those that are in the key.
+    /// Those outside a key that names a user. A tenant's key would take on those of its only user.
     fields: Vec<(SmolStr, SmolStr)>,
 }
 
 impl Agreed {
     fn under(rule: &Rule, api_keys: &ApiKeys) -> HashMap<Key, Self> {
-        let is_outside_key = |(field, _): &(&str, &str)| {
-            !rule.key_parts().iter().any(|it| matches!(it, KeyPart::Identity(it) if it == field))
-        };
+        let is_in_key = |field: &str| rule.key_parts().contains(&KeyPart::Identity(field.into()));
+        let names_user = is_in_key("user");
+        let is_outside_key = |(field, _): &(&str, &str)| names_user && !is_in_key(field);
         let mut by_key = HashMap::default();
         for owner in api_keys.owners() {
             let Some(key) = key_of(owner, rule) else { continue };
@@ -89,9 +92,16 @@ impl Identities {
     pub(crate) fn of_api_keys(document: &Document, files: &mut Files) -> Result<Self> {
         let load = |section| ApiKeys::load(section, document, files);
         let api_keys = document.sections.api_keys.as_ref().map(load).transpose()?;
-        let under =
-            |rule: &Rule| Some((rule.name().into(), Agreed::under(rule, api_keys.as_ref()?)));
-        let agreed = document.rules.iter().filter_map(under).collect();
+        let (mut agreed, mut made) = (HashMap::default(), Vec::<(&Rule, Arc<_>)>::new());
+        for (rule, keys) in document.rules.iter().zip(api_keys.iter().cycle()) {
+            let has_tiers = |rule: &Rule| rule.tiers().next().is_some();
+            let is_alike =
+                |it: &Rule| it.key_parts() == rule.key_parts() && has_tiers(it) == has_tiers(rule);
+            let known = made.iter().find(|(it, _)| is_alike(it)).map(|(_, it)| Arc::clone(it));
+            let by_key = known.unwrap_or_else(|| Arc::new(Agreed::under(rule, keys)));
+            agreed.insert(rule.name().to_owned(), Arc::clone(&by_key));
+            made.push((rule, by_key));
+        }
         Ok(Self { jwt: None, api_keys, agreed })
     }
 

@@ -85,7 +85,10 @@ fn a_wrong_file_is_refused_with_its_line_and_the_cause() {
         ("- key: a\n  rate_limit: {unit: minutes}", "a.yaml:4: the `unit` is \"minutes\""),
         ("- {key: a, rate_limit: {requests_per_unit: 5}}", "must be one of second, minute"),
         ("- {key: a, rate_limit: {unlimited: true, unit: day}}", "takes no `unit`"),
-        ("- {key: a, rate_limit: {unit: day, requests_per_unit: -1}}", "a.yaml:3"),
+        ("- {key: a, rate_limit: {unit: day, requests_per_unit: -1}}", "line 3"),
+        ("- {key: api_key, value: hush}\n- {key: api_key, value: hush}", "api_key=#"),
+        ("- {key: a, value: dg_hush}\n- {key: a, value: dg_hush}", "a=#"),
+        ("- {key: api_key, value: hush, rate_limt: {}}", "rate_limt"),
         ("- {key: a, rate_limit: {unit: day, unit_multiplier: 2}}", "unit_multiplier"),
         ("- {key: a, rate_limit: {unit: day, replaces: [{name: ''}]}}", "has no `name`"),
         (
@@ -100,7 +103,7 @@ fn a_wrong_file_is_refused_with_its_line_and_the_cause() {
         let (code, output) = check(&[("a.yaml", &text)], &["a.yaml"]);
         assert_eq!(code, 1, "{output}");
         assert_says(&output, phrase);
-        assert!(output.len() < 2000, "{output}");
+        assert!(output.len() < 2000 && !output.contains("hush"), "{output}");
     }
     assert_says(&check(&[("a.yaml", "descriptors: []")], &["a.yaml"]).1, "a.yaml has no `domain`");
     assert_says(&check(&[], &["config"]).1, "config holds no files");

@@ -426,7 +426,9 @@ fn an_exception_on_a_tenant_holds_for_its_users_who_are_named_by_key() {
         let digest = hex::encode(Sha256::digest(key));
         format!("'sha256:{digest}' = {{ user = '{user}', tenant = '{tenant}' }}\n")
     });
-    let server = Launch::rules(RULES).file("keys.toml", keys.concat()).start();
+    let by_tenant = "\n[[rule]]\nname = 'teams'\nkey = 'identity.tenant'\nlimits.day = '9/day'";
+    let server =
+        Launch::rules(&(RULES.to_owned() + by_tenant)).file("keys.toml", keys.concat()).start();
     let left =
         |verb, key| server.api(verb, json!({"rule": "api", "key": key})).json()["remaining"].take();
     run(&server, "set-tier identity.tenant=acme premium").exits(0);
@@ -438,4 +440,9 @@ fn an_exception_on_a_tenant_holds_for_its_users_who_are_named_by_key() {
     run(&server, "block identity.tenant=acme").exits(0);
     assert_says(&run(&server, "inspect alice").exits(0), "blocked, by an exception");
     assert_eq!(["alice", "bob"].map(|it| is_blocked(&server, "api", json!(it))), [true, false]);
+
+    // The tenant may have other users, who sign in with tokens.
+    run(&server, "block identity.user=bob").exits(0);
+    assert!(!is_blocked(&server, "teams", json!("else")));
+    assert_eq!(server.api("block", json!({"caller": "name=dg_withdrawn"})).status, 400);
 }

@@ -42,7 +42,7 @@ pub(super) struct Totals {
     pub(super) refused: u64,
     /// Passed, though a shadow rule would have refused them.
     pub(super) would_refuse: u64,
-    /// Turned away as malformed, such as for giving two values for a key.
+    /// Turned away by no limit, such as for a block or for giving two values for a key.
     pub(super) rejected: u64,
     pub(super) unmatched: u64,
 }
