@@ -12,7 +12,7 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use redis::{ConnectionInfo, Value};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::connect::{Connection, command, describe, most_telling, within};
 use super::open;
@@ -23,6 +23,9 @@ use crate::error::{Error, Result};
 const POLL: Duration = Duration::from_millis(250);
 /// A subscription is renewed this often, since a dead connection is as silent as a healthy one.
 const SUBSCRIPTION: Duration = Duration::from_secs(60);
+/// For this long a sentinel that fails keeps its say, if the primary is well. Otherwise one that lags
+/// behind could send calls back to the old primary.
+const LAST_SAY: Duration = Duration::from_secs(30);
 
 /// What one sentinel believes.
 #[derive(Clone)]
@@ -63,12 +66,18 @@ impl<'a> Sentinels<'a> {
         let follow = |(number, sentinel)| async move {
             let announced = Notify::new();
             let poll = async {
-                let mut connection = None;
+                let (mut connection, mut answered) = (None, Instant::now());
                 loop {
                     // The other sentinels, or the last primary named, stand in for one that fails.
-                    let is_well = || topology.check_nodes().is_ok();
-                    let _ =
-                        self.consult(&topology.settings, number, &mut connection, is_well).await;
+                    let keeps_say =
+                        || answered.elapsed() < LAST_SAY && topology.check_nodes().is_ok();
+                    if self
+                        .consult(&topology.settings, number, &mut connection, keeps_say)
+                        .await
+                        .is_ok()
+                    {
+                        answered = Instant::now();
+                    }
                     if let Some(layout) = self.newest() {
                         topology.install(&layout);
                     }
@@ -80,17 +89,15 @@ impl<'a> Sentinels<'a> {
         join_all(self.sentinels.iter().enumerate().map(follow)).await;
     }
 
-    /// While the primary `is_well`, a sentinel that fails keeps its say. Otherwise one that lags
-    /// behind could send calls back to the old primary.
     async fn consult(
         &self,
         settings: &Settings,
         number: usize,
         kept: &mut Option<Connection>,
-        is_well: impl FnOnce() -> bool,
+        keeps_say: impl FnOnce() -> bool,
     ) -> Result<()> {
         let view = ask(settings, &self.sentinels[number], kept, self.service).await;
-        if view.is_ok() || !is_well() {
+        if view.is_ok() || !keeps_say() {
             self.views.lock()[number] = view.clone().ok();
         }
         view.map(drop).map_err(|error| {
