@@ -28,7 +28,9 @@ pub(super) struct Level {
 
 impl Level {
     pub(super) fn has_secret(&self) -> bool {
-        !self.value.is_empty() && (holds_secret(&self.key) || self.value.starts_with(KEY_PREFIX))
+        let mut words = self.value.split_whitespace();
+        !self.value.is_empty() && holds_secret(&self.key)
+            || words.any(|it| it.starts_with(KEY_PREFIX))
     }
 }
 

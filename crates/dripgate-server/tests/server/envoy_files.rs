@@ -87,7 +87,7 @@ fn a_wrong_file_is_refused_with_its_line_and_the_cause() {
         ("- {key: a, rate_limit: {unlimited: true, unit: day}}", "takes no `unit`"),
         ("- {key: a, rate_limit: {unit: day, requests_per_unit: -1}}", "line 3"),
         ("- {key: api_key, value: hush}\n- {key: api_key, value: hush}", "api_key=#"),
-        ("- {key: a, value: dg_hush}\n- {key: a, value: dg_hush}", "a=#"),
+        ("- {key: a, value: Bearer dg_hush}\n- {key: a, value: Bearer dg_hush}", "a=#"),
         ("- {key: api_key, value: hush, rate_limt: {}}", "rate_limt"),
         ("- {key: a, rate_limit: {unit: day, unit_multiplier: 2}}", "unit_multiplier"),
         ("- {key: a, rate_limit: {unit: day, replaces: [{name: ''}]}}", "has no `name`"),

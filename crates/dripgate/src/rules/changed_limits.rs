@@ -10,7 +10,7 @@ use super::read_limit::{self, Written};
 use super::variants::build_policy;
 use super::{KeyPart, Result, Rule, RulesError};
 use crate::error::quoted;
-use crate::{Limit, Policy};
+use crate::{DAY, Limit, Policy};
 
 /// With more sets of changes than this in use, the policies are made anew as they are needed.
 const MAX_KEPT: usize = 100_000;
@@ -33,9 +33,22 @@ impl Rule {
                 return Err(RulesError::new(format!("the limit {} is given twice", quoted(name))));
             }
             let listed = self.base_policy().limits();
-            // Only its caller's quota knows such a name, so any limit will do to read the text by.
-            let is_of_quota = self.takes_quotas() && listed.iter().all(|it| it.name() != name);
-            self.read_change(listed, if is_of_quota { listed[0].name() } else { name }, text)?;
+            if !self.takes_quotas() {
+                self.read_change(listed, name, text)?;
+                continue;
+            }
+            // Only its caller's quota knows what kind of limit has this name.
+            let kinds = [
+                Limit::token_bucket(name).refill_greedy(1, DAY),
+                Limit::in_flight(name, 1),
+                #[cfg(feature = "calendar")]
+                Limit::calendar_window(name, 1, crate::Calendar::Day, "UTC"),
+            ];
+            let tries = kinds.map(|kind| self.read_change(&[kind], name, text));
+            tries
+                .into_iter()
+                .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
+                .transpose()?;
         }
         Ok(())
     }

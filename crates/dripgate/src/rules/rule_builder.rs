@@ -42,7 +42,6 @@ pub struct RuleBuilder {
     pub(super) exceptions: Vec<Text>,
     pub(super) hosts: Vec<Text>,
     pub(super) key: Vec<Text>,
-    /// If this is set, the key has that one part.
     /// The one part of a key that the application supplies.
     pub(super) supplied_key: Option<KeyPart>,
     pub(super) ipv6_prefix: Option<Spanned<u8>>,
