@@ -40,15 +40,15 @@ impl Rule {
             // Only its caller's quota knows what kind of limit has this name.
             let kinds = [
                 Limit::token_bucket(name).refill_greedy(1, DAY),
+                Limit::leaky_bucket(name, 1, DAY),
                 Limit::in_flight(name, 1),
                 #[cfg(feature = "calendar")]
                 Limit::calendar_window(name, 1, crate::Calendar::Day, "UTC"),
             ];
-            let tries = kinds.map(|kind| self.read_change(&[kind], name, text));
-            tries
-                .into_iter()
-                .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
-                .transpose()?;
+            let fits = |listed: &[Limit]| self.read_change(listed, name, text).is_ok();
+            if !fits(listed) && !kinds.chunks(1).any(fits) {
+                self.read_change(&kinds, name, text)?;
+            }
         }
         Ok(())
     }

@@ -307,8 +307,12 @@ async fn an_override_changes_only_the_limits_of_a_quota_that_it_names() {
     let policy = call(&app, "/?bolt=two", &[ANN]).await;
     assert!(header(&policy, "ratelimit-policy").contains("day\";q=100;"));
 
-    for (text, is_valid) in [("{ in_flight = 5 }", true), ("5000/month", true), ("5/mnute", false)]
-    {
+    for (text, is_valid) in [
+        ("{ in_flight = 5 }", true),
+        ("5000/month", true),
+        ("{ rate = '1/s', queue = 5 }", true),
+        ("5/mnute", false),
+    ] {
         let checked =
             Exception::limits(Caller::name("a"), rules.get("plans").unwrap(), [("own", text)]);
         assert_eq!(checked.is_ok(), is_valid, "{text}: {checked:?}");
