@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use dripgate::internal::{self, Verb};
-use dripgate::{Policy, TicketedBucket};
+use dripgate::{Limit, Policy, TicketedBucket};
 use http::StatusCode;
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -67,12 +67,17 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
         }
         return Err(problem);
     }
-    // A ticket names rules and keys. Its note gives the tier of each, in order, and then the count
-    // that the reservation belongs to.
-    let label = unsettled.label();
-    let tiers: Vec<_> = verdict.outcomes().map(|outcome| outcome.tier).collect();
+    // A ticket names rules and keys. Its note gives the tier of each, in order, then any limits that
+    // an exception has lifted, and last the count that the reservation belongs to.
+    let outcomes = Vec::from_iter(verdict.outcomes());
     let note = |group: &[usize]| {
-        Value::from_iter(group.iter().map(|&it| tiers[it]).chain([Some(&*label)])).to_string()
+        let charged = group.iter().map(|&it| &outcomes[it]);
+        let tiers = charged.clone().map(|it| it.tier.map(str::to_owned));
+        let lifted = charged.enumerate().flat_map(|(index, it)| {
+            let own = it.rule.policy(it.tier, it.key);
+            lacking(own, Some(it.policy)).map(move |limit| Some(lifted_mark(index, limit)))
+        });
+        Value::from_iter(tiers.chain(lifted).chain([Some(unsettled.label())])).to_string()
     };
     let decided_at = enforced.decision().decided_at();
     let mut id = vec![enforced.into_ticket(ttl, &note(&group)).await?];
@@ -119,23 +124,34 @@ fn note_of(bucket: &TicketedBucket<'_>) -> Vec<Option<String>> {
     serde_json::from_str(bucket.note).unwrap_or_default()
 }
 
-/// Today's limits, with what an exception has lifted since and the reservation may still hold.
+fn lifted_mark(index: usize, limit: &Limit) -> String {
+    format!("lifted/{index}/{}", limit.name())
+}
+
+/// The limits of `own` that `applied` lacks.
+fn lacking<'a>(
+    own: Option<&'a Policy>,
+    applied: Option<&'a Policy>,
+) -> impl Iterator<Item = &'a Limit> {
+    let limits = |policy: Option<&'a Policy>| policy.into_iter().flat_map(Policy::limits);
+    limits(own).filter(move |limit| limits(applied).all(|it| it.name() != limit.name()))
+}
+
+/// Today's limits, and those that the reservation was charged to and an exception has lifted since.
 fn policy_of(config: &Config, bucket: &TicketedBucket<'_>) -> Option<Policy> {
-    let tier = note_of(bucket).into_iter().nth(bucket.index)?;
-    let rule = config.rules.get(bucket.policy)?;
-    let today = config.terms(rule, bucket.key, tier.as_deref()).policy;
-    let known =
-        [today.as_ref(), rule.policy(tier.as_deref(), bucket.key), Some(rule.base_policy())];
-    let mut known = known.into_iter().flatten().peekable();
-    let policy = *known.peek()?;
-    match known.flat_map(Policy::limits).find(|limit| limit.slots().is_some()) {
-        Some(slots) if policy.limits().iter().all(|limit| limit.slots().is_none()) => {
-            let limits = policy.limits().iter().chain([slots]).cloned();
-            let with_slots = Policy::builder(policy.name(), limits).on_outage(policy.on_outage());
-            Some(with_slots.build().unwrap_or_else(|_| policy.clone()))
-        }
-        _ => Some(policy.clone()),
+    let (note, rule) = (note_of(bucket), config.rules.get(bucket.policy)?);
+    let tier = note.get(bucket.index)?.as_deref();
+    let today = config.terms(rule, bucket.key, tier).policy;
+    // With no limits of its own, the caller was charged under an override.
+    let own = rule.policy(tier, bucket.key).or(today.is_none().then(|| rule.base_policy()));
+    let was_charged = |limit: &&Limit| !note.contains(&Some(lifted_mark(bucket.index, limit)));
+    let lifted = Vec::from_iter(lacking(own, today.as_ref()).filter(was_charged));
+    if lifted.is_empty() {
+        return today;
     }
+    let limits = today.iter().flat_map(Policy::limits).chain(lifted).cloned();
+    let whole = Policy::builder(rule.name(), limits).on_outage(rule.base_policy().on_outage());
+    whole.build().ok().or(today)
 }
 
 async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, Problem> {

@@ -121,8 +121,11 @@ fn a_reservation_is_taken_back_after_an_exception_has_lifted_its_limits() {
     let rules = "[[rule]]\nname = 'jobs'\nkey = ['identity.user']\nlimits.day = '1000/day'\n\
                  limits.running = { in_flight = 1 }";
     let server = Launch::rules(rules).redis(&redis.url()).start();
-    let lifts =
-        [json!({"running": "unlimited"}), json!({"running": "unlimited", "day": "unlimited"})];
+    let lifts = [
+        json!({"running": "unlimited"}),
+        json!({"day": "unlimited"}),
+        json!({"running": "unlimited", "day": "unlimited"}),
+    ];
     for limits in lifts {
         let call = json!({"rule": "jobs", "key": "bob", "cost": 500});
         let id = json!({"reservation": server.api("reserve", call).json()["reservation"]});
@@ -137,6 +140,17 @@ fn a_reservation_is_taken_back_after_an_exception_has_lifted_its_limits() {
         let left = &server.api("inspect", json!({"rule": "jobs", "key": "bob"})).json()["limits"];
         assert_eq!([&left[0]["remaining"], &left[1]["remaining"]], [1000, 1], "{limits}");
     }
+
+    // A limit that was lifted all along was not charged, so it gets no refund.
+    let call = |cost| json!({"rule": "jobs", "key": "bob", "cost": cost});
+    let reserve = |cost| server.api("reserve", call(cost)).json()["reservation"].take();
+    server.api("settle", json!({"reservation": reserve(800), "cost": 800}));
+    let lift = json!({"caller": "name=bob", "rule": "jobs", "limits": {"day": "unlimited"}});
+    assert_eq!(server.api("override", lift).status, 200);
+    assert_eq!(server.api("cancel", json!({"reservation": reserve(500)})).status, 200);
+    server.api("remove-override", json!({"caller": "name=bob", "rule": "jobs"}));
+    let left = &server.api("inspect", json!({"rule": "jobs", "key": "bob"})).json()["limits"];
+    assert_eq!([&left[0]["remaining"], &left[1]["remaining"]], [200, 1]);
 }
 
 #[test]
