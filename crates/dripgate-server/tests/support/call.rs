@@ -108,9 +108,10 @@ impl Wire {
     }
 
     fn line(&mut self) -> String {
-        let mut line = String::new();
-        assert!(self.0.read_line(&mut line).unwrap() > 0, "the connection closed");
-        line.trim_end().to_owned()
+        let mut line = Vec::new();
+        assert!(self.0.read_until(b'\n', &mut line).unwrap() > 0, "the connection closed");
+        // The test upstream writes a header's text in Latin-1.
+        String::from_utf8_lossy(&line).trim_end().to_owned()
     }
 
     fn text(&mut self, length: usize) -> String {

@@ -206,13 +206,14 @@ fn a_leaky_bucket_gives_each_turn_once() {
     }
 }
 
+/// The release books its turns ahead, and today's waiters stand still for one period at most.
 #[test]
 fn requests_that_queue_on_both_are_all_served_and_at_one_rate() {
     const REQUESTS: u32 = 20;
     const INTERVAL: Duration = Duration::from_millis(100);
     let both = Both::start(
         "[[rule]]\nname = 'r0'\nmatch = '/{id}'\nkey = 'path.id'\nguard = 'guard'\n\
-         limits.pace = { rate = '10/s', algorithm = 'leaky-bucket', queue = 50 }\n\
+         limits.pace = { rate = '600/min', algorithm = 'leaky-bucket', queue = 50 }\n\
          [[rule]]\nname = 'r1'\nmatch = '/{id}'\nkey = 'path.id'\nguard = 'guard'\n\
          limits.main = '100/365d'\n\
          [[rule]]\nname = 'guard'\nlimits.main = '1000/s'",
