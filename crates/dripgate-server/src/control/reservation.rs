@@ -137,21 +137,24 @@ fn lacking<'a>(
     limits(own).filter(move |limit| limits(applied).all(|it| it.name() != limit.name()))
 }
 
-/// Today's limits, and those that the reservation was charged to and an exception has lifted since.
+/// The limits that the reservation was charged to, as they are today or were before an exception
+/// lifted them.
 fn policy_of(config: &Config, bucket: &TicketedBucket<'_>) -> Option<Policy> {
     let (note, rule) = (note_of(bucket), config.rules.get(bucket.policy)?);
-    let tier = note.get(bucket.index)?.as_deref();
+    let (tier, base) = (note.get(bucket.index)?.as_deref(), rule.base_policy());
     let today = config.terms(rule, bucket.key, tier).policy;
     // With no limits of its own, the caller was charged under an override.
-    let own = rule.policy(tier, bucket.key).or(today.is_none().then(|| rule.base_policy()));
+    let own = rule.policy(tier, bucket.key).or(today.is_none().then_some(base));
+    let rates = lacking(own, today.as_ref()).filter(|limit| limit.slots().is_none());
+    // To free a slot that is not held does no harm.
+    let slots = lacking(Some(base), today.as_ref()).filter(|limit| limit.slots().is_some());
     let was_charged = |limit: &&Limit| !note.contains(&Some(lifted_mark(bucket.index, limit)));
-    let lifted = Vec::from_iter(lacking(own, today.as_ref()).filter(was_charged));
-    if lifted.is_empty() {
+    let all = today.iter().flat_map(Policy::limits).chain(rates).chain(slots);
+    let limits = Vec::from_iter(all.filter(was_charged).cloned());
+    if today.as_ref().is_some_and(|today| today.limits() == limits) {
         return today;
     }
-    let limits = today.iter().flat_map(Policy::limits).chain(lifted).cloned();
-    let whole = Policy::builder(rule.name(), limits).on_outage(rule.base_policy().on_outage());
-    whole.build().ok().or(today)
+    Policy::builder(rule.name(), limits).on_outage(base.on_outage()).build().ok()
 }
 
 async fn spend(config: &Config, id: &str, actual: Option<u64>) -> Result<Reply, Problem> {

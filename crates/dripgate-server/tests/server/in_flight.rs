@@ -119,7 +119,7 @@ fn a_reservation_holds_a_slot_until_it_is_spent_or_expires() {
 fn a_reservation_is_taken_back_after_an_exception_has_lifted_its_limits() {
     let redis = Redis::start();
     let rules = "[[rule]]\nname = 'jobs'\nkey = ['identity.user']\nlimits.day = '1000/day'\n\
-                 limits.running = { in_flight = 1 }";
+                 limits.running = { in_flight = 1 }\ntiers.pro.running = 'unlimited'";
     let server = Launch::rules(rules).redis(&redis.url()).start();
     let lifts = [
         json!({"running": "unlimited"}),
@@ -148,9 +148,21 @@ fn a_reservation_is_taken_back_after_an_exception_has_lifted_its_limits() {
     let lift = json!({"caller": "name=bob", "rule": "jobs", "limits": {"day": "unlimited"}});
     assert_eq!(server.api("override", lift).status, 200);
     assert_eq!(server.api("cancel", json!({"reservation": reserve(500)})).status, 200);
+    let outlasting = json!({"reservation": reserve(500)});
     server.api("remove-override", json!({"caller": "name=bob", "rule": "jobs"}));
+    assert_eq!(server.api("cancel", outlasting).status, 200);
     let left = &server.api("inspect", json!({"rule": "jobs", "key": "bob"})).json()["limits"];
     assert_eq!([&left[0]["remaining"], &left[1]["remaining"]], [200, 1]);
+
+    // Here it is the override that gives the caller a slot.
+    let slot =
+        json!({"caller": "name=cy", "rule": "jobs", "limits": {"running": "{ in_flight = 1 }"}});
+    assert_eq!(server.api("override", slot).status, 200);
+    let reserve =
+        |tier| server.api("reserve", json!({"rule": "jobs", "key": "cy", "cost": 1, "tier": tier}));
+    let id = json!({"reservation": reserve("pro").json()["reservation"]});
+    server.api("remove-override", json!({"caller": "name=cy", "rule": "jobs"}));
+    assert_eq!([server.api("cancel", id).status, reserve("").status], [200, 200]);
 }
 
 #[test]
