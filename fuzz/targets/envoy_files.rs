@@ -8,6 +8,8 @@
 mod envoy_config;
 #[path = "../../crates/dripgate-server/src/files.rs"]
 mod files;
+#[path = "../../crates/dripgate-server/src/text.rs"]
+mod text;
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
