@@ -68,14 +68,14 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
         return Err(problem);
     }
     // A ticket names rules and keys. Its note gives the tier of each, in order, then any limits that
-    // an exception has lifted, and last the count that the reservation belongs to.
+    // were lifted for it, and last the count that the reservation belongs to.
     let outcomes = Vec::from_iter(verdict.outcomes());
     let note = |group: &[usize]| {
         let charged = group.iter().map(|&it| &outcomes[it]);
         let tiers = charged.clone().map(|it| it.tier.map(str::to_owned));
         let lifted = charged.enumerate().flat_map(|(index, it)| {
-            let own = it.rule.policy(it.tier, it.key);
-            lacking(own, Some(it.policy)).map(move |limit| Some(lifted_mark(index, limit)))
+            lacking(Some(it.rule.base_policy()), Some(it.policy))
+                .map(move |limit| Some(lifted_mark(index, limit)))
         });
         Value::from_iter(tiers.chain(lifted).chain([Some(unsettled.label())])).to_string()
     };
