@@ -50,8 +50,18 @@ impl Remote {
 
     /// Waits until the debts of the steps' buckets are paid, or have failed to be.
     pub(super) async fn repay(&self, steps: &[Step<'_>]) {
+        // An earlier call's payment may have left while the store was still away.
+        if self.await_payments(steps).await {
+            self.await_payments(steps).await;
+        }
+    }
+
+    /// Returns whether any was on its way already.
+    async fn await_payments(&self, steps: &[Step<'_>]) -> bool {
+        let mut was_any_begun = false;
         let begin = |step: &Step<'_>| {
             let (paid, debt) = self.known.begin_payment(step, self.clock.now())?;
+            was_any_begun |= debt.is_none();
             if let Some((policy, debt)) = debt {
                 let payment = self.clone().pay(policy, step.key.clone(), debt, paid.clone());
                 let (mut payment, background) = (Box::pin(payment), runtime::background());
@@ -67,6 +77,7 @@ impl Remote {
         for paid in Vec::from_iter(steps.iter().filter_map(begin)) {
             paid.wait().await;
         }
+        was_any_begun
     }
 
     async fn pay(self, policy: Policy, key: Key, debt: Debt, paid: Paid) {

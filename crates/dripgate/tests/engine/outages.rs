@@ -5,6 +5,7 @@ use dripgate::store::{Call, Reply, Store};
 use dripgate::{
     Algorithm, Calendar, DAY, HOUR, Limit, MINUTE, OnOutage, Policy, RateLimiter, Refusal, SECOND,
 };
+use futures_util::FutureExt;
 use pollster::block_on;
 use testkit::wait_until;
 
@@ -265,4 +266,38 @@ fn a_failed_connection_has_the_systems_error_as_its_source_and_does_not_repeat_i
     assert!(!error.to_string().contains(&cause.to_string()), "{error}");
     assert_eq!(format!("{error:?}"), format!("{error}: {cause}"));
     assert_eq!(error.clone(), error);
+}
+
+/// Answers as its store would have when a call came, but only while the lock is free.
+#[derive(Clone, Default)]
+struct Late(Switched, std::sync::Arc<tokio::sync::Mutex<()>>);
+
+impl Store for Late {
+    async fn apply(&self, call: Call<'_>) -> dripgate::Result<Reply> {
+        let reply = self.0.apply(call).await;
+        drop(self.1.lock().await);
+        reply
+    }
+
+    fn deadline(&self) -> std::time::Duration {
+        MINUTE
+    }
+}
+
+#[test]
+fn a_call_after_the_outage_does_not_pass_a_payment_that_failed_during_it() {
+    let (store, policy) = (Late::default(), on_outage("api", LOCAL));
+    let f = Fixture::new(RateLimiter::new(store.clone()));
+    let bucket = f.limiter.bucket(&policy, ());
+    store.0.set(Mode::Down);
+    bucket.blocking().try_consume(12).unwrap().leaves(0);
+
+    let held = store.1.blocking_lock();
+    // This starts a payment, unless one is on its way already.
+    assert!(bucket.estimate(1).now_or_never().is_none());
+    store.0.set(Mode::Up);
+    let mut call = Box::pin(bucket.try_consume(1));
+    assert!(call.as_mut().now_or_never().is_none());
+    drop(held);
+    assert!(!block_on(call).unwrap().allowed());
 }
