@@ -32,7 +32,7 @@ pub fn observed_gate(
     let mut charger = Charger::new(limiter, rules, Some(observer));
     charger.mask.0 = Some(Arc::new(mask));
     charger.owners = Some(owners);
-    Gate::of(charger)
+    Gate::of(charger, None)
 }
 
 /// The private addresses that forward for different clients, and that the rules do not trust.
@@ -79,21 +79,23 @@ impl Gate {
     ///
     /// The first gate on a limiter blocks until it has the [exceptions](RateLimiter::exceptions).
     pub fn new(limiter: RateLimiter, rules: Rules) -> Self {
-        audit::log_warnings(&rules);
-        Self::of(Charger::new(limiter, rules, None))
+        Self::with_hook(limiter, rules, None)
     }
 
-    fn of(charger: Charger) -> Self {
+    fn with_hook(limiter: RateLimiter, rules: Rules, hook: Option<RejectionHook>) -> Self {
+        audit::log_warnings(&rules);
+        Self::of(Charger::new(limiter, rules, None), hook)
+    }
+
+    fn of(charger: Charger, hook: Option<RejectionHook>) -> Self {
         let limiter = charger.limiter.clone();
-        Self { limiter, active: Arc::new(ArcSwap::from_pointee(Active::new(charger, None))) }
+        Self { limiter, active: Arc::new(ArcSwap::from_pointee(Active::new(charger, hook))) }
     }
 
     /// A gate of its own for other rules, with this one's limiter and hook.
     #[cfg(any(feature = "tower", feature = "actix"))]
     pub(crate) fn beside(&self, rules: Rules) -> Self {
-        let gate = Self::new(self.limiter.clone(), rules);
-        gate.replace(None, self.active.load().on_rejection.clone());
-        gate
+        Self::with_hook(self.limiter.clone(), rules, self.active.load().on_rejection.clone())
     }
 
     fn replace(&self, rules: Option<Rules>, hook: Option<RejectionHook>) {
