@@ -48,8 +48,23 @@ struct Agreed {
 }
 
 impl Agreed {
+    fn by_rule(rules: &Rules, api_keys: &ApiKeys) -> HashMap<String, Arc<HashMap<Key, Self>>> {
+        let has_tiers = |rule: &Rule| rule.tiers().next().is_some();
+        let mut by_rule = HashMap::default();
+        for rule in rules.iter() {
+            let is_alike =
+                |it: &&Rule| it.key_parts() == rule.key_parts() && has_tiers(it) == has_tiers(rule);
+            let known = rules.iter().find(is_alike).and_then(|first| by_rule.get(first.name()));
+            let by_key = known.cloned().unwrap_or_else(|| Arc::new(Self::under(rule, api_keys)));
+            by_rule.insert(rule.name().to_owned(), by_key);
+        }
+        by_rule
+    }
+
     fn under(rule: &Rule, api_keys: &ApiKeys) -> HashMap<Key, Self> {
-        let is_in_key = |field: &str| rule.key_parts().contains(&KeyPart::Identity(field.into()));
+        let is_in_key = |field: &str| {
+            rule.key_parts().iter().any(|it| matches!(it, KeyPart::Identity(it) if it == field))
+        };
         let names_user = is_in_key("user");
         let is_outside_key = |(field, _): &(&str, &str)| names_user && !is_in_key(field);
         let mut by_key = HashMap::default();
@@ -92,16 +107,8 @@ impl Identities {
     pub(crate) fn of_api_keys(document: &Document, files: &mut Files) -> Result<Self> {
         let load = |section| ApiKeys::load(section, document, files);
         let api_keys = document.sections.api_keys.as_ref().map(load).transpose()?;
-        let (mut agreed, mut made) = (HashMap::default(), Vec::<(&Rule, Arc<_>)>::new());
-        for (rule, keys) in document.rules.iter().zip(api_keys.iter().cycle()) {
-            let has_tiers = |rule: &Rule| rule.tiers().next().is_some();
-            let is_alike =
-                |it: &Rule| it.key_parts() == rule.key_parts() && has_tiers(it) == has_tiers(rule);
-            let known = made.iter().find(|(it, _)| is_alike(it)).map(|(_, it)| Arc::clone(it));
-            let by_key = known.unwrap_or_else(|| Arc::new(Agreed::under(rule, keys)));
-            agreed.insert(rule.name().to_owned(), Arc::clone(&by_key));
-            made.push((rule, by_key));
-        }
+        let of_rules = |keys| Agreed::by_rule(&document.rules, keys);
+        let agreed = api_keys.as_ref().map(of_rules).unwrap_or_default();
         Ok(Self { jwt: None, api_keys, agreed })
     }
 
