@@ -162,6 +162,8 @@ impl Spec {
     #[inline(always)]
     pub(crate) fn trim(&self, usage: Usage, log: &mut Log) {
         match self.shape.kind {
+            // An entry that has expired starts anew, whatever the times of its records.
+            Kind::Log | Kind::Slots if usage.used == 0 => log.0.clear(),
             Kind::Log => log.trim(self, usage.at),
             Kind::Slots => drop(log.0.drain(..slots::lapsed(log, usage.at))),
             _ => {}

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use dripgate::store::{Call, RedisStore, Reply, Store};
+use dripgate::store::{Call, RedisStore, Reply, Store, Write};
 use dripgate::{Algorithm, Calendar, DAY, HOUR, Limit, MINUTE, Policy, RateLimiter, SECOND};
 use testkit::Redis;
 
@@ -168,6 +168,23 @@ fn no_damage_to_a_value_causes_a_panic_or_harms_other_buckets() {
             assert!(result.as_ref().err().is_none_or(|e| e.is_unreadable()), "{result:?}");
         }
     }
+}
+
+#[test]
+fn a_log_that_expired_ahead_of_its_records_starts_anew() {
+    struct Damaged;
+    impl Store for Damaged {
+        async fn apply(&self, call: Call<'_>) -> dripgate::Result<Reply> {
+            let mut value = sample();
+            // When the last of its seven entries expires.
+            value[11 + 6 * 52 + 24..][..7].fill(0);
+            let (reply, writes) = call.evaluate(SystemTime::now(), [Some(value)])?;
+            let [Write::Put { value, .. }] = &writes[..] else { panic!("{writes:?}") };
+            call.evaluate(SystemTime::now(), [Some(value)]).map(|_| reply)
+        }
+    }
+    let (f, policy) = (Fixture::new(RateLimiter::new(Damaged)), every_algorithm());
+    f.limiter.bucket(&policy, "alice").blocking().hold_off(HOUR).expect("what it wrote reads");
 }
 
 #[test]
