@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::hurry::{LateParts, callers_hurry};
 use super::remote::Remote;
-use crate::engine::{Outcome, Outcomes, Source, Step, all_pass};
+use crate::engine::{Operation, Outcome, Outcomes, Source, Step, all_pass};
 use crate::error::Result;
 use crate::runtime::{self, Deadline};
 
@@ -20,6 +20,7 @@ impl Remote {
         late: &LateParts,
     ) -> Result<Outcomes> {
         let mut order = units(steps);
+        let round_of = |unit: &Unit<'_>| round_of(steps, unit);
         order.sort_by_key(round_of);
         let mut outcomes: Outcomes = smallvec![Outcome::blank(0); steps.len()];
         let (mut failure, mut paid) = (None, SmallVec::<[usize; 4]>::new());
@@ -108,10 +109,13 @@ fn units<'a>(steps: &'a [Step<'a>]) -> SmallVec<[Unit<'a>; 4]> {
 }
 
 /// Buckets of one breadth pay together. One with a ban pays alone, since a refund would not lift the ban
-/// that calls refused elsewhere had started.
-fn round_of(&(first, unit): &Unit<'_>) -> impl Ord + use<> {
+/// that calls refused elsewhere had started. A reset keeps its place, which a settlement relies on.
+fn round_of(steps: &[Step<'_>], &(first, unit): &Unit<'_>) -> impl Ord + use<> {
     let (breadth, step) = (unit.iter().map(breadth).min(), &unit[0]);
-    step.operation.charges().then(|| (breadth, step.policy.ban().map(|_| first)))
+    let is_reset = |step: &Step<'_>| step.operation == Operation::Reset;
+    let resets_before = steps[..first].iter().filter(|it| is_reset(it)).count();
+    let payment = step.operation.charges().then(|| (breadth, step.policy.ban().map(|_| first)));
+    (resets_before, is_reset(step), payment)
 }
 
 /// Ranks a bucket by how many callers are likely to share it: a global key by all of them, and

@@ -3,6 +3,9 @@
 //! The store cannot correct a bucket on condition that a mark exists. So one caller at a time, under
 //! a lock, trades the ticket's mark for a pending mark beside each bucket. Each correction removes
 //! its pending mark in the same atomic call, and a retry makes those whose marks are left.
+//!
+//! Where a call's steps cannot be atomic they go in order, and stop at a failure. So the ticket's mark
+//! goes only after the pending marks are set, and a pending mark before its correction is made.
 
 use std::time::Duration;
 
@@ -82,7 +85,56 @@ pub async fn settle_ticket(
     let pending =
         (0..ticket_mark).filter(|&index| found[ticket_mark].existed || found[index].existed);
     let correct = async |index: usize| {
-        limiter.run(&[corrections[index], on_mark(&marks[index], Operation::Reset)]).await
+        limiter.run(&[on_mark(&marks[index], Operation::Reset), corrections[index]]).await
     };
     join_all(pending.map(correct)).await.into_iter().try_fold(true, |_, it| it.map(|_| true))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+    use pollster::block_on;
+
+    use super::*;
+    use crate::store::{Call, MemoryStore, Reply, Response, Store};
+    use crate::{MINUTE, ManualClock, OnOutage};
+
+    /// Takes one key at a time, as twemproxy does, and fails for a while from some call on.
+    struct KeyByKey(MemoryStore, Arc<AtomicI32>);
+
+    impl Store for KeyByKey {
+        async fn apply(&self, call: Call<'_>) -> Result<Reply> {
+            match call.steps {
+                [_, _, ..] => Ok(Reply(Response::Split)),
+                _ if self.1.fetch_sub(1, Relaxed) > 0 => self.0.apply(call).await,
+                _ => Err(Error::unavailable("it is down").unapplied()),
+            }
+        }
+    }
+
+    #[test]
+    fn a_higher_cost_is_charged_once_wherever_an_outage_begins() {
+        let policy = Policy::builder("api", ["100/365d".parse().unwrap()]);
+        let policy = policy.on_outage(OnOutage::Local { instances: 1 }).build().unwrap();
+        // The lock, two looks, two steps of the trade, the pending mark and the correction.
+        for answered in 0..=7 {
+            let (calls_left, clock) = (Arc::new(AtomicI32::new(i32::MAX)), ManualClock::new());
+            let store = KeyByKey(MemoryStore::new(), calls_left.clone());
+            let limiter = RateLimiter::new(store).with_clock(clock.clone());
+            let bucket = limiter.bucket(&policy, "alice");
+            let hold = bucket.blocking().reserve(10).unwrap();
+            let ticket = block_on(hold.into_ticket(MINUTE, "")).unwrap();
+            let settle =
+                || block_on(settle_ticket(&limiter, &ticket, Some(30), |_| Some(policy.clone())));
+
+            calls_left.store(answered, Relaxed);
+            let has_failed = settle().is_err();
+            calls_left.store(i32::MAX, Relaxed);
+            clock.advance(MINUTE / 2);
+            assert_eq!([has_failed, settle().unwrap()], [answered < 6; 2], "{answered}");
+            assert_eq!(bucket.blocking().try_consume(1).unwrap().remaining(), 69, "{answered}");
+        }
+    }
 }
