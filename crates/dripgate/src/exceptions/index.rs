@@ -1,5 +1,6 @@
 //! Finds the exceptions for an address or a name, in a time that does not grow with their number.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,10 +9,12 @@ use smallvec::SmallVec;
 
 use super::Exception;
 use super::caller::Who;
+use super::exception::Expiry;
 use super::sharded_map::ShardedMap;
 use crate::Key;
 use crate::key::address::client_address;
 use crate::rules::spelling::fold;
+use crate::time::Micros;
 
 /// The /16s of IPv4.
 const BLOCKS: usize = 1 << 16;
@@ -22,6 +25,9 @@ pub(crate) struct Index {
     names: ShardedMap<Box<[u8]>, Arc<Exception>>,
     /// How many of those are for a credential.
     secrets: usize,
+    /// How many exceptions never expire, and the latest end that any other has had.
+    permanent: usize,
+    last_expiry: Micros,
     ipv4: ShardedMap<u64, Arc<Exception>>,
     ipv6: ShardedMap<(u128, u8), Arc<Exception>>,
     /// For each /16, bit `n - 1` says that a range of prefix length `n` has touched it. Only those
@@ -40,8 +46,9 @@ fn ipv6_range(address: u128, length: u32) -> (u128, u8) {
 }
 
 impl Index {
-    pub(super) fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.ipv4.is_empty() && self.ipv6.is_empty()
+    /// No exception lasts beyond this. It is 0 if there are none.
+    pub(super) fn last_end(&self) -> Micros {
+        if self.permanent > 0 { Micros::MAX } else { self.last_expiry }
     }
 
     #[inline]
@@ -57,16 +64,24 @@ impl Index {
         if let Who::Network(network) = exception.caller.who {
             self.note_length(network);
         }
+        match exception.expiry {
+            Expiry::At(end) => self.last_expiry = self.last_expiry.max(end),
+            _ => self.permanent += 1,
+        }
         self.secrets += usize::from(exception.caller.is_secret());
         self.edit(exception, |list| list.push(Arc::clone(exception)));
     }
 
     pub(super) fn remove(&mut self, exception: &Arc<Exception>) {
-        if let (Who::Key(bytes, _), true) = (&exception.caller.who, exception.caller.is_secret()) {
-            let is_here = self.named(bytes).iter().any(|it| Arc::ptr_eq(it, exception));
-            self.secrets -= usize::from(is_here);
+        let was_here = Cell::new(false);
+        self.edit(exception, |list| {
+            was_here.update(|was| was || list.iter().any(|it| Arc::ptr_eq(it, exception)));
+            list.retain(|it| !Arc::ptr_eq(it, exception));
+        });
+        if was_here.get() {
+            self.secrets -= usize::from(exception.caller.is_secret());
+            self.permanent -= usize::from(!matches!(exception.expiry, Expiry::At(_)));
         }
-        self.edit(exception, |list| list.retain(|it| !Arc::ptr_eq(it, exception)));
     }
 
     fn edit(&mut self, exception: &Exception, edit: impl Fn(&mut SmallVec<[Arc<Exception>; 1]>)) {

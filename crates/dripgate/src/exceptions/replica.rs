@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::Mutex;
@@ -19,8 +19,8 @@ use crate::time::Micros;
 const MAX_LOGGED: usize = 100;
 
 pub(crate) struct Replica {
-    /// Whether the index has anything, which is all that a request reads while it has not.
-    has_any: AtomicBool,
+    /// When the last exception ends. It is 0 if none is left, and a request then reads nothing else.
+    last_end: AtomicU64,
     has_names: AtomicBool,
     index: ArcSwap<Index>,
     clock: Clock,
@@ -31,21 +31,31 @@ pub(crate) struct Replica {
 
 impl Replica {
     pub(super) fn new(clock: Clock) -> Self {
-        let (has_any, has_names, index, store_ahead, table) = Default::default();
-        Self { has_any, has_names, index, clock, store_ahead, table }
+        let (last_end, has_names, index, store_ahead, table) = Default::default();
+        Self { last_end, has_names, index, clock, store_ahead, table }
     }
 
     /// `None` while there are no exceptions.
     #[inline]
     pub(crate) fn index(&self) -> Option<Guard<Arc<Index>>> {
-        self.has_any.load(Acquire).then(|| self.index.load())
+        self.has_any().then(|| self.index.load())
+    }
+
+    #[inline]
+    fn has_any(&self) -> bool {
+        match self.last_end.load(Acquire) {
+            0 => false,
+            end if end == Micros::MAX || self.now() < end => true,
+            // Unless a change has come meanwhile.
+            end => self.last_end.compare_exchange(end, 0, Acquire, Acquire).is_err(),
+        }
     }
 
     /// Whether any exception is for a caller who is known by more than an address.
     #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
     pub(crate) fn has_names(&self) -> bool {
-        self.has_names.load(Acquire)
+        self.has_names.load(Acquire) && self.last_end.load(Acquire) > 0
     }
 
     pub(super) fn now(&self) -> Micros {
@@ -63,7 +73,7 @@ impl Replica {
     pub(super) fn publish(&self, table: &Table) {
         self.has_names.store(table.index.has_names(), Release);
         self.index.store(Arc::new(table.index.clone()));
-        self.has_any.store(!table.index.is_empty(), Release);
+        self.last_end.store(table.index.last_end(), Release);
     }
 
     /// Makes a change that no store hears of.
@@ -96,6 +106,30 @@ impl Replica {
                 true => tracing::info!(reason, expires_in_s, "exception {verb}: {exception}"),
                 false => tracing::debug!(reason, expires_in_s, "exception {verb}: {exception}"),
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pollster::block_on;
+
+    use crate::exceptions::{Exception, Kind};
+    use crate::{HOUR, ManualClock, RateLimiter};
+
+    #[test]
+    fn requests_stop_looking_once_the_last_exception_has_ended() {
+        let clock = ManualClock::new();
+        let limiter = RateLimiter::in_memory().with_clock(clock.clone());
+        let (exceptions, caller) = (limiter.exceptions(), |name: &str| name.parse().unwrap());
+        let is_in_use = || exceptions.replica.index().is_some();
+        for _ in 0..2 {
+            block_on(exceptions.set(Exception::block(caller("al")).lasting(HOUR))).unwrap();
+            block_on(exceptions.set(Exception::block(caller("bo")))).unwrap();
+            clock.advance(2 * HOUR);
+            assert!(is_in_use());
+            block_on(exceptions.remove(Kind::Block, caller("bo"), None)).unwrap();
+            assert!(!is_in_use());
         }
     }
 }

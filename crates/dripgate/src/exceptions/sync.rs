@@ -217,7 +217,7 @@ impl State {
         }
         if std::mem::replace(&mut self.has_loaded, true) {
             self.replica.log(&news);
-        } else if !table.index.is_empty() {
+        } else if table.index.last_end() > 0 {
             tracing::info!(count = table.index.all().count(), "exceptions loaded");
         }
     }
