@@ -183,6 +183,7 @@ fn a_body_that_a_backend_could_take_for_another_kind_is_refused() {
         &["Content-Type: text/plain;charset=UTF-8"],
         &["Content-Type: Application/JSON; charset=\"utf-8\"; v=2", "Content-Encoding: identity"],
         &["Content-Type: application/merge-patch+json"],
+        &["Content-Type: application/vnd.api+json; ext=\"https://jsonapi.org/ext/atomic\""],
     ] {
         assert_eq!(with(headers), Ok("al"), "{headers:?}");
     }
@@ -195,6 +196,7 @@ fn a_body_that_a_backend_could_take_for_another_kind_is_refused() {
         &[JSON, "Content_Encoding: br"],
         &["Content-Type: application/json, application/x-www-form-urlencoded"],
         &["Content-Type: application/json; a=application/x-www-form-urlencoded"],
+        &["Content-Type: application/ld+json; profile=multipart/mixed"],
         &["Content-Type: application/json; charset=utf-7"],
         &["Content-Type: application/json; charset=utf-8; charset = ibm037"],
         &["Content-Type: multipart/form-data; boundary=a"],

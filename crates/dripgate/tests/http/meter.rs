@@ -87,6 +87,7 @@ fn samples() -> Vec<(&'static str, Lines, String, u64)> {
         (MODEL, JSON, format!("{{ \"usage\" :\n{{ \"total_tokens\" : 3.0 }}, {DECOYS} }}"), 3),
         (MODEL, JSON, format!("\u{feff}{USAGE}"), 77),
         (MODEL, JSON, anthropic.into(), 432),
+        (MODEL, JSON, USAGE.replace("[]", "[-Infinity, NaN, Infinity]"), 77),
         (MODEL, JSON, format!("[{},\n{}]", gemini(8), gemini(19)), 19),
         (MODEL, JSON, r#"{"data":[{"v":[NaN,{"a":"]"}]}],"usage":{"total_tokens":6}}"#.into(), 6),
         (MODEL, EVENTS, events(&[WORDS, &decoys, USAGE, "[DONE]"]), 77),

@@ -56,8 +56,12 @@ impl MediaType {
 
 /// Some backends search the whole line for a type or a charset, as in `; a=multipart/form-data`.
 fn is_harmless_parameter(parameter: &str) -> bool {
-    match parameter.strip_prefix("charset=") {
-        Some(charset) => CHARSETS.contains(&charset.trim_matches('"')),
-        None => !["/", ",", "charset", "urlencoded"].iter().any(|it| parameter.contains(it)),
+    let lacks = |words: &[&str]| !words.iter().any(|it| parameter.contains(it));
+    match parameter.split_once('=') {
+        Some(("charset", charset)) => CHARSETS.contains(&charset.trim_matches('"')),
+        _ if !lacks(&[",", "charset", "urlencoded"]) => false,
+        // JSON-LD and JSON:API put URLs in these.
+        Some(("profile" | "ext", _)) => lacks(&["multipart", "form-data", "xml", "yaml"]),
+        _ => lacks(&["/"]),
     }
 }

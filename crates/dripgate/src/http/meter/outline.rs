@@ -83,6 +83,12 @@ impl Outline {
             b'{' | b'[' => self.depth += 1,
             b'}' | b']' => self.depth = self.depth.saturating_sub(1),
             b',' | b':' | b' ' | b'\t' | b'\r' | b'\n' => {}
+            // Python writes `NaN` and `Infinity`, which are no JSON. They become a number that is no cost.
+            b'N' | b'I' if self.depth > 0 && self.room > 0 => {
+                self.output.extend(if self.room > MAX_NAME_BYTES { &b"-1"[..] } else { b"1" });
+                self.room = 0;
+                return skipped + 1;
+            }
             _ => {
                 self.output.extend((self.room > 0).then_some(byte));
                 self.room = self.room.saturating_sub(1);
