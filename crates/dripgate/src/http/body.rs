@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::Response;
+use http::header::CONTENT_LENGTH;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
@@ -41,16 +42,26 @@ impl Verdict {
     ///
     /// If no body will be sent, as for `HEAD` or a 204, the verdict has ended when this returns.
     pub async fn carry<B: Body>(mut self, response: Response<B>) -> Response<VerdictBody<B>> {
-        let (head, body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
         let status = head.status.as_u16();
         self.finish(status, &head.headers).await;
         let length = if status < 200 { Some(0) } else { self.body_length(status, &head.headers) };
+        let may_have_trailers = status >= 200 && self.has_body(status) && !body.is_end_stream();
+        // A server reads nothing after a length of 0, so that length must go if a trailer may follow.
+        if length == Some(0) && may_have_trailers && self.awaits_trailers() {
+            head.headers.remove(CONTENT_LENGTH);
+            return Response::from_parts(head, self.ride(body, None));
+        }
         Response::from_parts(head, self.carry_in(body, length).await)
+    }
+
+    fn has_body(&self, status: u16) -> bool {
+        !(self.is_head() || matches!(status, 204 | 304))
     }
 
     /// The bytes of the body that will be sent, if the head says.
     pub(crate) fn body_length(&self, status: u16, headers: &dyn Headers) -> Option<u64> {
-        if self.is_head() || matches!(status, 204 | 304) {
+        if !self.has_body(status) {
             return Some(0);
         }
         headers.last("content-length")?.parse().ok()
@@ -63,6 +74,10 @@ impl Verdict {
             self.end().await;
             return inner.into();
         }
+        self.ride(inner, unsent)
+    }
+
+    fn ride<B>(self, inner: B, unsent: Option<u64>) -> VerdictBody<B> {
         let (verdict, ending) = (Some(self), Corrections::default());
         let carried = Carried { verdict, unsent, ending, last_data: None, last_frame: None };
         VerdictBody { inner, carried: Some(Box::new(carried)) }
@@ -132,6 +147,9 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
     #[inline]
     fn size_hint(&self) -> SizeHint {
         let Some(carried) = &self.carried else { return self.inner.size_hint() };
+        if carried.unsent.is_none() {
+            return SizeHint::new();
+        }
         let held = carried.last_data.iter().chain(&carried.last_frame).filter_map(Frame::data_ref);
         self.inner.size_hint() + SizeHint::with_exact(held.map(|data| data.len() as u64).sum())
     }

@@ -217,7 +217,7 @@ impl Verdict {
     /// meanwhile gives its place up.
     ///
     /// The request is rejected after all if a ban has begun by then, if the store fails and a rule
-    /// denies requests meanwhile, or if another limit has run out for longer than the queue's period.
+    /// denies requests meanwhile, or if another limit has run out for longer than a full queue takes.
     #[inline]
     pub async fn wait_or_reject(&mut self) {
         if self.charge.is_queued() {

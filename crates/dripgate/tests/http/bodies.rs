@@ -11,7 +11,7 @@ use dripgate::{MINUTE, RateLimiter};
 use futures_util::stream;
 use http::{HeaderMap, Response};
 use http_body::{Body, Frame};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::{BodyExt, Empty, StreamBody};
 use pollster::block_on;
 use testkit::{Redis, wait_until};
 
@@ -78,6 +78,21 @@ fn trailers_count_before_the_end_of_a_declared_length() {
     assert_eq!(next().unwrap().into_data().unwrap(), "hello");
     assert_eq!(used(&gate), 90);
     assert!(next().unwrap().is_trailers() && next().is_none());
+}
+
+#[test]
+fn a_trailer_counts_after_a_length_of_zero() {
+    let redis = Redis::start();
+    let gate = gate_on(&redis, "cost_header = 'x-used'");
+    let verdict = block_on(gate.check(&Request::new("GET", "/", Client::Unknown)));
+    let trailers = hello_costing("90").pop().unwrap().into_trailers().unwrap();
+    let body = Empty::<Bytes>::new().with_trailers(std::future::ready(Some(Ok(trailers))));
+    let response = Response::builder().header("content-length", 0).body(body).unwrap();
+    let response = block_on(verdict.carry(response));
+    // With either length, a server would not ask for the trailer.
+    assert!(response.headers().is_empty() && response.body().size_hint().exact().is_none());
+    assert!(block_on(response.into_body().collect()).unwrap().trailers().is_some());
+    assert_eq!(used(&gate), 90);
 }
 
 #[test]
