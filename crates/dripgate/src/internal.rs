@@ -28,7 +28,7 @@ pub use crate::rules::warnings::warnings_for_use_by_name;
 use crate::rules::{KeyPart, Rule};
 pub use crate::store::listing::Progress;
 pub use crate::store::memory::listing::listable_memory;
-use crate::{Buckets, RateLimiter, Reservation, Result};
+use crate::{Buckets, Key, RateLimiter, Reservation, Result};
 
 /// As [`Buckets::queue`], for a call that nobody waits for: it is charged at once.
 pub async fn rehearse(buckets: &Buckets<'_>, cost: u64) -> Result<Reservation> {
@@ -62,4 +62,12 @@ pub fn is_allow_listed(
     values.iter().filter_map(|value| value.parse().ok()).any(|ip| allow.networks.contains(ip))
         || allow.identities.iter().any(is_callers)
         || tier.is_some_and(|tier| allow.tiers.iter().any(|it| it.eq_ignore_ascii_case(tier)))
+}
+
+/// The parts of a key that are identity fields. `None` if it has none, or is an anonymous caller's.
+pub fn identity_in(rule: &Rule, key: &Key) -> Option<Key> {
+    let parts = || Key::parts_in(key.as_bytes());
+    let fields = parts().zip(rule.key_parts()).filter(|it| matches!(it.1, KeyPart::Identity(_)));
+    let identity = Key::from_iter(fields.map(|(part, _)| Key::from_bytes(part)));
+    (parts().count() == rule.key_parts().len() && !identity.is_global()).then_some(identity)
 }

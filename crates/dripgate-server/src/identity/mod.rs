@@ -16,7 +16,7 @@ use api_keys::ApiKeys;
 pub(crate) use api_keys::DIGEST_PREFIX;
 use dripgate::Key;
 use dripgate::http::{Headers, Identity};
-use dripgate::internal::Owners;
+use dripgate::internal::{Owners, identity_in};
 use dripgate::rules::{KeyPart, Rule, Rules};
 use foldhash::HashMap;
 use http::header::{AUTHORIZATION, AsHeaderName};
@@ -39,7 +39,7 @@ pub(crate) struct Identities {
     agreed: HashMap<String, Arc<HashMap<Key, Agreed>>>,
 }
 
-/// What all the owners with one key have in common.
+/// What all the owners have in common who give the same identity fields to a key.
 struct Agreed {
     /// The tier, or the lack of one. `None` if they differ.
     tier: Option<Option<SmolStr>>,
@@ -69,7 +69,8 @@ impl Agreed {
         let is_outside_key = |(field, _): &(&str, &str)| names_user && !is_in_key(field);
         let mut by_key = HashMap::default();
         for owner in api_keys.owners() {
-            let Some(key) = key_of(owner, rule) else { continue };
+            let key = key_with(owner, rule, Some("")).and_then(|it| identity_in(rule, &it));
+            let Some(key) = key else { continue };
             let fields = owner.fields().filter(is_outside_key).map(|(a, b)| (a.into(), b.into()));
             let own =
                 || Self { tier: Some(owner.tier().map(SmolStr::new)), fields: fields.collect() };
@@ -113,7 +114,7 @@ impl Identities {
     }
 
     fn agreed(&self, rule: &Rule, key: &Key) -> Option<&Agreed> {
-        self.agreed.get(rule.name())?.get(key)
+        self.agreed.get(rule.name())?.get(&identity_in(rule, key)?)
     }
 
     /// The fields outside this key on which its owners agree.
@@ -233,9 +234,14 @@ impl Identities {
 
 /// A caller's key under a rule that is keyed by identity alone.
 pub(crate) fn key_of(caller: &Identity, rule: &Rule) -> Option<Key> {
+    key_with(caller, rule, None)
+}
+
+/// The same, with `other` for each part that is no identity field.
+fn key_with(caller: &Identity, rule: &Rule, other: Option<&str>) -> Option<Key> {
     let values = rule.key_parts().iter().map(|part| match part {
         KeyPart::Identity(field) => caller.get(field),
-        _ => None,
+        _ => other,
     });
     values.collect::<Option<Vec<_>>>().filter(|it| !it.is_empty()).map(|it| rule.key(&it))
 }

@@ -426,7 +426,8 @@ fn an_exception_on_a_tenant_holds_for_its_users_who_are_named_by_key() {
         let digest = hex::encode(Sha256::digest(key));
         format!("'sha256:{digest}' = {{ user = '{user}', tenant = '{tenant}' }}\n")
     });
-    let by_tenant = "\n[[rule]]\nname = 'teams'\nkey = 'identity.tenant'\nlimits.day = '9/day'";
+    let by_tenant = "\n[[rule]]\nname = 'teams'\nkey = 'identity.tenant'\nlimits.day = '9/day'\n\
+                     [[rule]]\nname = 'mixed'\nkey = ['ip', 'identity.user']\nlimits.day = '9/day'";
     let server =
         Launch::rules(&(RULES.to_owned() + by_tenant)).file("keys.toml", keys.concat()).start();
     let left =
@@ -440,6 +441,8 @@ fn an_exception_on_a_tenant_holds_for_its_users_who_are_named_by_key() {
     run(&server, "block identity.tenant=acme").exits(0);
     assert_says(&run(&server, "inspect alice").exits(0), "blocked, by an exception");
     assert_eq!(["alice", "bob"].map(|it| is_blocked(&server, "api", json!(it))), [true, false]);
+    let is_blocked_with_address = |user| is_blocked(&server, "mixed", json!(["192.0.2.1", user]));
+    assert_eq!(["alice", "bob"].map(is_blocked_with_address), [true, false]);
 
     // The tenant may have other users, who sign in with tokens.
     run(&server, "block identity.user=bob").exits(0);
