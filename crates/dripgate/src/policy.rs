@@ -237,11 +237,14 @@ impl Policy {
         matches!(self.0.on_outage, OnOutage::Local { .. })
     }
 
-    /// The longest period of its leaky limits, or 0. No turn is further from the last than that.
+    /// How long a full queue takes, or 0. No turn is further off, even behind those that 0.1.0 books.
     #[cfg(feature = "http")]
-    pub(crate) fn queue_period(&self) -> Micros {
+    pub(crate) fn longest_queue_time(&self) -> Micros {
         let leaky = self.local_share().specs().iter().filter(|spec| spec.shape.kind == Kind::Leaky);
-        leaky.map(|spec| spec.shape.period).max().unwrap_or(0)
+        let time = |Spec { shape, queue, .. }: &Spec| {
+            shape.period.div_ceil(shape.tokens).saturating_mul(*queue).saturating_add(shape.period)
+        };
+        leaky.map(time).max().unwrap_or(0)
     }
 
     #[inline]

@@ -7,11 +7,13 @@ use std::any::Any;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use jsonwebtoken::{EncodingKey, Header};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use support::{Call, Dripgate, Launch, Upstream};
 use testkit::{Cluster, Redis, wait_until};
 
+const SECRET: &str = "a secret that is long enough for HS256";
 /// None gains a token while a test runs.
 const LIMITS: [&str; 9] = [
     "main = '12/365d'",
@@ -46,8 +48,13 @@ impl Both {
         let released = env::var("RELEASED_DRIPGATE").expect("run scripts/check-upgrade");
         let upstream = Upstream::start();
         let keys = format!("'sha256:{}' = {{ user = 'Al' }}", hex::encode(Sha256::digest("Key-1")));
-        let launch =
-            |rules| Launch::rules(rules).file("keys.toml", &keys).redis(url).in_front_of(&upstream);
+        let launch = |rules| {
+            Launch::rules(rules)
+                .file("keys.toml", &keys)
+                .env("SECRET", SECRET)
+                .redis(url)
+                .in_front_of(&upstream)
+        };
         let (old, new) = (launch(old_rules).program(&released).start(), launch(new_rules).start());
         let has_exceptions = |it: &Dripgate| it.control("/v1/exceptions").send().status == 200;
         assert_eq!([&old, &new].map(has_exceptions), [false, true], "these are not two versions");
@@ -158,6 +165,24 @@ fn a_request_has_the_same_key_in_both() {
 }
 
 #[test]
+fn a_token_gives_the_same_user_and_tier_in_both() {
+    let both = Both::start(
+        "jwt = { algorithms = 'HS256', secret_env = 'SECRET', tier = 'plan' }\n\
+         [[rule]]\nname = 'r0'\nmatch = '/**'\nkey = 'identity.user'\nlimits.main = '1/365d'\n\
+         tiers.premium.main = '3/365d'",
+    );
+    for (user, [first, second]) in both.orders() {
+        let claims = json!({"sub": user, "plan": "premium", "exp": u32::MAX});
+        let key = EncodingKey::from_secret(SECRET.as_bytes()).unwrap();
+        let token = jsonwebtoken::encode(&Header::default(), &claims, &key).unwrap();
+        let status = |server: &Dripgate| {
+            server.get("/").header("Authorization", &format!("Bearer {token}")).send().status
+        };
+        assert_eq!([first, second, first, second, first].map(status), [200, 200, 200, 429, 429]);
+    }
+}
+
+#[test]
 fn a_ban_by_one_holds_on_the_other_until_that_lifts_it() {
     let both = Both::start(&rule_for_each_limit("ban = '1h'"));
     for (rule, limit) in LIMITS.iter().enumerate() {
@@ -206,14 +231,14 @@ fn a_leaky_bucket_gives_each_turn_once() {
     }
 }
 
-/// The release books its turns ahead, and today's waiters stand still for one period at most.
+/// The release books its turns ahead, here for longer than the rate's period.
 #[test]
 fn requests_that_queue_on_both_are_all_served_and_at_one_rate() {
-    const REQUESTS: u32 = 20;
+    const REQUESTS: u32 = 40;
     const INTERVAL: Duration = Duration::from_millis(100);
     let both = Both::start(
         "[[rule]]\nname = 'r0'\nmatch = '/{id}'\nkey = 'path.id'\nguard = 'guard'\n\
-         limits.pace = { rate = '600/min', algorithm = 'leaky-bucket', queue = 50 }\n\
+         limits.pace = { rate = '10/s', algorithm = 'leaky-bucket', queue = 50 }\n\
          [[rule]]\nname = 'r1'\nmatch = '/{id}'\nkey = 'path.id'\nguard = 'guard'\n\
          limits.main = '100/365d'\n\
          [[rule]]\nname = 'guard'\nlimits.main = '1000/s'",

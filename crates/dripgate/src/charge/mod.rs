@@ -19,7 +19,7 @@ use crate::limiter::in_flight::refuse_slots;
 use crate::limiter::{Patience, Slot, check_group};
 use crate::rules::Rule;
 use crate::time::Micros;
-use crate::{Decision, Reservation, Result};
+use crate::{Decision, Policy, Reservation, Result};
 
 /// What to do to the targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,9 +76,8 @@ impl Charge {
                 let position = Some(position).filter(|_| !ruling.is_blocked_everywhere());
                 if !rule.is_shadow() || position.is_none() {
                     // The key may be the very credential that is blocked.
-                    let whom = ruling
-                        .block()
-                        .map_or_else(|| key.to_string(), |it| it.caller().to_string());
+                    let by_key = || rule.0.recipe.hidden(&key).to_string();
+                    let whom = ruling.block().map_or_else(by_key, |it| it.caller().to_string());
                     self.block = Some(Box::new(Block { rule: position, whom }));
                     return;
                 }
@@ -293,10 +292,10 @@ impl Charge {
         self.queued.is_some()
     }
 
-    /// How long a queue may stand still before the call gives up: the longest of their periods.
+    /// How long a queue may stand still before the call gives up.
     fn patience(&self, charger: &Charger) -> Patience {
-        let periods = self.enforced().map(|(part, _)| part.policy(&charger.rules).queue_period());
-        Patience::Pause(periods.max().unwrap_or(0))
+        let policies = self.enforced().map(|(part, _)| part.policy(&charger.rules));
+        Patience::Pause(policies.map(Policy::longest_queue_time).max().unwrap_or(0))
     }
 
     /// Waits for the call's turn, at most `until` then. A rule that refuses it then counts it again.

@@ -30,8 +30,10 @@ const MERGES_SLASHES: Habits = 1 << 8;
 const IS_TIDIED_AGAIN: Habits = 1 << 9;
 /// Python's server splits the request line at any space of Latin-1.
 const TRIMS_THE_END: Habits = 1 << 10;
+/// A proxy or a framework decodes the path, and so does the router behind it.
+const DECODES_TWICE: Habits = 1 << 11;
 
-const THOROUGH: Habits = !(READS_A_HOST | IS_TIDIED_AGAIN);
+const THOROUGH: Habits = !(READS_A_HOST | IS_TIDIED_AGAIN | DECODES_TWICE);
 
 /// A request's path under every reading.
 pub(super) struct Path<'a> {
@@ -54,7 +56,11 @@ impl<'a> Path<'a> {
     #[cold]
     fn read_every_way(raw: &'a str) -> Option<Self> {
         let decoded = percent_decode_str(raw).decode_utf8_lossy();
-        let habits = habits_that_matter(raw, &decoded);
+        let mut habits = habits_that_matter(raw, &decoded);
+        if let Cow::Owned(again) = without_double_escapes(raw) {
+            let decoded = percent_decode_str(&again).decode_utf8_lossy();
+            habits |= DECODES_TWICE | habits_that_matter(&again, &decoded);
+        }
         if raw.len() > MAX_READING_BYTES >> habits.count_ones() {
             return None;
         }
@@ -125,7 +131,7 @@ fn habits_that_matter(raw: &str, decoded: &str) -> Habits {
 fn reading(raw: &str, habits: Habits) -> String {
     let has = |habit| habits & habit != 0;
     let raw = if has(TRIMS_THE_END) { raw.trim_end_matches(may_be_trimmed) } else { raw };
-    let mut path = Cow::Borrowed(raw);
+    let mut path = if has(DECODES_TWICE) { without_double_escapes(raw) } else { raw.into() };
     let mut rewrite = |habit_is_held: bool, spellings: &[&str], meaning: &str| {
         for spelling in spellings {
             if habit_is_held && path.contains(spelling) {
@@ -160,6 +166,29 @@ fn reading(raw: &str, habits: Habits) -> String {
     segments.retain(|segment| !(segment.is_empty() && has(MERGES_SLASHES)));
     let path = format!("/{}", segments.join("/"));
     if has(IS_TIDIED_AGAIN) { reading(&path, THOROUGH) } else { path }
+}
+
+/// Makes `%6C` of `%256C` and of `%25%36C`. An escape of a character that does not shape a route stays,
+/// since `%2540` in a name is more likely to mean `%40`.
+fn without_double_escapes(raw: &str) -> Cow<'_, str> {
+    let shapes_a_route = |digits: &str| {
+        let mut byte = [0];
+        hex::decode_to_slice(digits, &mut byte).is_ok()
+            && (byte[0].is_ascii_alphanumeric() || b"-._~/\\;".contains(&byte[0]))
+    };
+    let mut pieces = raw.split("%25");
+    let mut path = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let digits = [2, 4, 6].into_iter().find_map(|length| {
+            let digits = percent_decode_str(piece.get(..length)?).decode_utf8().ok()?;
+            shapes_a_route(&digits).then(|| (digits, &piece[length..]))
+        });
+        match &digits {
+            Some((digits, rest)) => path.extend(["%", digits, rest]),
+            None => path.extend(["%25", piece]),
+        }
+    }
+    if path.len() < raw.len() { path.into() } else { raw.into() }
 }
 
 fn before(text: &str, end: char) -> &str {

@@ -12,6 +12,9 @@ use crate::Key;
 
 /// A field or a capture with one of these in its name is taken to be a credential.
 const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
+/// One whose name ends in one of these is hidden in logs. Its bucket's name is stored as it is.
+const SENSITIVE_ENDINGS: [&str; 6] =
+    ["jwt", "bearer", "auth", "authorization", "credential", "credentials"];
 
 /// Follows the parts of a key in which an address stands in for one.
 pub(crate) const ANONYMOUS: &str = "anonymous";
@@ -27,6 +30,12 @@ pub(crate) fn captured(segment: &str) -> Cow<'_, str> {
 pub fn is_secret_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     SECRET_WORDS.iter().any(|word| name.contains(word))
+}
+
+/// Whether logs show a digest for a field with this name.
+pub(crate) fn is_hidden_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    is_secret_name(&name) || SENSITIVE_ENDINGS.iter().any(|word| name.ends_with(word))
 }
 
 pub(super) fn check_ipv6_prefix(bits: &Spanned<u8>) -> Result<u8> {
@@ -168,6 +177,18 @@ impl KeyRecipe {
             true => Some(Key::digest(value.as_bytes())),
             false => Some(Key::from(&*value)),
         }
+    }
+
+    /// The key as a log may show it.
+    #[cfg(feature = "http")]
+    pub(crate) fn hidden(&self, key: &Key) -> Key {
+        let hide = |(position, part): (usize, &[u8])| match self.parts.get(position) {
+            Some(KeyPart::Identity(name) | KeyPart::Path(name)) if is_hidden_name(name) => {
+                Key::from_bytes(part).into_secret()
+            }
+            _ => Key::from_bytes(part),
+        };
+        Key::parts_in(key.as_bytes()).enumerate().map(hide).collect()
     }
 
     #[inline]

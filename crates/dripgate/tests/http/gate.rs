@@ -126,7 +126,7 @@ fn a_shadow_rules_queue_does_not_make_a_request_wait_longer() {
     let policy = gate.rules().get("test").unwrap().base_policy().clone();
     block_on(gate.limiter().bucket(&policy, CLIENT).hold_off(60 * SECOND)).unwrap();
     clock.advance(SECOND);
-    queued.wait_or_reject().now_or_never().expect("a minute is beyond the queue's period");
+    queued.wait_or_reject().now_or_never().expect("a full queue takes less than a minute");
     assert!(queued.rejection().is_some());
 }
 

@@ -33,10 +33,15 @@ fn no_respelling_of_an_exhausted_path_passes() {
             "/log%C4%B1n",
             "//other.example/login",
             "http://localhost/login",
+            "/%256Cogin",
+            "/%25%36%43ogin",
+            "/x/%252e%252E/login",
+            "/x%252F..%252flogin",
         ] {
             assert_eq!(server.send(&format!("GET {path}"), &[]).status, 429, "{path}");
         }
-        for path in ["/", "/logins", "/login/x", "/x/login", "/log/in", "/%256Cogin"] {
+        for path in ["/", "/logins", "/login/x", "/x/login", "/log/in", "/login%25", "/%2540login"]
+        {
             assert_eq!(server.send(&format!("GET {path}"), &[]).status, 200, "{path}");
         }
     });
