@@ -47,7 +47,7 @@ tests:
         exp_alerts:
           - exp_labels: { instance: a, severity: critical }
             exp_annotations:
-              summary: a gets no answer from Redis.
+              summary: a finds Redis down or full.
               description: Each rule's on_outage decides meanwhile, so limits are not shared.
       - { eval_time: 6m, alertname: DripgateStoreDegraded, exp_alerts: [] }
 
@@ -56,8 +56,8 @@ tests:
     input_series:
       - series: dripgate_store_outages_total{instance="a"}
         values: 0x15 1 1 2 2 3 3
-      - series: dripgate_reloads_total{instance="a", outcome="failed"}
-        values: 0x19 1 1
+      - series: dripgate_rules_stale{instance="a"}
+        values: 0x19 1x40 0
     alert_rule_test:
       - { eval_time: 19m, alertname: DripgateStoreFlapping, exp_alerts: [] }
       - { eval_time: 19m, alertname: DripgateReloadFailed, exp_alerts: [] }
@@ -68,10 +68,11 @@ tests:
             exp_annotations:
               summary: a keeps losing Redis.
               description: It has had three outages or more in 15 minutes.
-      - eval_time: 21m
+      - { eval_time: 61m, alertname: DripgateReloadFailed, exp_alerts: [] }
+      - eval_time: 60m
         alertname: DripgateReloadFailed
         exp_alerts:
-          - exp_labels: { instance: a, outcome: failed, severity: warning }
+          - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: a could not reload its rules.
               description: It kept the old ones. Its log names the line at fault.

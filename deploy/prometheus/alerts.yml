@@ -23,7 +23,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} gets no answer from Redis."
+          summary: "{{ $labels.instance }} finds Redis down or full."
           description: Each rule's on_outage decides meanwhile, so limits are not shared.
 
       # Outages that are too short for the alert above.
@@ -37,7 +37,7 @@ groups:
 
       # An instance that still runs old rules would fail to start if it were restarted.
       - alert: DripgateReloadFailed
-        expr: increase(dripgate_reloads_total{outcome="failed"}[15m]) > 0
+        expr: dripgate_rules_stale == 1
         labels:
           severity: warning
         annotations:

@@ -31,11 +31,12 @@ impl Metrics {
         describe_counter!("dripgate_rejected_total", "Requests that no rule could decide");
         describe_counter!("dripgate_cost_estimates_total", "Costs that a response did not state");
         describe_histogram!("dripgate_decision_seconds", "The time to decide a request");
-        describe_gauge!("dripgate_store_degraded", "1 while the store is not answering");
+        describe_gauge!("dripgate_store_degraded", "1 while the store is down or full");
         describe_counter!("dripgate_store_outages_total", "Outages of the store");
         describe_counter!("dripgate_store_failed_calls_total", "Calls that the store failed");
         describe_counter!("dripgate_evictions_total", "Live buckets dropped from a full memory");
         describe_counter!("dripgate_reloads_total", "Reloads of the rules");
+        describe_gauge!("dripgate_rules_stale", "1 while the last reload has failed");
         describe_counter!("dripgate_connections_refused_total", "Connections over the cap");
         describe_counter!("dripgate_connections_shed_total", "Connections closed to make room");
         describe_counter!("dripgate_streams_refused_total", "HTTP/2 streams over the budget");
@@ -51,6 +52,7 @@ impl Metrics {
         // An alert on a counter's increase misses its first step unless it starts at zero.
         counter!("dripgate_untrusted_proxy_requests_total").absolute(0);
         counter!("dripgate_envoy_errors_total").absolute(0);
+        gauge!("dripgate_rules_stale").set(0);
         for outcome in ["ok", "failed"] {
             counter!("dripgate_reloads_total", "outcome" => outcome).absolute(0);
         }

@@ -26,11 +26,13 @@ fn a_saved_file_applies_and_a_bad_one_leaves_the_old_rules() {
     assert_says(&server.output(), "limits.toml:4:");
     fs::remove_file(server.path("limits.toml")).unwrap();
     server.wait_for_log("cannot read limits.toml", 1);
+    assert_says(&server.metrics(), "dripgate_rules_stale 1\n");
 
     fs::write(server.path("limits.toml"), rule("20/day")).unwrap();
     server.wait_for_log(RELOADED, 1);
     assert_eq!(remaining(&server, "alice"), 12);
     assert_says(&server.metrics(), "dripgate_reloads_total{outcome=\"ok\"} 1");
+    assert_says(&server.metrics(), "dripgate_rules_stale 0\n");
 }
 
 #[test]

@@ -213,6 +213,51 @@ fn what_a_log_lacks_is_said() {
     assert_says(&notes, "No line gives the user, so its callers were keyed by address.");
     assert_says(&notes, "give --host");
     assert_eq!(totals(&replay(&rules, hits([0, 1]), "--host app.test")), [2, 1, 0]);
+
+    let by_query = rule("1/day")
+        + "key = ['ip', 'query.user']\nguard = 'ip'\n[[rule]]\nname = 'ip'\nlimits.a = '9/s'";
+    let notes = |log| replay(&by_query, log, "")["rules"][0]["notes"].to_string();
+    assert_says(&notes(hits([0])), "No line gives a query");
+    assert_eq!(notes(line(0, ALICE, "GET /?user=al", 200)), "[]");
+}
+
+#[test]
+fn a_cost_that_no_line_gives_gets_no_suggestion() {
+    for source in ["cost_body = 'model-usage'", "cost_header = 'x-used'"] {
+        let rules = rule("9/day") + "limits.calls = { rate = '5/day', counts = 'calls' }\n";
+        let report = &replay(&(rules + source), hits(0..3), "--suggest")["rules"][0];
+        let suggested = report["suggestions"].as_array().unwrap().iter().map(|it| &it["limit"]);
+        assert_eq!(Vec::from_iter(suggested), ["calls"]);
+        assert_says(&report["notes"].to_string(), "cost");
+    }
+}
+
+#[test]
+fn preflights_have_buckets_of_their_own() {
+    let log = (line(0, ALICE, "OPTIONS /", 204) + &hit(0, ALICE)).repeat(6);
+    assert_eq!(totals(&replay(&rule("5/day"), &log, "")), [12, 2, 0]);
+    assert_eq!(totals(&replay(&(rule("5/day") + "preflights = 'shared'"), &log, "")), [12, 7, 0]);
+}
+
+#[test]
+fn two_names_for_one_header_are_not_two_values() {
+    let entry = json!({
+        "msec": NOON, "remote_addr": ALICE, "request": "GET / HTTP/1.1",
+        "host": "app.test", "http_host": "app.test:8443",
+    });
+    let rules = rule("1/day") + "key = 'header.host'\ntrusted_headers = ['host']";
+    let report = replay(&rules, format!("{entry}\n").repeat(2), "");
+    assert_eq!([&report["refused"], &report["rejected"]], [1, 0]);
+}
+
+#[test]
+fn a_file_of_empty_connections_is_skipped_and_no_sample_shows_a_query() {
+    let folder = Folder::new(&rule("1/s"))
+        .file("log", hit(0, ALICE) + &line(0, "unix:", "GET /a?key=hush?hush", 200))
+        .file("log.1", line(0, BOB, "\\x16\\x03", 400));
+    let report = folder.run("replay limits.toml log log.1 --json").json();
+    assert_eq!(totals(&report), [1, 0, 2]);
+    assert_says(&report.to_string(), "GET /a HTTP");
 }
 
 #[test]
@@ -238,7 +283,7 @@ fn an_allow_list_may_name_any_field_and_a_refund_needs_a_status() {
     assert_eq!(notes(&report), json!(["No line gives the status, so nothing was refunded."]));
     assert_eq!(
         notes(&replay(&rules, hits([0]), "")),
-        json!(["No line gives the team, so its allow-list exempted no one by that."])
+        json!(["No line gives the team, so it allowed or denied no one by that."])
     );
 }
 
@@ -248,12 +293,14 @@ fn max_refused_does_not_pass_a_log_that_was_not_replayed() {
     let folder = Folder::new(&rule("9/s"))
         .file("joined", new.clone() + &old)
         .file("straggler", new.clone() + &hits([0]))
+        .file("changed", hits([0]) + "a new format\n".repeat(2).as_str())
         .file("new", new)
         .file("old", old);
     let run = |logs| folder.run(&format!("replay limits.toml --max-refused 0 {logs}"));
     let text = run("<joined").exits(1);
     assert_says(&text, "200 of 400 requests were skipped");
     assert_says(&text, "name the files instead");
+    assert_says(&run("changed").exits(1), "most lines are in no known format");
     run("new old").exits(0);
     run("straggler").exits(0);
 }

@@ -35,6 +35,10 @@ key = ["identity.tenant", "identity.member"]
 limits.day = "9/day"
 
 [[rule]]
+name = "plain"
+limits.day = "9/day"
+
+[[rule]]
 name = "site"
 key = []
 limits.day = "1/day"
@@ -99,6 +103,9 @@ fn an_admin_confirms_each_change_and_others_only_look() {
     browser.wait_for("#exceptions", "The list needs the admin token.");
 
     browser.press("header", "Sign in as admin");
+    browser.submit("#token", "mned");
+    browser.wait_for("#sign-in", "That is not the admin token.");
+    browser.wait_for("#buckets .entry", "banned for ");
     browser.submit("#token", "mend");
     browser.wait_for("#access", "You may look and make changes.");
     browser.press("#buckets", "Reset");
@@ -133,6 +140,13 @@ fn set_and_remove_exceptions(browser: &mut Browser, server: &Dripgate) {
     browser.press("#buckets", "Override");
     browser.submit("[name='limit day']", "5/dya");
     browser.wait_for("#confirm-note", "dya");
+    browser.fill("[name=for]", "");
+    browser.fill("[name=reason]", "a launch");
+    browser.submit("[name='limit day']", "400/day");
+    browser.wait_for("#buckets", "day: 400 of 400 left");
+    browser.press("#buckets", "Override");
+    let terms = "['for', 'reason'].map(it => document.getElementsByName(it)[0].value)";
+    assert_eq!(browser.evaluate(terms), json!(["", "a launch"]));
     browser.submit("[name='limit day']", "500/day");
     browser.wait_for("#buckets", "day: 500 of 500 left");
     browser.press("#buckets", "Remove override");
@@ -146,11 +160,14 @@ fn set_and_remove_exceptions(browser: &mut Browser, server: &Dripgate) {
     browser.wait_for("#buckets", "blocked, by an exception");
     assert_eq!([status("login", "192.0.2.0/24"), status("login", "192.0.2.1")], [403, 200]);
 
+    consume::<1>(server, json!({"rule": "plain", "key": ["192.0.2.9", "a"]}));
     for (call, name, blocked) in [
         (json!({"rule": "keyed", "key": "abc"}), "abc", "#ba7816bf8f01cfea414140de5dae2223"),
         (json!({"rule": "keyed", "address": "2001:db8::7"}), "2001:db8::9", "2001:db8::/64"),
         (json!({"rule": "pair", "address": "192.0.2.8"}), "192.0.2.8", "192.0.2.8"),
         (json!({"rule": "api", "key": "Ann Lee"}), "Ann Lee", "\"Ann Lee\""),
+        (json!({"rule": "plain", "key": "12:34"}), "12:34", "12:34"),
+        (json!({"rule": "plain", "key": ["192.0.2.9", "a"]}), "192.0.2.9 a", "192.0.2.9 a"),
     ] {
         browser.evaluate(&format!("document.getElementById('rule').value = {}", call["rule"]));
         browser.submit("#key", name);

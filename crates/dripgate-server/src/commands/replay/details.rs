@@ -27,7 +27,7 @@ fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
     }
     let listed_tier = rule.tier_names().next().map(|_| TIER);
     for field in rule.identity_fields().chain(listed_tier) {
-        let listed = need(Kind::Identity, field, "its allow-list exempted no one by that");
+        let listed = need(Kind::Identity, field, "it allowed or denied no one by that");
         if !needs.iter().any(|(detail, _)| *detail == listed.0) {
             needs.push(listed);
         }
@@ -37,10 +37,15 @@ fn needs(rule: &Rule) -> Vec<(Detail, &'static str)> {
     needs
 }
 
+fn reads_query(rule: &Rule) -> bool {
+    rule.key_parts().iter().any(|part| matches!(part, KeyPart::Query(_)))
+}
+
 pub(super) struct Details {
     pub(super) wanted: Arc<[Detail]>,
     seen: Vec<bool>,
     has_seen_status: bool,
+    has_seen_query: bool,
     default_host: Option<String>,
 }
 
@@ -64,6 +69,8 @@ impl Details {
         Self {
             seen: wanted.iter().map(is_given).collect(),
             has_seen_status: false,
+            // No line is searched for one unless a rule needs it.
+            has_seen_query: !rules.iter().any(reads_query),
             wanted: wanted.into(),
             default_host,
         }
@@ -71,6 +78,7 @@ impl Details {
 
     pub(super) fn note(&mut self, entry: &Entry) {
         self.has_seen_status |= entry.status != 0;
+        self.has_seen_query = self.has_seen_query || entry.target.contains('?');
         entry.details.iter().for_each(|(position, _)| self.seen[*position] = true);
     }
 
@@ -94,11 +102,21 @@ impl Details {
         })
     }
 
+    /// Whether any line has given a detail. `None` if no rule needs it.
+    fn was_seen(&self, kind: Kind, name: &str) -> Option<bool> {
+        Some(self.seen[self.wanted.iter().position(|it| it.kind == kind && it.name == name)?])
+    }
+
+    /// Whether the rule's requests were charged what they would really have cost.
+    pub(super) fn gives_costs(&self, rule: &Rule) -> bool {
+        let by_header = rule.cost_header().and_then(|it| self.was_seen(Kind::ResponseHeader, it));
+        by_header.unwrap_or(rule.cost_body().is_none())
+    }
+
     /// Sentences on what a rule needed and no line gave.
     pub(super) fn missed_by(&self, rule: &Rule) -> Vec<String> {
-        let is_seen =
-            |detail: &Detail| self.wanted.iter().zip(&self.seen).any(|it| it == (detail, &true));
-        let missed = needs(rule).into_iter().filter(|(detail, _)| !is_seen(detail));
+        let missed = needs(rule).into_iter();
+        let missed = missed.filter(|(it, _)| self.was_seen(it.kind, &it.name) == Some(false));
         let sentence = |(Detail { kind, name }, effect)| {
             let what = match kind {
                 Kind::Header => " header",
@@ -108,11 +126,22 @@ impl Details {
             format!("No line gives the {name}{what}, so {effect}.")
         };
         let lacks_status = !self.has_seen_status && (100..1000).any(|it| rule.refunds(it));
-        let on_status = "No line gives the status, so nothing was refunded.";
-        let on_body =
-            "A log holds no bodies, so its callers were keyed by the query, or by address.";
-        let notes = [(lacks_status, on_status), (rule.needs_content(), on_body)].into_iter();
-        let notes = notes.filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned());
+        let notes = [
+            (lacks_status, "No line gives the status, so nothing was refunded."),
+            (
+                !self.has_seen_query && reads_query(rule),
+                "No line gives a query, so its callers were keyed by address.",
+            ),
+            (
+                rule.needs_content(),
+                "A log holds no bodies, so its callers were keyed by the query, or by address.",
+            ),
+            (
+                rule.cost_body().is_some(),
+                "A log holds no bodies, so each request was charged `cost` and no more.",
+            ),
+        ];
+        let notes = notes.iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_string());
         missed.map(sentence).chain(notes).collect()
     }
 }
@@ -133,7 +162,14 @@ impl<'a> View<'a> {
 impl Headers for View<'_> {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
         let mut values = self.iter().filter(|(known, _)| *known == name).map(|(_, value)| value);
-        let default = self.details.default_host.as_deref().filter(|_| name == "host");
+        let default = match name {
+            "host" => self.details.default_host.as_deref(),
+            // Logs seldom keep what marks a preflight, and nearly every OPTIONS request is one.
+            "origin" | "access-control-request-method" if self.entry.method == "OPTIONS" => {
+                self.details.was_seen(Kind::Header, name).is_none().then_some("*")
+            }
+            _ => None,
+        };
         values.next().or(default).into_iter().chain(values).for_each(|it| visit(it.as_bytes()));
     }
 }

@@ -90,7 +90,7 @@ pub(crate) struct Replay {
     #[arg(long, value_name = "ZONE", default_value = "UTC", value_parser = TimeZone::get)]
     time_zone: TimeZone,
 
-    /// Exit with 3 if more requests than this are refused, shadow rules included, and with 1 if over 1% were skipped
+    /// Exit with 3 if more requests than this are refused, shadow rules included, and with 1 if too many were skipped
     #[arg(long, value_name = "N")]
     max_refused: Option<u64>,
 }
@@ -121,6 +121,10 @@ impl Replay {
         }
         let (lost, all) = (report.lost_requests, report.lost_requests + report.totals.requests);
         ensure!(
+            report.unknown_lines <= all,
+            "--max-refused cannot pass, as most lines are in no known format"
+        );
+        ensure!(
             lost * 100 <= all,
             "--max-refused cannot pass, as {} of {} were skipped: the report says why",
             HumanCount(lost),
@@ -148,11 +152,12 @@ impl Replay {
         let zone = self.time_zone.iana_name().unwrap_or("UTC");
         let mut report = Report::new(&tally, requests.skipped, self.top, zone);
         progress.set_style(ProgressStyle::with_template("{spinner} {msg}")?);
-        for (tally, report) in tally.rules.iter_mut().zip(&mut report.rules) {
-            let Some(mut spool) = tally.spool.take() else { continue };
+        for (own, report) in tally.rules.iter_mut().zip(&mut report.rules) {
+            let Some(mut spool) = own.spool.take() else { continue };
             progress.set_message(format!("trying limits for {}", report.name));
             progress.enable_steady_tick(Duration::from_millis(100));
-            report.suggestions = suggest::suggest(tally, &mut spool).await?;
+            let has_costs = tally.details.gives_costs(&own.rule);
+            report.suggestions = suggest::suggest(own, &mut spool, has_costs).await?;
         }
         // Parsers that are winding down may still hold the bar.
         progress.finish_and_clear();

@@ -73,9 +73,7 @@ impl Ordered {
         }
         if entry.time < now {
             let Entry { time, address, method, target, .. } = entry;
-            // The query may hold a credential.
-            let path = target.split('?').next().unwrap_or_default();
-            let text = || format!("{} {address} {method} {path}", timestamp(time)).into();
+            let text = || format!("{} {address} {method} {target}", timestamp(time)).into();
             return self.source.skipped.add(SkipReason::Late, line, text);
         }
         self.reading_at = entry.time;

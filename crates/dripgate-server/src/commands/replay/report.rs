@@ -6,6 +6,7 @@ use dripgate::Key;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::log_line::ParseError;
 use super::skipped::{SkipReason, Skipped, SkippedLines};
 use super::suggest::Suggestion;
 use super::tally::{ClientTally, RuleTally, Tally, Totals};
@@ -26,6 +27,9 @@ pub(super) struct Report {
     /// The skipped lines that told of requests.
     #[serde(skip)]
     pub(super) lost_requests: u64,
+    /// Those that may have.
+    #[serde(skip)]
+    pub(super) unknown_lines: u64,
 }
 
 #[derive(Serialize)]
@@ -58,6 +62,8 @@ impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize, zone: &str) -> Self {
         let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
         let lost_requests = lost.map(|(_, lines)| lines.count).sum();
+        let unknown = skipped.0.get(&SkipReason::Unparsed(ParseError::UnknownFormat));
+        let unknown_lines = unknown.map_or(0, |lines| lines.count);
         let mut notes = tally.caveats.notes(zone);
         notes.extend(skipped.0.get(&SkipReason::Late).map(|lines| note_on_late(lines.count)));
         let skipped_lines = Vec::from_iter(skipped.0.into_values());
@@ -71,6 +77,7 @@ impl Report {
             rules: tally.rules.iter().map(|it| RuleReport::new(it, tally, clients_shown)).collect(),
             skipped_lines,
             lost_requests,
+            unknown_lines,
         }
     }
 }

@@ -93,7 +93,7 @@ impl Skipped {
         if lines.samples.len() < SAMPLES_KEPT {
             let text = text();
             let kept = &text[..text.floor_char_boundary(SAMPLE_BYTES)];
-            let text = format!("{kept}{}", if kept.len() < text.len() { "…" } else { "" });
+            let text = without_queries(kept) + if kept.len() < text.len() { "…" } else { "" };
             lines.samples.push(Sample { file: String::new(), line, text });
         }
     }
@@ -116,4 +116,11 @@ impl Skipped {
             .iter()
             .min_by_key(|(reason, lines)| (!reason.loses_a_request(), lines.samples[0].line))
     }
+}
+
+/// A query may hold a credential.
+fn without_queries(line: &str) -> String {
+    let mut pieces = line.split('?');
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |kept, it| kept + it.trim_start_matches(|it| !" \t\"".contains(it)))
 }

@@ -158,8 +158,10 @@ impl Source {
             };
             bytes += source.accept(parser.map(|parser| parse(&block, parser)))?;
         }
+        // On a quiet day, a site may log only connections that sent no request.
+        let is_log = source.skipped.0.keys().eq([&SkipReason::Unparsed(ParseError::NoRequest)]);
         match source.skipped.most_telling() {
-            _ if source.entries.len() > 0 => Ok(Some(source)),
+            _ if source.entries.len() > 0 || is_log => Ok(Some(source)),
             None => Ok(None),
             Some((reason, lines)) => {
                 let sample = &lines.samples[0];

@@ -53,14 +53,21 @@ impl Need {
     }
 }
 
-pub(super) async fn suggest(tally: &RuleTally, spool: &mut Spool) -> Result<Vec<Suggestion>> {
+/// Unless the log `has_costs`, only limits that count calls get a suggestion.
+pub(super) async fn suggest(
+    tally: &RuleTally,
+    spool: &mut Spool,
+    has_costs: bool,
+) -> Result<Vec<Suggestion>> {
     let rule = &tally.rule;
     let mut suggestions = Vec::new();
     if spool.totals.is_empty() {
         return Ok(suggestions);
     }
     for limit in rule.base_policy().limits() {
-        let Some(current) = limit.settings() else { continue };
+        let Some(current) = limit.settings().filter(|it| has_costs || it.counts_calls) else {
+            continue;
+        };
         let needs = find_needs(rule, &current, spool).await?;
         let clients = needs.iter().filter(|need| need.enough > 0).count();
         let size = |share| {

@@ -79,6 +79,7 @@ impl Loader {
         let loaded = self.load(&server.options, server.limiter(), Some(&previous)).await;
         let outcome = if loaded.is_ok() { "ok" } else { "failed" };
         metrics::counter!("dripgate_reloads_total", "outcome" => outcome).increment(1);
+        metrics::gauge!("dripgate_rules_stale").set(u8::from(loaded.is_err()));
         *server.reload_error.lock() = loaded.as_ref().err().map(|error| format!("{error:#}"));
         match loaded.map(Arc::new) {
             Ok(config) => {

@@ -37,6 +37,10 @@ impl<'a> Fields<'a> {
         })
     }
 
+    pub(super) fn has(&self, position: usize) -> bool {
+        self.details.iter().any(|(kept, _)| *kept == position)
+    }
+
     pub(super) fn keep(&mut self, position: usize, value: &str) {
         if is_given(value) {
             self.details.push((position, value.into()));
@@ -52,7 +56,7 @@ impl<'a> Fields<'a> {
     /// For a request line that may hold a whole URL, whose host counts unless one is kept already.
     pub(super) fn take_request_with_url(&mut self, line: Cow<'a, str>) {
         if let Some(position) = self.position(Kind::Header, "host")
-            && self.details.iter().all(|(kept, _)| *kept != position)
+            && !self.has(position)
             && let Some((_, url)) = split_request_line(&line).filter(|it| !it.1.starts_with('/'))
             && let Some((_, rest)) = url.split_once("://")
         {
@@ -76,6 +80,7 @@ impl<'a> Fields<'a> {
         if self.status == 401 {
             self.details.retain(|(position, _)| self.wanted[*position].kind != Kind::Identity);
         }
+        self.doubts.has_local_time = matches!(self.time, Some(Written::Local(_)));
         Ok(Entry {
             time: self.time.and_then(|time| times.read(time)).ok_or(ParseError::NoTime)?,
             address: self.address.ok_or(ParseError::NoAddress)?,

@@ -20,7 +20,6 @@ pub(super) fn read<'a>(line: &'a str, captures: &[String], fields: &mut Fields<'
     let (before, request) = rest.split_once(" \"")?;
     fields.address = address_before_port(client);
     fields.time = Some(Written::Local(time));
-    fields.doubts.has_local_time = true;
     fields.status = status.parse().unwrap_or_default();
 
     let captured = before.split_once(" {").and_then(|(_, rest)| rest.split('}').next());

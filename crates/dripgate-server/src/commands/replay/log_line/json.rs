@@ -90,7 +90,12 @@ impl<'a> Reader<'_, 'a> {
                 let mut name = json.known_object()?;
                 while let Some(member) = name.map(|name| self.field_of(name, field)) {
                     let kind = json.peek()?;
-                    match member {
+                    // Of two names for one detail, such as `host` and `http_host`, the first counts.
+                    let is_alias = |it: &Field| {
+                        matches!(it, Field::Detail(position) if self.fields.has(*position))
+                            && !matches!(field, Field::Headers(_))
+                    };
+                    match member.filter(|it| !is_alias(it)) {
                         Some(member) => self.read_value(json, kind, member, depth)?,
                         None => json.known_skip(kind)?,
                     }

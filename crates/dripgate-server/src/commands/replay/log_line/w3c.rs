@@ -27,8 +27,8 @@ impl Columns {
     }
 
     fn split<'a>(&self, line: &'a str) -> Option<Vec<&'a str>> {
-        let (count, mut row) = (self.0.len(), Vec::new());
-        row.extend(line.split(if line.contains('\t') { '\t' } else { ' ' }).take(count + 1));
+        let (count, separator) = (self.0.len(), if line.contains('\t') { '\t' } else { ' ' });
+        let mut row = Vec::from_iter(line.split(separator).take(count + 1));
         // The format allows spaces within quotes, though IIS writes none.
         if row.len() > count && !line.contains('\t') {
             row = values(line).take(count + 1).collect();

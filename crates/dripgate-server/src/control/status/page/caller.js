@@ -1,6 +1,7 @@
 // Names the caller of a bucket in the way that an exception takes it.
 
-const isAddress = (text) => /^(\d+\.){3}\d+$|^[\da-f]*:[\da-f:.]+$/.test(text);
+const isAddress = (text) =>
+  /^(\d+\.){3}\d+$/.test(text) || (/^[\da-f:.]+$/.test(text) && URL.canParse(`http://[${text}]`));
 
 /** A part of a key as a log has it. A user's name must never be read as a range or a credential. */
 function value(part) {
@@ -14,7 +15,7 @@ function addressIn(parts, kinds) {
   const [mark, bits] = parts.slice(kinds.length);
   const missing = kinds.length > 1 && mark === "anonymous" ? bits : 1;
   const isMarked = mark === "anonymous" || mark === "preflight";
-  if (!isMarked && kinds.join() !== "ip") return undefined;
+  if (!isMarked && (kinds.join() !== "ip" || parts.length > 1)) return undefined;
   return parts.find((part, position) => (missing >> position) & 1 && isAddress(part));
 }
 

@@ -6,9 +6,9 @@ import { element } from "./dom.js";
 
 const REMOVALS = { block: "v1/unblock", tier: "v1/unset-tier", override: "v1/remove-override" };
 
-const terms = (length) => [
+const terms = (length, reason) => [
   field("For how long, such as 1h or 30d; empty for no end", "for", { value: length }),
-  field("Reason, which the caller does not see", "reason", { maxLength: 500 }),
+  field("Reason, which the caller does not see", "reason", { maxLength: 500, value: reason ?? "" }),
 ];
 
 async function set(path, values, report) {
@@ -58,17 +58,19 @@ export function setTier(caller, rule, report) {
   });
 }
 
-/** `earlier` has the limits of the override that this one replaces. */
+/** `earlier` is the override that this one replaces, if any. */
 export function override(caller, rule, report, earlier) {
+  const stated = earlier?.limits ?? {};
   const limit = (name, index) => {
-    const value = Object.hasOwn(earlier, name) ? earlier[name] : "";
+    const value = stated === "unlimited" ? stated : Object.hasOwn(stated, name) ? stated[name] : "";
     return field(`${name} (base: ${rule.limits[index]})`, `limit ${name}`, { value });
   };
+  const length = earlier && !earlier.expires_at ? "" : "1d";
   confirmChange({
     title: ["Override the limits of ", named(caller), ` under ${rule.name}?`],
     effect:
       "Write a rate such as 5000/min, or unlimited. A limit left empty is as the rules have it.",
-    fields: [...rule.limit_names.map(limit), ...terms("1d")],
+    fields: [...rule.limit_names.map(limit), ...terms(length, earlier?.reason)],
     verb: "Override",
     async change(values) {
       const typed = rule.limit_names.map((name) => [name, values[`limit ${name}`]]);

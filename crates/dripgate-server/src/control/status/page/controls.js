@@ -56,7 +56,7 @@ export function controls(found) {
   const caller = callerOf(bucket, rule, query.typed);
   const control = (text, act, fits = true) => fits && button(text, act, !mayChange());
   const isOne = bucket.key !== "*";
-  const earlier = bucket.exceptions.find(({ kind }) => kind === "override")?.limits ?? {};
+  const earlier = bucket.exceptions.find(({ kind }) => kind === "override");
   const undo = (it) => control(UNDOING[it.kind], () => remove(it, report));
   return element("p", "controls", [
     bucket.exceptions.map(undo),

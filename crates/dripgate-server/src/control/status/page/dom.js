@@ -13,6 +13,10 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export const quiet = (text) => element("p", "quiet note", text);
+
+export const shadowTag = () => element("span", "tag shadow", "shadow");
+
 export function figure(name, value, className = "") {
   return element("div", "", element("dt", "", name), element("dd", className, value));
 }

@@ -2,7 +2,7 @@
 
 import { ask, sentence } from "./api.js";
 import { blockAnyone, remove } from "./changes.js";
-import { button, byId, count, element, show } from "./dom.js";
+import { button, byId, count, element, quiet, show } from "./dom.js";
 import { mayChange } from "./session.js";
 
 const SHOWN = 20;
@@ -11,7 +11,6 @@ const REFRESH_MILLISECONDS = 3000;
 let asked = -Infinity;
 let isWaiting = false;
 
-const quiet = (text) => element("p", "quiet note", text);
 const time = (text) =>
   new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 

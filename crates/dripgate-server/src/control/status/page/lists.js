@@ -1,18 +1,16 @@
 // The lists of callers: those refused most, and those who have used the most.
 
 import { ask } from "./api.js";
-import { byId, count, element, offer, onSubmit, show, table } from "./dom.js";
+import { byId, count, element, offer, onSubmit, quiet, shadowTag, show, table } from "./dom.js";
 import { callerLink } from "./lookup.js";
 
 /** Stops the reading of the store that is under way. */
 let reading = new AbortController();
 
-const quiet = (text) => element("p", "quiet note", text);
-
 export function showMostRefused(clients) {
   const row = (client) => [
     callerLink(client, client.rule),
-    [client.rule, client.shadow && [" ", element("span", "tag shadow", "shadow")]],
+    [client.rule, client.shadow && [" ", shadowTag()]],
     element("span", client.shadow ? "shadow" : "", count(client.refused)),
   ];
   const list = table(["Client", "Rule", "At least"], clients.map(row));

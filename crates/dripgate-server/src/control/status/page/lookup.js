@@ -2,7 +2,7 @@
 
 import { ask } from "./api.js";
 import { controls } from "./controls.js";
-import { byId, element, offer, onSubmit, show } from "./dom.js";
+import { byId, element, offer, onSubmit, shadowTag, show } from "./dom.js";
 
 const REFRESH_MILLISECONDS = 2000;
 /** The class of each standing, in the order in which they are listed. */
@@ -27,7 +27,7 @@ function rank({ standing, in_use }) {
 
 function entry(bucket, query) {
   const rule = rules.find(({ name }) => name === bucket.rule);
-  const tag = rule?.shadow && element("span", "tag shadow", "shadow");
+  const tag = rule?.shadow && shadowTag();
   const who = element(
     "p",
     "",

@@ -8,7 +8,7 @@ import { offerUsage, retryUsage, showMostRefused } from "./lists.js";
 import { clearLookUp, followLink, offerRules } from "./lookup.js";
 import { showFailure, showHealth } from "./notices.js";
 import { showRules } from "./rules.js";
-import { askForToken, onSignIn, showAccess } from "./session.js";
+import { askForToken, keepEarlierToken, onSignIn, showAccess } from "./session.js";
 import { showFailures, showStore } from "./store.js";
 
 const POLL_MILLISECONDS = 1000;
@@ -55,6 +55,7 @@ async function poll() {
   const answer = await ask("status/state", undefined, patience).catch((error) => error);
   // Signing in has started another, with the new token.
   if (number !== polls) return;
+  if (answer.status === 401 && keepEarlierToken()) return poll();
   const hasFailed = answer instanceof Error;
   if (hasFailed) showFailure(answer);
   if (answer.status === 401) return lock();

@@ -1,7 +1,7 @@
 // A card for each rule, with those that refuse first.
 
 import { chart } from "./chart.js";
-import { button, byId, count, element, figure, show } from "./dom.js";
+import { button, byId, count, element, figure, shadowTag, show } from "./dom.js";
 import { spans, totalOf } from "./history.js";
 import { SERVER } from "./metrics.js";
 
@@ -33,7 +33,7 @@ function card({ name, shadow, limits }, spans) {
     shadow: rate(name, "shadow"),
     failed: shadow ? 0 : rate(name, "failed"),
   });
-  const title = element("h3", "", name, shadow && element("span", "tag shadow", "shadow"));
+  const title = element("h3", "", name, shadow && shadowTag());
   const heading = element("div", "heading", title, element("p", "quiet", limits.join("; ")));
   const bars = chart(`Requests under ${name}`, spans, heights, (peak) => `peak ${count(peak)}/s`);
   const made = element("article", "card", heading, element("dl", "", figures), bars);

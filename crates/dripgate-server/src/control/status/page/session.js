@@ -6,6 +6,8 @@ import { byId, onSubmit, show } from "./dom.js";
 let access = { may_change: false };
 /** A token has been typed, and the server is yet to judge it. */
 let isOnTrial = false;
+/** The token that it is to replace. */
+let earlier = null;
 
 export const mayChange = () => access.may_change;
 
@@ -14,6 +16,15 @@ function openForm(name, note) {
   show(byId("sign-in-note"), note);
   byId("sign-in").hidden = false;
   byId("token").focus();
+}
+
+/** Goes back to the earlier token after a wrong one for the admin, and says whether there is one. */
+export function keepEarlierToken() {
+  if (!isOnTrial || !earlier) return false;
+  token.set(earlier);
+  isOnTrial = false;
+  openForm("Admin token", "That is not the admin token.");
+  return true;
 }
 
 export function askForToken() {
@@ -46,6 +57,7 @@ export function showAccess(granted) {
 
 export function onSignIn(act) {
   onSubmit(byId("sign-in"), () => {
+    if (!isOnTrial) earlier = token.get();
     token.set(byId("token").value);
     isOnTrial = true;
     byId("sign-in").reset();
