@@ -1,11 +1,12 @@
 //! Lets every verb be written once, as async code, and still be called without a runtime.
 
+use std::pin::Pin;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, Sleep};
+use tokio::time::{Instant, Sleep, timeout_at};
 
 static BACKGROUND: LazyLock<Handle> = LazyLock::new(|| {
     let runtime = Builder::new_current_thread().enable_all().build();
@@ -38,6 +39,12 @@ pub(crate) fn spawn<T: Send + 'static>(
     within_a_runtime(|| tokio::spawn(task))
 }
 
+/// As `Box::pin`, but the future is made where it stays, and so is not copied.
+#[inline(always)]
+pub(crate) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
+}
+
 pub(crate) fn sleep(duration: Duration) -> Sleep {
     within_a_runtime(|| tokio::time::sleep(duration))
 }
@@ -57,6 +64,8 @@ pub(crate) struct Deadline {
     slice: Duration,
     /// When the current slice began.
     began: Instant,
+    /// When to wake the waiting task too, which spares it a timer of its own.
+    alarm: Option<Instant>,
 }
 
 impl Deadline {
@@ -67,7 +76,11 @@ impl Deadline {
     const TIMER_NOISE: Duration = Duration::from_millis(5);
 
     pub(crate) fn new(limit: Duration) -> Self {
-        Self { left: limit, slice: limit / Self::SLICES, began: Instant::now() }
+        Self { left: limit, slice: limit / Self::SLICES, began: Instant::now(), alarm: None }
+    }
+
+    pub(crate) fn waking_at(self, instant: Instant) -> Self {
+        Self { alarm: Some(instant), ..self }
     }
 
     /// The one with less time left.
@@ -84,9 +97,14 @@ impl Deadline {
         let mut future = std::pin::pin!(future);
         loop {
             let (slice, began) = (self.slice.min(self.left), self.began);
-            let timeout = within_a_runtime(|| tokio::time::timeout_at(began + slice, &mut future));
-            if let Ok(output) = timeout.await {
+            let alarm = self.alarm.filter(|alarm| *alarm < began + slice);
+            let wake = alarm.unwrap_or(began + slice);
+            if let Ok(output) = within_a_runtime(|| timeout_at(wake, &mut future)).await {
                 return Some(output);
+            }
+            if alarm.is_some() {
+                self.alarm = None;
+                continue;
             }
             self.began = Instant::now();
             let took = self.began - began;

@@ -18,6 +18,7 @@ use crate::exceptions::{Exception, Lookup};
 use crate::limiter::in_flight::refuse_slots;
 use crate::limiter::{Patience, Slot, check_group};
 use crate::rules::Rule;
+use crate::runtime::boxed;
 use crate::time::Micros;
 use crate::{Decision, Policy, Reservation, Result};
 
@@ -137,7 +138,7 @@ impl Charge {
             }
             // Boxed, so that the plain call above does not carry their state.
             parts @ [_, _, ..] if parts.iter().all(|it| is_final(it) && !it.is_shadow) => {
-                Box::pin(self.take_all(charger)).await
+                boxed(|| self.take_all(charger)).await
             }
             _ => Box::pin(self.ask_all(charger, verb)).await,
         };

@@ -4,7 +4,7 @@
 use super::claim::Claim;
 use super::limit_view::LimitView;
 use super::operation::Operation;
-use super::outcome::{Judgement, Outcome, Refusal};
+use super::outcome::{Judgement, Outcome, Outcomes, Refusal};
 use super::state::{BucketState, linger};
 use crate::algorithm::{Kind, Log, Spec, Usage};
 use crate::policy::{MAX_LIMITS, Policy};
@@ -43,10 +43,24 @@ impl<'a> PlainTake<'a> {
         is_usual.then_some(Self { policy, cost, charges: operation.charges(), now })
     }
 
-    /// For a call on several buckets, which charges only if they all pass.
+    /// Makes the takes of one call, all or none, and adds their outcomes to `outcomes`. `make` makes one
+    /// on the bucket at an index. Nothing is charged until every take is known to be plain.
     #[inline(always)]
-    pub(crate) fn charging_if(self, all_pass: bool) -> Self {
-        Self { charges: self.charges && all_pass, ..self }
+    pub(crate) fn all(
+        takes: impl ExactSizeIterator<Item = Option<Self>> + Clone,
+        outcomes: &mut Outcomes,
+        mut make: impl FnMut(usize, Self) -> Option<Outcome>,
+    ) -> Option<()> {
+        let (count, mut all_pass) = (takes.len(), true);
+        for (index, take) in takes.clone().enumerate().filter(|_| count > 1) {
+            all_pass &= make(index, Self { charges: false, ..take? })?.refusal.is_none();
+        }
+        outcomes.reserve_exact(count);
+        for (index, take) in takes.enumerate() {
+            let take = take?;
+            outcomes.push(make(index, Self { charges: take.charges && all_pass, ..take })?);
+        }
+        Some(())
     }
 
     /// On a bucket that is nothing but [one usage](BucketState::to_lone_usage) of `spec`.

@@ -98,6 +98,7 @@ impl BucketState {
     pub(crate) fn to_lone_usage(&self, policy: &Policy) -> Option<Usage> {
         let ([entry], Some(spec)) = (&self.entries[..], policy.lone_spec()) else { return None };
         let is_plain = self.banned_until == 0
+            && entry.unseen == 0
             && entry.claim.until == 0
             && entry.shape == spec.shape
             && !spec.remembers()

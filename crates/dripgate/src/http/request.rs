@@ -86,6 +86,11 @@ impl dyn Headers + '_ {
 
 impl Headers for HeaderMap {
     fn visit<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        // A few names are compared in less time than one is checked and hashed.
+        if self.keys_len() <= 8 {
+            let named = self.iter().filter(|(field, _)| field.as_str() == name);
+            return named.for_each(|(_, value)| visit(value.as_bytes()));
+        }
         self.get_all(name).iter().for_each(|value| visit(value.as_bytes()));
     }
 

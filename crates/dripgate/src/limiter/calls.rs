@@ -48,7 +48,7 @@ impl RateLimiter {
                     refusal
                 }
                 // Boxed, so that calls in memory do not carry so large a future.
-                None => Box::pin(remote.run(steps)).await?,
+                None => runtime::boxed(|| remote.run(steps)).await?,
             },
         };
         for (step, outcome) in steps.iter().zip(&mut outcomes) {

@@ -3,6 +3,9 @@
 //! Such a call gets its outage answer in time, and goes on in the background. Only the store's own
 //! deadline says that the store is down, and only the store's answer says what was charged.
 
+use std::future::poll_fn;
+use std::task::Poll;
+
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
@@ -77,7 +80,7 @@ struct Told {
 /// Steps that can outlive their caller.
 struct OwnedCall {
     remote: Remote,
-    steps: SmallVec<[(Policy, Key, Operation); 1]>,
+    steps: SmallVec<[(Policy, Key, Operation); 2]>,
 }
 
 impl OwnedCall {
@@ -97,7 +100,7 @@ impl OwnedCall {
     }
 
     /// Squares the store's late answer with what the caller was told.
-    async fn reconcile(self, answer: Result<Option<(Answer, RoundTrip)>>, told: Told) {
+    async fn reconcile(self, answer: Result<Option<(Box<Answer>, RoundTrip)>>, told: Told) {
         let (remote, steps, given) = (&self.remote, self.steps(), told.outcomes);
         let was_refused = given.as_ref().is_some_and(|given| !all_pass(given));
         match answer {
@@ -155,14 +158,19 @@ impl Remote {
         deadline: &mut Deadline,
         whole: Option<&LateParts>,
     ) -> Result<Option<Outcomes>> {
-        let owned = steps.iter().map(|it| (it.policy.clone(), it.key.clone(), it.operation));
+        let mut owned = SmallVec::with_capacity(steps.len());
+        steps.iter().for_each(|it| owned.push((it.policy.clone(), it.key.clone(), it.operation)));
         let (call, mut left) =
-            (OwnedCall { remote: self.clone(), steps: owned.collect() }, *deadline);
-        let mut asking = Box::pin(async move {
+            (OwnedCall { remote: self.clone(), steps: owned }, deadline.waking_at(hurry.until));
+        let mut asking = runtime::boxed(|| async move {
             let answer = call.remote.ask_in_time(&call.steps(), &mut left).await;
             (call, answer, left)
         });
-        if let Ok((_, answer, left)) = tokio::time::timeout_at(hurry.until, &mut asking).await {
+        let in_time = poll_fn(|context| match asking.as_mut().poll(context) {
+            Poll::Pending if Instant::now() >= hurry.until => Poll::Ready(None),
+            polled => polled.map(Some),
+        });
+        if let Some((_, answer, left)) = in_time.await {
             *deadline = left;
             return self.conclude(steps, answer);
         }

@@ -15,7 +15,7 @@ use crate::engine::{BucketState, Operation, Outcomes, Step, all_pass};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
-use crate::runtime::Deadline;
+use crate::runtime::{Deadline, boxed};
 use crate::store::memory::DEFAULT_MAX_BUCKETS;
 use crate::store::{Answer, Call, Reply, Response, Store};
 use crate::time::{DAY, Micros};
@@ -28,7 +28,7 @@ trait AnyStore: std::any::Any + Send + Sync {
 
 impl<S: Store> AnyStore for S {
     fn apply<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Result<Reply>> {
-        Box::pin(Store::apply(self, call))
+        boxed(|| Store::apply(self, call))
     }
 
     fn check_shards(&self) -> Result<()> {
@@ -132,7 +132,7 @@ impl Remote {
     pub(super) fn conclude(
         &self,
         steps: &[Step<'_>],
-        answer: Result<Option<(Answer, RoundTrip)>>,
+        answer: Result<Option<(Box<Answer>, RoundTrip)>>,
     ) -> Result<Option<Outcomes>> {
         match answer {
             Ok(Some((answer, trip))) => Ok(Some(self.remember(steps, answer, trip))),
@@ -148,8 +148,9 @@ impl Remote {
     pub(super) async fn read(&self, policy: &Policy, key: &Key) -> Result<(BucketState, Micros)> {
         let steps = &[Step { policy, key, operation: Operation::Inspect }];
         let answer = self.ask_in_time(steps, &mut self.deadline()).await?;
-        let (Answer { outcomes, mut snapshots }, _) = answer.expect("one bucket is on one shard");
-        Ok((snapshots.pop().flatten().unwrap_or_default().state, outcomes[0].now))
+        let (mut answer, _) = answer.expect("one bucket is on one shard");
+        let mut snapshot = answer.snapshots.pop().flatten().unwrap_or_default();
+        Ok((snapshot.bucket.take_state(), answer.outcomes[0].now))
     }
 
     /// Pays the buckets' debts and then asks the store, and keeps the record of outages.
@@ -157,7 +158,7 @@ impl Remote {
         &self,
         steps: &[Step<'_>],
         deadline: &mut Deadline,
-    ) -> Result<Option<(Answer, RoundTrip)>> {
+    ) -> Result<Option<(Box<Answer>, RoundTrip)>> {
         let _held = self.clock.hold(self.timeout);
         if self.debts.may_exist() {
             Box::pin(deadline.wait_for(self.repay(steps))).await;
@@ -180,7 +181,7 @@ impl Remote {
         Error::unavailable(format!("the store took over {:?}", self.timeout))
     }
 
-    pub(super) async fn ask(&self, steps: &[Step<'_>]) -> Result<Option<(Answer, RoundTrip)>> {
+    pub(super) async fn ask(&self, steps: &[Step<'_>]) -> Result<Option<(Box<Answer>, RoundTrip)>> {
         let (clock, sent) = (&self.clock, self.clock.now());
         Ok(match self.store.apply(Call { steps, clock }).await? {
             Reply(Response::Applied(answer)) => Some((answer, RoundTrip::since(sent, clock))),
@@ -189,9 +190,15 @@ impl Remote {
     }
 
     /// Keeps what the store has said of the buckets.
-    pub(super) fn remember(&self, steps: &[Step<'_>], answer: Answer, trip: RoundTrip) -> Outcomes {
+    pub(super) fn remember(
+        &self,
+        steps: &[Step<'_>],
+        mut answer: Box<Answer>,
+        trip: RoundTrip,
+    ) -> Outcomes {
         let was_refused = !all_pass(&answer.outcomes);
-        for ((step, outcome), snapshot) in steps.iter().zip(&answer.outcomes).zip(answer.snapshots)
+        for ((step, outcome), snapshot) in
+            steps.iter().zip(&answer.outcomes).zip(&mut answer.snapshots)
         {
             if let Some(snapshot) = snapshot {
                 let was_refused = was_refused || matches!(step.operation, Operation::Forgo { .. });

@@ -2,6 +2,7 @@ use std::time::{Duration, SystemTime};
 
 use smallvec::SmallVec;
 
+use super::memory::Stored;
 use crate::clock::Clock;
 use crate::engine::{self, BucketState, Outcomes, Step, codec};
 use crate::error::{Error, Result};
@@ -19,33 +20,33 @@ pub struct Call<'a> {
 pub struct Reply(pub(crate) Response);
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
 pub(crate) enum Response {
-    Applied(Answer),
+    /// Boxed, since it passes through many futures.
+    Applied(Box<Answer>),
     /// Nothing was applied, since the buckets are on different shards. They must be asked apart.
     #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     Split,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Answer {
     pub(crate) outcomes: Outcomes,
     /// Each bucket after the call. `None` if the call passed, and a later one of its batch has it.
-    pub(crate) snapshots: SmallVec<[Option<Snapshot>; 1]>,
+    pub(crate) snapshots: SmallVec<[Option<Snapshot>; 2]>,
 }
 
 /// A bucket's state, as a store has reported it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
-    pub(crate) state: BucketState,
+    pub(crate) bucket: Stored,
     /// A long log has only the records that its calls needed. The others' tokens then seem to have
     /// been taken later than they were.
     pub(crate) is_abridged: bool,
 }
 
 impl Snapshot {
-    pub(crate) fn whole(state: BucketState) -> Self {
-        Self { state, is_abridged: false }
+    pub(crate) fn whole(step: &Step<'_>, state: BucketState) -> Self {
+        Self { bucket: Stored::new(step.policy, state), is_abridged: false }
     }
 }
 
@@ -100,8 +101,10 @@ impl Call<'_> {
             engine::apply(buckets.map(|(l, step)| (l, step.policy, step.operation, now)));
         let changed = keys.into_iter().zip(&states).zip(&outcomes).filter(|(_, o)| o.wrote);
         let writes = changed.map(|((key, state), _)| self.write(key, state, now)).collect();
-        let snapshots = states.into_iter().map(|state| Some(Snapshot::whole(state))).collect();
-        Ok((Reply(Response::Applied(Answer { outcomes, snapshots })), writes))
+        let snapshots =
+            self.steps.iter().zip(states).map(|(step, it)| Some(Snapshot::whole(step, it)));
+        let answer = Box::new(Answer { outcomes, snapshots: snapshots.collect() });
+        Ok((Reply(Response::Applied(answer)), writes))
     }
 
     fn write(&self, key: String, state: &BucketState, now: Micros) -> Write {
@@ -119,10 +122,14 @@ impl Call<'_> {
 pub(super) fn bucket_name(prefix: &str, Step { policy, key, .. }: &Step<'_>) -> String {
     let mut name =
         String::with_capacity(prefix.len() + key.as_bytes().len() + policy.name().len() + 8);
-    name.extend([prefix, "{"]);
+    name.push_str(prefix);
+    name.push('{');
     for (index, part) in key.escaped_parts().enumerate() {
-        name.extend(part);
-        name.push_str(if index == 0 { "}:" } else { ":" });
+        part.for_each(|piece| name.push_str(piece));
+        if index == 0 {
+            name.push('}');
+        }
+        name.push(':');
     }
     name.push_str(&policy.prepared().escaped_name);
     name

@@ -12,7 +12,7 @@ pub(super) use self::outage::{Debt, Paid};
 use crate::clock::{Clock, RoundTrip};
 use crate::engine::{self, Demand, Operation, Outcome, Source, Step};
 use crate::store::Snapshot;
-use crate::store::memory::{self, Held, Shards};
+use crate::store::memory::{self, Held, Shards, Stored};
 use crate::time::{HORIZON, Micros};
 
 /// An answer that is older than the known state by more than this comes from a store whose clock has
@@ -71,12 +71,23 @@ impl LastKnown {
         &self,
         step: &Step<'_>,
         outcome: &Outcome,
-        snapshot: Snapshot,
+        snapshot: &mut Snapshot,
         was_refused: bool,
         trip: RoundTrip,
     ) {
         let is_wanted = was_refused || step.policy.falls_back_locally();
         if !is_wanted && self.buckets.len() == 0 {
+            return;
+        }
+        let skew = outcome.now as i64 - trip.answered as i64;
+        // Nearly always a later state replaces one that has had no trouble.
+        let replace = |known: &mut Stored, note: &mut Note| {
+            (note.trouble.is_none() && known.time(outcome.now) == outcome.now).then(|| {
+                std::mem::swap(known, &mut snapshot.bucket);
+                note.skew = skew;
+            })
+        };
+        if !was_refused && outcome.taken > 0 && self.buckets.in_place(step, replace).is_some() {
             return;
         }
         self.buckets.with(step, trip.answered, |bucket| {
@@ -91,8 +102,8 @@ impl LastKnown {
             if is_behind || (bucket.is_new && !is_wanted) {
                 return;
             }
-            (bucket.state, bucket.writer) = (snapshot.state, Some(step.policy));
-            bucket.note.skew = outcome.now as i64 - trip.answered as i64;
+            (bucket.state, bucket.writer) = (snapshot.bucket.take_state(), Some(step.policy));
+            bucket.note.skew = skew;
             if was_refused || bucket.note.trouble.is_some() {
                 let flood = bucket.note.trouble.take().map(|it| it.flood).unwrap_or_default();
                 let flood = self.follow_flood(flood, step, outcome, snapshot.is_abridged, trip);

@@ -9,17 +9,14 @@ mod table;
 
 use std::fmt;
 
-use self::shards::Locked;
 pub(crate) use self::shards::{DEFAULT_MAX_BUCKETS, Shards};
-use self::slot::Stored;
-pub(crate) use self::slot::{Held, Note};
+pub(crate) use self::slot::{Held, Note, Stored};
 use super::{Answer, Call, Reply, Response, Snapshot, Store};
 use crate::clock::Clock;
 use crate::engine::{self, BucketState, Operation, Outcome, Outcomes, PlainTake, Step};
 use crate::error::Result;
 use crate::key::Key;
 use crate::policy::Policy;
-use crate::time::Micros;
 
 /// Keeps buckets in this process. Clones share them.
 ///
@@ -97,7 +94,10 @@ impl MemoryStore {
         }
         let now = clock.now();
         let mut locked = self.0.lock_all(steps);
-        if let Some(outcomes) = take_all(&mut locked, steps, now) {
+        let takes = steps.iter().map(|step| PlainTake::of(step.policy, step.operation, now));
+        let mut outcomes = Outcomes::new();
+        let take = |index: usize, take| locked.written_by(index, steps[index].policy)?.take(take);
+        if PlainTake::all(takes, &mut outcomes, take).is_some() {
             return outcomes;
         }
         locked.with(steps, now, |buckets| {
@@ -118,28 +118,13 @@ impl MemoryStore {
     }
 }
 
-/// The outcomes, if each step is a [`PlainTake`]. Nothing is charged until all are known to be.
-fn take_all(locked: &mut Locked<'_, ()>, steps: &[Step<'_>], now: Micros) -> Option<Outcomes> {
-    let mut all_pass = true;
-    for (index, step) in steps.iter().enumerate() {
-        let take = PlainTake::of(step.policy, step.operation, now)?.charging_if(false);
-        all_pass &= locked.written_by(index, step.policy)?.take(take)?.refusal.is_none();
-    }
-    let mut outcomes = Outcomes::with_capacity(steps.len());
-    for (index, step) in steps.iter().enumerate() {
-        let take = PlainTake::of(step.policy, step.operation, now)?.charging_if(all_pass);
-        outcomes.push(locked.written_by(index, step.policy)?.take(take)?);
-    }
-    Some(outcomes)
-}
-
 impl Store for MemoryStore {
     async fn apply(&self, call: Call<'_>) -> Result<Reply> {
         self.follow(call.clock);
         let outcomes = self.apply_all(call.steps, call.clock);
-        let snapshot = |step| Some(Snapshot::whole(self.read(step, BucketState::clone)));
+        let snapshot = |step| Some(Snapshot::whole(step, self.read(step, BucketState::clone)));
         let snapshots = call.steps.iter().map(snapshot).collect();
-        Ok(Reply(Response::Applied(Answer { outcomes, snapshots })))
+        Ok(Reply(Response::Applied(Box::new(Answer { outcomes, snapshots }))))
     }
 }
 

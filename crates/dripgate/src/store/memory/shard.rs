@@ -53,8 +53,13 @@ impl<N: Note> Shard<N> {
     /// The bucket, if this very policy wrote it last.
     #[inline(always)]
     pub(super) fn written_by(&mut self, address: Address, policy: &Policy) -> Option<&mut Stored> {
-        let stored = &mut self.table.at(self.find(address, policy)?).stored;
+        let stored = &mut self.slot(address, policy)?.stored;
         stored.policy()?.is(policy).then_some(stored)
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&mut self, address: Address, policy: &Policy) -> Option<&mut Slot<N>> {
+        Some(self.table.at(self.find(address, policy)?))
     }
 
     #[inline]

@@ -130,6 +130,19 @@ impl<N: Note> Shards<N> {
         self.lock(address).with(address, step, now, self.counts(), work)
     }
 
+    /// The same without moving it out, if it is there. It must keep a policy of the same name.
+    #[inline]
+    pub(crate) fn in_place<T>(
+        &self,
+        step: &Step<'_>,
+        work: impl FnOnce(&mut Stored, &mut N) -> Option<T>,
+    ) -> Option<T> {
+        let address = self.address(step.policy, step.key);
+        self.lock(address)
+            .slot(address, step.policy)
+            .and_then(|it| work(&mut it.stored, &mut it.note))
+    }
+
     /// Works on the buckets of several steps, under all their locks.
     pub(crate) fn with_all<'a, T>(
         &self,

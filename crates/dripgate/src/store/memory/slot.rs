@@ -39,7 +39,8 @@ pub(super) struct Slot<N> {
 }
 
 /// A bucket's state, with the policy that wrote it last.
-pub(super) enum Stored {
+#[derive(Clone, Debug)]
+pub(crate) enum Stored {
     Lone(Policy, Usage),
     /// `None` in a vacant slot. A third variant would make every slot larger.
     Full(Option<Box<(Policy, BucketState)>>),
@@ -52,7 +53,7 @@ impl Default for Stored {
 }
 
 impl Stored {
-    pub(super) fn new(writer: &Policy, state: BucketState) -> Self {
+    pub(crate) fn new(writer: &Policy, state: BucketState) -> Self {
         match state.to_lone_usage(writer) {
             Some(usage) => Self::Lone(writer.clone(), usage),
             None => Self::Full(Some(Box::new((writer.clone(), state)))),
@@ -60,24 +61,33 @@ impl Stored {
     }
 
     #[inline]
-    pub(super) fn policy(&self) -> Option<&Policy> {
+    pub(crate) fn policy(&self) -> Option<&Policy> {
         match self {
             Self::Lone(policy, _) => Some(policy),
             Self::Full(full) => full.as_ref().map(|full| &full.0),
         }
     }
 
+    /// As [`BucketState::time`].
+    #[inline]
+    pub(crate) fn time(&self, now: Micros) -> Micros {
+        match self {
+            Self::Lone(_, usage) => usage.at.max(now),
+            Self::Full(full) => full.as_ref().map_or(now, |full| full.1.time(now)),
+        }
+    }
+
     /// Makes a take of the policy that wrote last.
     #[inline(always)]
-    pub(super) fn take(&mut self, take: PlainTake<'_>) -> Option<Outcome> {
+    pub(crate) fn take(&mut self, take: PlainTake<'_>) -> Option<Outcome> {
         match self {
             Self::Lone(policy, usage) => Some(take.on_usage(&policy.specs()[0], usage)?.outcome()),
             Self::Full(full) => take.on_state(&mut full.as_mut()?.1),
         }
     }
 
-    /// Moves the state out. It must come back through `put_back` or `update`.
-    pub(super) fn take_state(&mut self) -> BucketState {
+    /// Moves the state out, until `put_back` or `update`.
+    pub(crate) fn take_state(&mut self) -> BucketState {
         match self {
             Self::Full(Some(full)) => std::mem::take(&mut full.1),
             _ => self.state().into_owned(),
@@ -92,7 +102,7 @@ impl Stored {
     }
 
     /// Stores a state that `writer` has changed, in place where it can.
-    pub(super) fn update(&mut self, writer: &Policy, state: BucketState) {
+    pub(crate) fn update(&mut self, writer: &Policy, state: BucketState) {
         match (self, state.to_lone_usage(writer)) {
             (Self::Lone(policy, usage), Some(new)) if policy.is(writer) => *usage = new,
             (Self::Full(Some(full)), None) if full.0.is(writer) => full.1 = state,

@@ -4,13 +4,13 @@
 use redis::Value;
 use smallvec::SmallVec;
 
+use super::job::Task;
 use super::plan::ScriptCall;
 use super::replay::{Found, Reading};
 use crate::algorithm::{Kind, MAX_USED};
 use crate::engine::Operation;
 use crate::engine::codec::{self, put, put_header, put_shape};
 use crate::policy::Policy;
-use crate::store::Snapshot;
 use crate::time::{HORIZON, Micros};
 
 pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
@@ -48,7 +48,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
 pub(super) fn read(call: &ScriptCall<'_>, reply: &[Value]) -> Option<Reading> {
     let &Value::Int(now) = reply.get(call.buckets.len())? else { return None };
     let buckets = call.buckets.iter().zip(reply).map(|(bucket, value)| {
-        let key = &bucket.task.key;
+        let Task { key, policy, .. } = bucket.task;
         let (value, is_abridged) = match value {
             Value::Nil => return Found::default(),
             Value::Int(instant) => return Found::needing_window(*instant as Micros),
@@ -56,8 +56,7 @@ pub(super) fn read(call: &ScriptCall<'_>, reply: &[Value]) -> Option<Reading> {
             Value::Array(wrapped) if let [Value::BulkString(value)] = &wrapped[..] => (value, true),
             _ => return Found::unreadable(codec::foreign(key)),
         };
-        let snapshot = |state| Snapshot { state, is_abridged }.into();
-        codec::decode(key, value).map_or_else(Found::unreadable, snapshot)
+        Found::read(key, policy, value, is_abridged)
     });
     Some(Reading {
         now: (now as Micros).min(HORIZON),

@@ -44,9 +44,8 @@ pub(super) struct RetryHints {
     pub(super) instants: Vec<Micros>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every one is the large variant")]
 pub(super) enum JobResult {
-    Done(Answer),
+    Done(Box<Answer>),
     /// It provably did not run, and may be sent again.
     NotRun(Obstacle),
     /// It failed, and may have run.

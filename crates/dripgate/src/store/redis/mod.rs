@@ -48,6 +48,7 @@ use self::settings::Entry;
 use self::topology::{Topology, slot_of};
 use super::call::bucket_name;
 use super::{Call, Reply, Response, Store};
+use crate::engine::Step;
 use crate::error::{Error, Result};
 use crate::runtime;
 
@@ -87,12 +88,11 @@ impl RedisStore {
         hints: &RetryHints,
         node: Option<Arc<Node>>,
     ) -> Result<Option<Sent>> {
-        let tasks = call.steps.iter().map(|step| Task {
-            key: bucket_name(&self.topology.settings.prefix, step),
-            policy: step.policy.clone(),
-            operation: step.operation,
-        });
-        let tasks: SmallVec<[_; 1]> = tasks.collect();
+        let mut tasks = SmallVec::<[_; 1]>::with_capacity(call.steps.len());
+        for step @ &Step { policy, operation, .. } in call.steps {
+            let key = bucket_name(&self.topology.settings.prefix, step);
+            tasks.push(Task { key, policy: policy.clone(), operation });
+        }
         let is_key_by_key = self.topology.is_key_by_key();
         let slot = self.topology.splits_by_slot().then(|| slot_of(&tasks[0].key));
         let hints = RetryHints { alone: hints.alone || is_key_by_key, ..hints.clone() };

@@ -7,12 +7,16 @@ use smallvec::SmallVec;
 
 use super::job::{Job, Task};
 use super::script::Script;
-use super::uniform;
+use super::{short, uniform};
 use crate::engine::Operation;
+use crate::policy::Policy;
 use crate::time::{Micros, since_epoch};
 
 /// Keeps one script call to a few milliseconds, and within what Lua can unpack.
 const MAX_KEYS: usize = 512;
+
+/// The numbers of a call's buckets, in the order in which their keys are sent.
+pub(super) type KeyOrder = SmallVec<[u16; 8]>;
 
 /// One call of a script. It reads and writes each of its buckets once.
 #[derive(Default)]
@@ -21,6 +25,8 @@ pub(super) struct ScriptCall<'a> {
     pub(super) members: SmallVec<[Member<'a>; 1]>,
     pub(super) buckets: SmallVec<[Bucket<'a>; 1]>,
     pub(super) runs: SmallVec<[Run; 1]>,
+    /// Empty for the general script, whose keys are in the order of the buckets.
+    pub(super) order: KeyOrder,
     /// The node's time, if its scripts may not ask for it.
     pub(super) sent_time: Option<Micros>,
 }
@@ -38,6 +44,8 @@ pub(super) struct Member<'a> {
 pub(super) struct Bucket<'a> {
     /// The task that first named it.
     pub(super) task: &'a Task,
+    /// How many jobs name it.
+    pub(super) jobs: u64,
     pub(super) first_run: usize,
     pub(super) last_run: usize,
 }
@@ -55,7 +63,9 @@ pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall<'_>> {
     let mut calls: Vec<ScriptCall<'_>> = Vec::with_capacity(most_calls);
     let mut open_calls = HashMap::with_capacity(most_calls);
     // The number of each key's bucket in each call.
-    let mut known: HashMap<(usize, &str), u16> = HashMap::with_capacity(jobs.len());
+    let keys = jobs.iter().map(|job| job.tasks.len()).sum();
+    let mut known: HashMap<(usize, &str), u16> = HashMap::with_capacity(keys);
+    let has_versions = has_versions(jobs);
     for (number, job) in jobs.iter().enumerate() {
         let alone_with = job.hints.alone.then(|| job.tasks[0].key.as_str());
         let way = (job.slot, job.hints.asking, job.script == Script::GENERAL, alone_with);
@@ -68,26 +78,52 @@ pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall<'_>> {
             };
             call.members[0].job.clock == job.clock
                 && call.buckets.len() + job.tasks.len() <= MAX_KEYS
-                && job.tasks.iter().all(agrees)
+                && (!has_versions || job.tasks.iter().all(agrees))
         });
         if !can_join {
             *open = calls.len();
             calls.push(ScriptCall::default());
+            if job.slot.is_none() && number == 0 {
+                calls[0].members.reserve(jobs.len());
+                calls[0].runs.reserve(jobs.len());
+                calls[0].buckets.reserve(keys);
+            }
         }
         let (call, mut buckets) = (&mut calls[*open], SmallVec::new());
         for task in &job.tasks {
-            buckets.push(*known.entry((*open, &task.key)).or_insert_with(|| {
+            let bucket = *known.entry((*open, &task.key)).or_insert_with(|| {
                 let run = call.runs.len();
-                call.buckets.push(Bucket { task, first_run: run, last_run: run });
+                call.buckets.push(Bucket { task, jobs: 0, first_run: run, last_run: run });
                 call.buckets.len() as u16 - 1
-            }));
+            });
+            call.buckets[usize::from(bucket)].jobs += 1;
+            buckets.push(bucket);
         }
         call.add(job, number, buckets);
     }
-    for call in calls.iter_mut().filter(|call| uniform::serves(call)) {
-        call.script = call.script.uniform();
+    for call in calls.iter_mut().filter(|call| call.script != Script::GENERAL) {
+        (call.script, call.order) = match uniform::key_order(call) {
+            Some(order) => (call.script.uniform(), order),
+            None => (call.script, short::key_order(call)),
+        };
     }
     calls
+}
+
+/// Whether the jobs may have two policies of one name. It looks at only a few.
+fn has_versions(jobs: &[Job]) -> bool {
+    let mut seen = SmallVec::<[&Policy; 8]>::new();
+    for Task { policy, .. } in jobs.iter().flat_map(|job| &job.tasks) {
+        if !seen.iter().any(|it| it.is(policy)) {
+            if seen.len() == seen.inline_size()
+                || seen.iter().any(|it| it.shares_buckets_with(policy))
+            {
+                return true;
+            }
+            seen.push(policy);
+        }
+    }
+    false
 }
 
 impl<'a> ScriptCall<'a> {
@@ -161,7 +197,6 @@ fn merges(operation: Operation) -> bool {
 mod tests {
     use super::super::job::RetryHints;
     use super::*;
-    use crate::policy::Policy;
 
     fn job(keys: &[&str], policy: &Policy, slot: Option<u16>, asking: bool) -> Job {
         let operation = Operation::Take { cost: 1 };

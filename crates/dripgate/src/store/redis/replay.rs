@@ -4,8 +4,11 @@ use smallvec::SmallVec;
 
 use super::job::{JobResult, Obstacle};
 use super::plan::{Member, ScriptCall};
-use crate::engine::{self, Outcomes, all_pass};
+use super::script::Script;
+use crate::engine::{self, Outcomes, PlainTake, all_pass, codec};
 use crate::error::Error;
+use crate::policy::Policy;
+use crate::store::memory::Stored;
 use crate::store::{Answer, Snapshot};
 use crate::time::Micros;
 
@@ -28,16 +31,26 @@ pub(super) struct Found {
 
 enum Fault {
     Unreadable(Error),
+    /// It is left for the general script.
+    Unread,
     NeedsWindow(Micros),
 }
 
-impl From<Snapshot> for Found {
-    fn from(snapshot: Snapshot) -> Self {
-        Self { snapshot, fault: None, is_told: false }
-    }
-}
-
 impl Found {
+    pub(super) fn read(key: &str, policy: &Policy, value: &[u8], is_abridged: bool) -> Self {
+        match codec::decode(key, value) {
+            Ok(state) => {
+                let snapshot = Snapshot { bucket: Stored::new(policy, state), is_abridged };
+                Self { snapshot, fault: None, is_told: false }
+            }
+            Err(error) => Self::unreadable(error),
+        }
+    }
+
+    pub(super) fn unread() -> Self {
+        Self { fault: Some(Fault::Unread.into()), ..Self::default() }
+    }
+
     pub(super) fn unreadable(error: Error) -> Self {
         Self { fault: Some(Fault::Unreadable(error).into()), ..Self::default() }
     }
@@ -51,28 +64,27 @@ impl Reading {
     /// Puts each job's result at its place in the batch.
     pub(super) fn answer(mut self, call: &ScriptCall<'_>, results: &mut [Option<JobResult>]) {
         for member in &call.members {
-            results[member.number] = Some(self.replay(member));
+            results[member.number] = Some(self.replay(member, call.script));
         }
         // Of the calls that passed, only the last one on a bucket needs its state.
         for member in call.members.iter().rev().filter(|member| !member.job.done.is_closed()) {
             let Some(JobResult::Done(answer)) = &mut results[member.number] else { continue };
             let is_refused = !all_pass(&answer.outcomes);
             for (task, &bucket) in member.job.tasks.iter().zip(&member.buckets) {
-                let (found, planned) =
-                    (&mut self.buckets[usize::from(bucket)], &call.buckets[usize::from(bucket)]);
+                let found = &mut self.buckets[usize::from(bucket)];
                 let is_last = !std::mem::replace(&mut found.is_told, true);
                 let is_needed = is_last || is_refused || !task.operation.charges();
-                let is_alone =
-                    planned.first_run == planned.last_run && call.runs[member.run].times == 1;
-                answer.snapshots.push(is_needed.then(|| match is_alone {
-                    true => std::mem::take(&mut found.snapshot),
-                    false => found.snapshot.clone(),
-                }));
+                answer.snapshots.push(is_needed.then(
+                    || match call.buckets[usize::from(bucket)].jobs {
+                        1 => std::mem::take(&mut found.snapshot),
+                        _ => found.snapshot.clone(),
+                    },
+                ));
             }
         }
     }
 
-    fn replay(&mut self, member: &Member<'_>) -> JobResult {
+    fn replay(&mut self, member: &Member<'_>, script: Script) -> JobResult {
         if self.skipped.binary_search(&member.run).is_ok() {
             return JobResult::NotRun(Obstacle::NeedsGeneralScript);
         }
@@ -80,32 +92,45 @@ impl Reading {
             member.buckets.iter().find_map(|&it| self.buckets[usize::from(it)].fault.as_deref());
         match fault {
             Some(Fault::Unreadable(error)) => JobResult::Failed(error.clone()),
+            Some(Fault::Unread) => JobResult::NotRun(Obstacle::NeedsGeneralScript),
             Some(Fault::NeedsWindow(instant)) => JobResult::NotRun(Obstacle::NeedsWindow(*instant)),
             None => {
-                JobResult::Done(Answer { outcomes: self.apply(member), snapshots: SmallVec::new() })
+                let mut answer = Box::<Answer>::default();
+                // The other scripts read only what the caller's own policy wrote last.
+                if script == Script::GENERAL || self.take(member, &mut answer.outcomes).is_none() {
+                    answer.outcomes = self.apply(member);
+                }
+                JobResult::Done(answer)
             }
         }
     }
 
+    fn take(
+        &mut self,
+        Member { job, buckets, .. }: &Member<'_>,
+        into: &mut Outcomes,
+    ) -> Option<()> {
+        let takes = job.tasks.iter().map(|it| PlainTake::of(&it.policy, it.operation, self.now));
+        PlainTake::all(takes, into, |index, take| {
+            self.buckets[usize::from(buckets[index])].snapshot.bucket.take(take)
+        })
+    }
+
     fn apply(&mut self, Member { job, buckets, .. }: &Member<'_>) -> Outcomes {
-        if let ([task], &[bucket]) = (&job.tasks[..], &buckets[..]) {
-            let state = &mut self.buckets[usize::from(bucket)].snapshot.state;
-            return Outcomes::from_buf([engine::apply_one(
-                state,
-                &task.policy,
-                task.operation,
-                self.now,
-            )]);
-        }
-        let take =
-            |&bucket: &u16| std::mem::take(&mut self.buckets[usize::from(bucket)].snapshot.state);
+        let take = |&bucket: &u16| self.buckets[usize::from(bucket)].snapshot.bucket.take_state();
         let mut states: SmallVec<[_; 2]> = buckets.iter().map(take).collect();
-        let work = states.iter_mut().zip(&job.tasks);
-        let outcomes = engine::apply(
-            work.map(|(state, task)| (state, &task.policy, task.operation, self.now)),
-        );
-        for (&bucket, state) in buckets.iter().zip(states) {
-            self.buckets[usize::from(bucket)].snapshot.state = state;
+        let outcomes = match (&job.tasks[..], &mut states[..]) {
+            ([task], [state]) => {
+                let outcome = engine::apply_one(state, &task.policy, task.operation, self.now);
+                Outcomes::from_buf([outcome])
+            }
+            (tasks, states) => {
+                let work = states.iter_mut().zip(tasks);
+                engine::apply(work.map(|(state, it)| (state, &it.policy, it.operation, self.now)))
+            }
+        };
+        for ((&bucket, task), state) in buckets.iter().zip(&job.tasks).zip(states) {
+            self.buckets[usize::from(bucket)].snapshot.bucket.update(&task.policy, state);
         }
         outcomes
     }

@@ -61,6 +61,7 @@ pub(super) struct Source {
 
 impl Script {
     pub(super) const GENERAL: Self = Self(GENERAL);
+    pub(super) const LOGS: Self = Self(LOGS);
     pub(super) const REFUNDS: Self = Self(REFUNDS);
 
     /// The least script for one algorithm.
@@ -79,17 +80,13 @@ impl Script {
         Self(self.0 | other.0)
     }
 
-    /// The same script, for a call that [the uniform one serves](super::uniform::serves).
+    /// The same script, for a call that [the uniform one serves](super::uniform::key_order).
     pub(super) fn uniform(self) -> Self {
         Self(self.0 | UNIFORM)
     }
 
     pub(super) fn is_uniform(self) -> bool {
         self != Self::GENERAL && self.0 & UNIFORM > 0
-    }
-
-    pub(super) fn has_refunds(self) -> bool {
-        self.0 & REFUNDS > 0
     }
 
     pub(super) fn has_logs(self) -> bool {

@@ -4,14 +4,13 @@
 use smallvec::SmallVec;
 
 use super::job::Task;
-use super::plan::ScriptCall;
+use super::plan::{KeyOrder, ScriptCall};
 use super::replay::{Found, Reading};
 use super::script::Script;
 use crate::algorithm::{Kind, MAX_SIZE, Shape, Spec};
 use crate::engine::Operation;
 use crate::engine::codec::{self, Reader, put, put_header, put_shape};
 use crate::policy::{Policy, ShortForm};
-use crate::store::Snapshot;
 use crate::time::{HORIZON, Micros};
 
 /// The script reads this much of a value that holds a log, which must cover its entries.
@@ -138,23 +137,20 @@ pub(super) fn script_for(tasks: &[Task]) -> Script {
     script.unwrap_or(Script::GENERAL)
 }
 
-/// The call's buckets in the order of its keys, where those with a log come last, and how many have none.
-fn key_order(call: &ScriptCall<'_>) -> (SmallVec<[u16; 8]>, usize) {
-    let all = 0..call.buckets.len() as u16;
-    if !call.script.has_logs() {
-        return (all.collect(), call.buckets.len());
-    }
-    let has_log = |bucket: &u16| {
-        Script(packed(&call.buckets[usize::from(*bucket)].task.policy).parts).has_logs()
-    };
-    let mut order: SmallVec<_> = all.clone().filter(|bucket| !has_log(bucket)).collect();
-    let plain_keys = order.len();
-    order.extend(all.filter(has_log));
-    (order, plain_keys)
+fn has_log(call: &ScriptCall<'_>, bucket: u16) -> bool {
+    Script(packed(&call.buckets[usize::from(bucket)].task.policy).parts).has_logs()
+}
+
+/// The buckets with a log come last.
+pub(super) fn key_order(call: &ScriptCall<'_>) -> KeyOrder {
+    let mut order = KeyOrder::from_iter(0..call.buckets.len() as u16);
+    order.sort_by_key(|&bucket| has_log(call, bucket));
+    order
 }
 
 pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
-    let (mut command, (order, plain_keys)) = (call.command(), key_order(call));
+    let (mut command, order) = (call.command(), &call.order);
+    let plain_keys = order.partition_point(|&bucket| !has_log(call, bucket));
     let mut plan = Vec::with_capacity(160 + 16 * call.runs.len());
     put(&mut plan, plain_keys as u64, 2);
     let has_trials = plan.len();
@@ -165,7 +161,7 @@ pub(super) fn command(call: &ScriptCall<'_>) -> redis::Cmd {
     // Each bucket's number among the keys, and where its policy is in the plan. Lua counts from 1.
     let mut places: SmallVec<[_; 4]> = smallvec::smallvec![(0, 0); order.len()];
     let mut policies = SmallVec::<[(&Policy, u64); 2]>::new();
-    for (key, &bucket) in (1..).zip(&order) {
+    for (key, &bucket) in (1..).zip(order) {
         let task = call.buckets[usize::from(bucket)].task;
         command.arg(&task.key);
         let known = policies.iter().find(|(known, _)| known.is(&task.policy)).map(|(_, at)| *at);
@@ -222,19 +218,19 @@ pub(super) fn read(call: &ScriptCall<'_>, reply: &[u8]) -> Option<Reading> {
     let mut reader = Reader(reply);
     let now = reader.number(7)?.min(HORIZON);
     let mut buckets: SmallVec<[_; 1]> = call.buckets.iter().map(|_| Found::default()).collect();
-    for bucket in key_order(call).0.into_iter().map(usize::from) {
+    for bucket in call.order.iter().copied().map(usize::from) {
         let Task { key, policy, .. } = call.buckets[bucket].task;
         let mark = *reader.0.first()?;
         if mark <= ABRIDGED {
             reader.bytes(1)?;
         }
         buckets[bucket] = match mark {
-            MISSING | UNREAD => continue,
+            MISSING => continue,
+            UNREAD => Found::unread(),
             FOREIGN => Found::unreadable(codec::foreign(key)),
             _ => {
                 let length = packed(policy).size + codec::records_size(reader.0, policy.specs())?;
-                let snapshot = |state| Snapshot { state, is_abridged: mark == ABRIDGED }.into();
-                codec::decode(key, reader.bytes(length)?).map_or_else(Found::unreadable, snapshot)
+                Found::read(key, policy, reader.bytes(length)?, mark == ABRIDGED)
             }
         };
     }

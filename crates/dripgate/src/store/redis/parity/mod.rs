@@ -200,6 +200,15 @@ async fn rust_and_lua_agree_in_every_script_that_can_be_put_together() {
     assert_eq!(redis.used, scripts.iter().map(|script| script.bit()).collect());
 }
 
+#[tokio::test]
+async fn rust_and_lua_agree_on_groups_that_share_buckets() {
+    let mut redis = OnRedis::start().await;
+    for seed in 0..scenarios() / 3 {
+        redis.check(&Generator::new(seed).on_groups(), true, &format!("groups, seed {seed}")).await;
+    }
+    assert!(redis.used.contains(&Script::of(Kind::Fixed).uniform().bit()));
+}
+
 /// Long enough to be read in ranges, to wrap around its ring, and to grow and shrink.
 #[tokio::test]
 async fn rust_and_lua_agree_on_long_logs() {

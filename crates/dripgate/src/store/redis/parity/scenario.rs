@@ -219,6 +219,41 @@ impl Generator {
         (0..ROUNDS).map(round).collect()
     }
 
+    /// Batches of takes that overlap on a few buckets and run them out, with a refund now and then.
+    pub(super) fn on_groups(mut self) -> Vec<Round> {
+        (self.has_options, self.size) = (false, self.size.min(10));
+        let versions = ["a", "b", "c"].map(|name| {
+            let mut families = [0, 1, 3, 4];
+            self.rng.shuffle(&mut families);
+            let families = &families[..self.rng.usize(1..=2)];
+            [(); 2].map(|()| self.policy(name, families))
+        });
+        let call = |this: &mut Self, policies: &[(&Policy, u64); 3]| {
+            if this.rng.u8(..20) == 0
+                && let Some(((policy, key, _), paid)) = this.charges.pop()
+            {
+                return vec![(policy, key, paid.cancellation())];
+            }
+            let chosen = this.rng.u8(1..8);
+            let steps = (0..).zip(policies).filter(|(bit, _)| chosen >> bit & 1 == 1);
+            let steps = Vec::from_iter(steps.map(|(bit, &(policy, cost))| {
+                (policy.clone(), Key::from(this.rng.u8(..=2 * bit)), Operation::Take { cost })
+            }));
+            this.note(&steps);
+            steps
+        };
+        let round = |_| {
+            self.pass_time();
+            let policies = versions.each_ref().map(|versions| {
+                let policy = &versions[usize::from(self.rng.u8(..40) == 0)];
+                (policy, self.rng.u64(1..=2).min(policy.prepared().largest_cost))
+            });
+            let calls = (0..self.rng.usize(1..12)).map(|_| call(&mut self, &policies)).collect();
+            Round { now: self.now, calls }
+        };
+        (0..ROUNDS).map(round).collect()
+    }
+
     /// Calls on the slots of two buckets, alone or beside a rate, by a few holders.
     pub(super) fn on_slots(mut self, rate: &Policy) -> Vec<Round> {
         self.period = SLOT_LEASE;

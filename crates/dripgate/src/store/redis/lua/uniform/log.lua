@@ -1,11 +1,15 @@
--- As counts.lua, for a sliding log.
+-- As counts.lua, for sliding logs, with no groups and no refunds.
 
-local cost, cursor, tag, capacity, period = read('<I5I2c35xI5xxxxxI6', plan, 4)
-local SIZE, RING_AT = 75, 64
-local found, skipped = KEYS[2] and {}, ''
+local ONCE, SIZE, RING_AT = 0, 75, 64
+local found, cursor, last_key = KEYS[2] and { [0] = pack('<I7', now) }, 1, 0
+local work, cost, tag, capacity, period
 
 for key = 1, #KEYS do
-  local name, times = KEYS[key], cursor > #plan and 1 or plan:byte(cursor + key - 1)
+  if key > last_key then
+    work, last_key, cost, cursor, tag, capacity, period = read('<BxI2xxI5I2c35xI5xxxxxI6', plan, cursor)
+  end
+  local name, times = KEYS[key], 1
+  if work ~= ONCE then times, cursor = read('<I2', plan, cursor) end
   local head = redis.pcall('GETRANGE', name, '0', '512')
   local reply, expires, since, used, extra, first, count, slots = '\0', 0, now, 0, 0, 0, 0, 0
   if head ~= '' then
@@ -23,7 +27,7 @@ for key = 1, #KEYS do
   end
 
   if not reply then
-    reply, skipped = '\1', skipped .. pack('<I2', key)
+    reply = '\1'
   elseif capacity - used >= cost then
     local room, life, newest = capacity - used, used > 0 and expires or now, nil
     if cost > 0 then
@@ -48,7 +52,7 @@ for key = 1, #KEYS do
       end
     end
   end
-  if not found then return pack('<I7', now) .. reply .. skipped end
+  if not found then return pack('<I7', now) .. reply end
   found[key] = reply
 end
-return pack('<I7', now) .. table.concat(found) .. skipped
+return table.concat(found, '', 0)
