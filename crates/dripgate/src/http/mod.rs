@@ -44,7 +44,6 @@ mod index;
 pub(crate) mod masking;
 mod matching;
 pub(crate) mod meter;
-mod open_charge;
 pub(crate) mod openai;
 mod path;
 mod planning;

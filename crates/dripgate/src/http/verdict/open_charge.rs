@@ -1,10 +1,10 @@
 //! A charge that the response's head has left open, and what it comes to when the body is over.
 
-use super::correction::header_cost;
-use super::meter::{Cost, Meter};
-use super::{Headers, TrueCost, grpc};
 use crate::Reservation;
 use crate::charge::telemetry;
+use crate::http::correction::header_cost;
+use crate::http::meter::{Cost, Meter};
+use crate::http::{Headers, TrueCost, grpc};
 use crate::rules::Rule;
 
 pub(super) struct OpenCharge {
