@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName};
+use http::HeaderValue;
 use tokio::time::Instant;
 
-static ENVOY_TIMEOUT: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
+/// Where Envoy states the timeout of its own call.
+pub(crate) const ENVOY_TIMEOUT: &str = "x-envoy-expected-rq-timeout-ms";
 /// The most of a timeout that is kept for the way here and back.
 const LONGEST_MARGIN: Duration = Duration::from_millis(100);
 
-/// The timeout that Envoy states for its own call.
-pub(crate) fn envoy_timeout(headers: &HeaderMap) -> Option<Duration> {
-    let millis: u32 = headers.get(&ENVOY_TIMEOUT)?.to_str().ok()?.parse().ok()?;
+pub(crate) fn envoy_timeout(value: &HeaderValue) -> Option<Duration> {
+    let millis: u32 = value.to_str().ok()?.parse().ok()?;
     (millis > 0).then(|| Duration::from_millis(millis.into()))
 }
 

@@ -28,7 +28,8 @@ pub(super) async fn answer(config: &Config, head: &Parts, proxy: &net::Client) -
     let Some(headers) = translate(head) else {
         return Problem::bad_request("the request's path or host is not valid").reply_in(style);
     };
-    let timeout = deadline::envoy_timeout(&head.headers).unwrap_or(USUAL_TIMEOUT);
+    let stated = head.headers.get(deadline::ENVOY_TIMEOUT).and_then(deadline::envoy_timeout);
+    let timeout = stated.unwrap_or(USUAL_TIMEOUT);
     let deadline = deadline::for_store(timeout);
     let decision = decide(config, &headers, Client::Proxy, proxy, Some(deadline));
     let mut reply = answer_by(deadline, decision).await.unwrap_or_else(|it| failure(config, it));

@@ -19,7 +19,6 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 256 * 1024;
 /// A flag for compression, and the message's length.
 const PREFIX_BYTES: usize = 5;
 const STATUS: HeaderName = HeaderName::from_static("grpc-status");
-static TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,8 +74,8 @@ pub(super) async fn read<M: Message + Default>(
 }
 
 /// The value of `grpc-timeout`, such as `20m`.
-pub(super) fn timeout(headers: &HeaderMap) -> Option<Duration> {
-    let (unit, digits) = headers.get(&TIMEOUT)?.as_bytes().split_last()?;
+pub(super) fn timeout(value: &HeaderValue) -> Option<Duration> {
+    let (unit, digits) = value.as_bytes().split_last()?;
     let count: u32 = str::from_utf8(digits).ok()?.parse().ok()?;
     let unit = match unit {
         b'H' => dripgate::HOUR,

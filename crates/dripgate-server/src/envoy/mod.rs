@@ -51,10 +51,12 @@ impl Envoy {
             admission.map_err(|it| Code::Unauthenticated.because(it.detail().to_owned()))?;
         }
         let deadline = self.server.store.is_shared.then(|| {
-            let stated = [grpc::timeout(&head.headers), deadline::envoy_timeout(&head.headers)];
-            deadline::for_store(
-                stated.into_iter().flatten().min().unwrap_or(options.envoy.envoy_timeout),
-            )
+            let stated = head.headers.iter().filter_map(|(name, value)| match name.as_str() {
+                "grpc-timeout" => grpc::timeout(value),
+                deadline::ENVOY_TIMEOUT => deadline::envoy_timeout(value),
+                _ => None,
+            });
+            deadline::for_store(stated.min().unwrap_or(options.envoy.envoy_timeout))
         });
         let request: messages::Request = match grpc::read(body, options.timeouts.client).await {
             // Clients choose how long its values are, and Envoy lets a request pass at an error.

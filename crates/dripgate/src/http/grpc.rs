@@ -26,9 +26,9 @@ impl Grpc {
     /// The kind of call that a request with these headers is, if it is one.
     pub fn of(headers: &impl Headers) -> Option<Self> {
         let kind = (headers as &dyn Headers).last("content-type")?;
-        match kind.split(['+', ';']).next()?.trim_end() {
-            "application/grpc" => Some(Self::Native),
-            "application/grpc-web" | "application/grpc-web-text" => Some(Self::Web),
+        match kind.strip_prefix("application/grpc")?.split(['+', ';']).next()?.trim_end() {
+            "" => Some(Self::Native),
+            "-web" | "-web-text" => Some(Self::Web),
             _ => None,
         }
     }

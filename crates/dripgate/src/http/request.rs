@@ -80,7 +80,9 @@ impl dyn Headers + '_ {
     }
 
     pub(super) fn last(&self, name: &str) -> Option<&str> {
-        str::from_utf8(self.lines(name).last()?).ok().map(str::trim)
+        let mut last = None;
+        self.visit(name, &mut |line| last = Some(line));
+        str::from_utf8(last?).ok().map(str::trim)
     }
 }
 
