@@ -26,8 +26,8 @@ use crate::error::Result;
 
 const MAX_QUEUE: usize = 65_536;
 const MAX_BATCH: usize = 1024;
-/// So many calls go to an idle server in two halves, so that it and the callers each work on one. A
-/// Cluster's nodes overlap without that.
+/// So many calls may go to an idle server in two halves, so that it and the callers each work on one.
+/// A Cluster's nodes overlap without that.
 const SMALLEST_SPLIT: usize = 32;
 /// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
 const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
@@ -92,6 +92,9 @@ struct Traffic {
     in_flight: usize,
     /// The last batch answered several callers, who are likely to call again.
     is_crowded: bool,
+    /// Callers who are back by then took less time than the last batch did. Slower ones keep the server
+    /// waiting either way, so a second script call would only add to their work.
+    splits_until: Option<Instant>,
 }
 
 impl Traffic {
@@ -100,10 +103,12 @@ impl Traffic {
         count > 0 && 2 * count >= self.in_flight && self.in_flight < MAX_IN_FLIGHT
     }
 
-    fn next_batch(&mut self) -> Option<Vec<Job>> {
+    fn next_batch(&mut self, now: Instant) -> Option<Vec<Job>> {
         let count = self.is_due().then_some(self.gathered.len())?;
-        let is_split =
-            self.in_flight == 0 && count >= SMALLEST_SPLIT && self.gathered[0].slot.is_none();
+        let is_split = self.in_flight == 0
+            && count >= SMALLEST_SPLIT
+            && self.gathered[0].slot.is_none()
+            && Some(now) < self.splits_until;
         let mut rest = Vec::with_capacity(count);
         rest.extend(self.gathered.drain(if is_split { count / 2 } else { count }..));
         let mut batch = std::mem::replace(&mut self.gathered, rest);
@@ -150,7 +155,7 @@ impl Driver {
                 continue;
             }
             let is_open = ending.is_none();
-            if is_open && let Some(batch) = traffic.next_batch() {
+            if is_open && let Some(batch) = traffic.next_batch(now) {
                 let (sent, calls) = (Instant::now(), batch.len());
                 let sending = batch::send(connection.clone(), batch, &loaded, deadline);
                 batches.push(async move { (sent, calls, sending.await) });
@@ -161,6 +166,7 @@ impl Driver {
                 Some((sent, calls, result)) = batches.next() => {
                     traffic.in_flight -= calls;
                     traffic.is_crowded = calls > 1;
+                    traffic.splits_until = Some(Instant::now() + sent.elapsed());
                     was_called = true;
                     has_written |= result.as_ref().is_ok_and(|report| report.has_written);
                     ending = self.note_batch(result, sent).or(ending);
