@@ -122,3 +122,26 @@ fn within_a_runtime<T>(make: impl FnOnce() -> T) -> T {
     let _context = Handle::try_current().is_err().then(|| background().enter());
     make()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::task::Poll;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_alarm_wakes_the_task_in_any_slice_and_the_wait_goes_on() {
+        for millis in [10, 50, 120] {
+            let (began, mut woken) = (Instant::now(), Vec::new());
+            let alarm = Duration::from_millis(millis);
+            let silent = poll_fn(|_| {
+                woken.push(began.elapsed());
+                Poll::<()>::Pending
+            });
+            let mut deadline = Deadline::new(Duration::from_millis(250)).waking_at(began + alarm);
+            assert_eq!(deadline.wait_for(silent).await, None);
+            assert!(woken.contains(&alarm) && began.elapsed().as_millis() == 250, "{woken:?}");
+        }
+    }
+}

@@ -54,17 +54,25 @@ fn a_script_flush_goes_unnoticed() {
 
 #[test]
 fn a_foreign_or_newer_value_fails_only_its_own_bucket_and_is_left_alone() {
+    // A ban takes the policy from the uniform script to the short one.
+    [None, Some(SECOND)].into_iter().for_each(assert_foreign_values_are_left_alone);
+}
+
+fn assert_foreign_values_are_left_alone(ban: Option<Duration>) {
     let redis = Redis::start();
-    let client = Client::connect(&redis.url(), PATIENT, 10);
+    let mut client = Client::connect(&redis.url(), PATIENT, 10);
+    let policy = Policy::builder("test", client.policy.limits().to_vec());
+    client.policy = ban.into_iter().fold(policy, |it, ban| it.ban(ban)).build().unwrap();
     let mut connection = redis.connection();
     let _ = client.take("model", 1).unwrap();
     let ours: Vec<u8> = connection.get(stored_name("model")).unwrap();
     let mut newer = ours.clone();
     newer[2] += 1;
-    let strings: [(_, &[u8]); 5] = [
+    let strings: [(_, &[u8]); 6] = [
         ("newer", &newer),
         ("text", b"hello"),
         ("empty", b""),
+        ("nul", b"\0"),
         ("cut", &ours[..ours.len() - 1]),
         ("same-size", &vec![0xFF; ours.len()]),
     ];
@@ -129,6 +137,29 @@ fn a_busy_key_outlives_its_usage_though_most_writes_leave_its_ttl_alone() {
                 assert!(remaining >= left && ttl >= full_in, "{key}: {ttl:?} of {full_in:?}");
             }
         }
+    }
+}
+
+#[test]
+fn groups_that_are_partly_refused_leave_exact_counts_and_lasting_keys() {
+    let redis = Redis::start();
+    let limiter = Client::connect(&redis.url(), PATIENT, 1).limiter;
+    let policy = |rate: &str| Policy::new("test", [rate.parse().unwrap()]).unwrap();
+    let (own, shared) = (policy("50/day"), policy("1000/day"));
+    let group = |user| limiter.bucket(&own, user).and(&shared, "site");
+    // Eve runs out in the middle of the fifth batch, when most writes already leave the TTL alone.
+    let batch = Vec::from_iter(["eve"; 12].into_iter().chain(["al"]).map(group));
+    let passed = [(); 6].map(|()| {
+        let decisions = RUNTIME.block_on(join_all(batch.iter().map(|it| it.try_consume(1))));
+        decisions.into_iter().filter(|it| it.as_ref().unwrap().allowed()).count()
+    });
+    assert_eq!(passed, [13, 13, 13, 13, 3, 1]);
+    for (policy, key, size, left) in
+        [(&own, "eve", 50, 0), (&own, "al", 50, 44), (&shared, "site", 1000, 944)]
+    {
+        let ttl = Duration::from_millis(redis.query(&format!("PTTL {}", stored_name(key))));
+        let whole = limiter.bucket(policy, key).blocking().estimate(size).unwrap();
+        assert!(whole.remaining() == left && Some(ttl) >= whole.retry_after(), "{key}: {whole}");
     }
 }
 

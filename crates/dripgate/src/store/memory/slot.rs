@@ -77,7 +77,7 @@ impl Stored {
         }
     }
 
-    /// Makes a take of the policy that wrote last.
+    /// Makes a take of the policy that wrote last. For a value from Redis, the script has checked that.
     #[inline(always)]
     pub(crate) fn take(&mut self, take: PlainTake<'_>) -> Option<Outcome> {
         match self {

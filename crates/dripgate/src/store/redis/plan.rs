@@ -110,7 +110,7 @@ pub(super) fn group(jobs: &[Job]) -> Vec<ScriptCall<'_>> {
     calls
 }
 
-/// Whether the jobs may have two policies of one name. It looks at only a few.
+/// Whether the jobs may have two policies of one name. Over eight policies count as a yes.
 fn has_versions(jobs: &[Job]) -> bool {
     let mut seen = SmallVec::<[&Policy; 8]>::new();
     for Task { policy, .. } in jobs.iter().flat_map(|job| &job.tasks) {

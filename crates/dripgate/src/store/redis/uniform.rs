@@ -47,7 +47,8 @@ fn share_a_section(one: &Task, other: &Task) -> bool {
 }
 
 /// The call's buckets, section by section. `None` unless each has takes of one cost or one refund, under a
-/// policy with no options, and groups only take.
+/// policy with no options. A log must have no other algorithm beside it, and a group only takes, above 0
+/// and from no log.
 pub(super) fn key_order(call: &ScriptCall<'_>) -> Option<KeyOrder> {
     let has_logs = call.script.has_logs();
     if has_logs && call.script != Script::LOGS {

@@ -68,6 +68,8 @@ struct OnRedis {
     loaded: AtomicU64,
     /// The scripts that have changed a bucket.
     used: BTreeSet<u64>,
+    /// The groups that the uniform script has refused.
+    refused_groups: usize,
 }
 
 impl OnRedis {
@@ -75,7 +77,7 @@ impl OnRedis {
         let redis = testkit::Redis::start();
         let connection =
             Connection::open(redis.url().into_connection_info().unwrap(), &[]).await.unwrap();
-        Self { redis, connection, loaded: 0.into(), used: BTreeSet::new() }
+        Self { redis, connection, loaded: 0.into(), used: BTreeSet::new(), refused_groups: 0 }
     }
 
     async fn check(&mut self, rounds: &[Round], is_batched: bool, label: &str) {
@@ -129,6 +131,9 @@ impl OnRedis {
                 match results[number].try_recv().unwrap() {
                     JobResult::Done(answer) => {
                         self.used.extend(answer.outcomes[0].wrote.then_some(script.bit()));
+                        let is_refused_group =
+                            steps.len() > 1 && !crate::engine::all_pass(&answer.outcomes);
+                        self.refused_groups += usize::from(is_refused_group && script.is_uniform());
                         applied.push((&steps[..], answer.outcomes));
                         continue;
                     }
@@ -206,7 +211,7 @@ async fn rust_and_lua_agree_on_groups_that_share_buckets() {
     for seed in 0..scenarios() / 3 {
         redis.check(&Generator::new(seed).on_groups(), true, &format!("groups, seed {seed}")).await;
     }
-    assert!(redis.used.contains(&Script::of(Kind::Fixed).uniform().bit()));
+    assert!(redis.refused_groups > 100, "{}", redis.refused_groups);
 }
 
 /// Long enough to be read in ranges, to wrap around its ring, and to grow and shrink.

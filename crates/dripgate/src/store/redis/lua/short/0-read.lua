@@ -10,10 +10,13 @@ local found = plain_keys > 0 and call('MGET', unpack(KEYS, 1, plain_keys)) or {}
 -- MGET takes a key of another type for a missing one. Saving finds that out, which is too late for a trial.
 if has_trials == 1 then
   -- EXISTS is not among the permissions that users grant.
-  for key = 1, plain_keys do found[key] = found[key] or (redis.pcall('STRLEN', KEYS[key]) ~= 0 and UNREAD) end
+  for key = 1, plain_keys do
+    local value = found[key]
+    if value == MISSING or not value and redis.pcall('STRLEN', KEYS[key]) ~= 0 then found[key] = UNREAD end
+  end
 end
 local logs = plain_keys < #KEYS and {}
 for key = plain_keys + 1, #KEYS do
   local head = redis.pcall('GETRANGE', KEYS[key], '0', '512')
-  found[key] = head ~= '' and (head.err and UNREAD or head)
+  found[key] = head ~= '' and ((head.err or head == MISSING) and UNREAD or head)
 end

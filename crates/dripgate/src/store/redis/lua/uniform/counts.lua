@@ -30,6 +30,7 @@ repeat
     if found then value = found[key] end
     if refused then
       value = value ~= '\0' and value
+      -- A key that lost no call keeps its write, so none of its limits is read again.
       if refused[key] then times = times - refused[key] else from = size end
     elseif waits and not value then
       -- MGET takes a key of another type for a missing one, and EXISTS is not a permission that users grant.
@@ -113,7 +114,8 @@ repeat
     if mark then found[key] = mark end
   end
 
-  -- The runs follow, in their order: how many calls each has, and its keys.
+  -- Only a first pass in which some key lacked room is followed by another. The runs say which calls
+  -- that one leaves out. They end the plan, in their order: how many calls each has, and its keys.
   refused = not refused and rooms and {}
   while refused and cursor < #plan do
     local times, count, first = read('<I2I2', plan, cursor)
