@@ -14,7 +14,7 @@ pub use crate::http::gate::{blocks_any, charge, observed_gate, untrusted_proxies
 pub use crate::http::identity::{with_key_digest, with_second_identity};
 pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::openai::OpenAiError;
-pub use crate::http::verdict::{take_reservations, wait_or_reject_by};
+pub use crate::http::verdict::{base_costs, take_reservations, wait_or_reject_by};
 pub use crate::key::shown::key_shown_as;
 pub use crate::limiter::hurry::{answer_by, report_usage_by};
 pub use crate::limiter::inspection::Inspection;
@@ -38,6 +38,16 @@ pub async fn rehearse(buckets: &Buckets<'_>, cost: u64) -> Result<Reservation> {
 /// Waits for the corrections that go on in the background, for a process that is about to end.
 pub async fn finish_detached_calls(limiter: &RateLimiter) {
     limiter.detached_calls().await;
+}
+
+/// The key as a log may show it.
+pub fn hidden_key(rule: &Rule, key: &Key) -> Key {
+    rule.0.recipe.hidden(key)
+}
+
+/// Whether logs show a digest for some part of the rule's keys, though it is stored as it is.
+pub fn has_hidden_parts(rule: &Rule) -> bool {
+    rule.0.recipe.has_hidden_parts
 }
 
 /// Checks all that an import will, whatever the rules are.

@@ -49,10 +49,10 @@ impl Metrics {
         );
         describe_counter!("dripgate_envoy_errors_total", "Calls of Envoy's answered with an error");
         describe_counter!("dripgate_envoy_descriptors_total", "Envoy's descriptors, by value");
+        gauge!("dripgate_rules_stale").set(0);
         // An alert on a counter's increase misses its first step unless it starts at zero.
         counter!("dripgate_untrusted_proxy_requests_total").absolute(0);
         counter!("dripgate_envoy_errors_total").absolute(0);
-        gauge!("dripgate_rules_stale").set(0);
         for outcome in ["ok", "failed"] {
             counter!("dripgate_reloads_total", "outcome" => outcome).absolute(0);
         }

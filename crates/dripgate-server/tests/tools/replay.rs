@@ -237,6 +237,46 @@ fn preflights_have_buckets_of_their_own() {
     let log = (line(0, ALICE, "OPTIONS /", 204) + &hit(0, ALICE)).repeat(6);
     assert_eq!(totals(&replay(&rule("5/day"), &log, "")), [12, 2, 0]);
     assert_eq!(totals(&replay(&(rule("5/day") + "preflights = 'shared'"), &log, "")), [12, 7, 0]);
+    assert_says(
+        &replay(&rule("5/day"), &log, "")["notes"].to_string(),
+        "6 requests had the method OPTIONS",
+    );
+
+    let by_origin = "[[rule]]\nname = 'widget'\nmatch = '/widget'\nkey = 'header.origin'\n\
+        trusted_headers = ['origin']\nlimits.a = '1/s'";
+    assert_eq!(totals(&replay(&(rule("5/day") + by_origin), &log, "")), [12, 2, 0]);
+}
+
+#[test]
+fn preflights_size_a_limit_by_what_they_are_charged() {
+    let entry = |method, user: &str| {
+        let request = format!("{method} / HTTP/1.1");
+        let used = (method == "GET").then_some(10);
+        json!({"msec": NOON, "remote_addr": ALICE, "request": request, "user": user, "sent_http_x_used": used}).to_string() + "\n"
+    };
+    let log = entry("OPTIONS", "").repeat(20) + &entry("GET", "al").repeat(3);
+    for (rest, needed) in [
+        ("key = 'identity.user'\ntiers.pro.main = '9000/day'", 3),
+        ("cost = 100\ncost_header = 'x-used'", 120),
+    ] {
+        let report = replay(&(rule("500/day") + rest), &log, "--suggest");
+        assert_eq!(report["rules"][0]["suggestions"][0]["untouched"][2]["count"], needed, "{rest}");
+    }
+}
+
+#[test]
+fn the_truer_name_of_a_detail_counts_wherever_it_stands() {
+    let rules = rule("1/day") + "hosts = ['app.test']\nkey = 'identity.user'";
+    let entry = |names: String| {
+        format!(r#"{{"msec":{NOON},"remote_addr":"{ALICE}","request":"GET / HTTP/1.1",{names}}}"#)
+            + "\n"
+    };
+    let log = [
+        r#""host":"10.0.0.1","http_host":"app.test","user_id":7,"user":"al""#,
+        r#""http_host":"app.test","host":"10.0.0.1","user":"al","user_id":8"#,
+        r#""host":"app.test","http_host":"-","user":"","remote_user":"al""#,
+    ];
+    assert_eq!(totals(&replay(&rules, log.map(|it| entry(it.into())).concat(), "")), [3, 2, 0]);
 }
 
 #[test]
@@ -258,6 +298,13 @@ fn a_file_of_empty_connections_is_skipped_and_no_sample_shows_a_query() {
     let report = folder.run("replay limits.toml log log.1 --json").json();
     assert_eq!(totals(&report), [1, 0, 2]);
     assert_says(&report.to_string(), "GET /a HTTP");
+    assert_says(&folder.run("replay limits.toml log.1").exits(1), "Line 1 holds no HTTP request");
+
+    let quoted = hit(900, ALICE)
+        + &line(0, ALICE, r"GET /a?b=\x22&key=hush", 200)
+        + &json!({"request": r#"GET /a?b="&key=hush HTTP/1.1"#}).to_string();
+    let report = replay(&rule("1/s"), hit(600, ALICE) + &quoted, "");
+    assert!(totals(&report) == [2, 0, 2] && !report.to_string().contains("hush"), "{report}");
 }
 
 #[test]
@@ -294,6 +341,7 @@ fn max_refused_does_not_pass_a_log_that_was_not_replayed() {
         .file("joined", new.clone() + &old)
         .file("straggler", new.clone() + &hits([0]))
         .file("changed", hits([0]) + "a new format\n".repeat(2).as_str())
+        .file("verbs", json!({"msec": NOON, "verb": "GET", "uri": "/"}).to_string())
         .file("new", new)
         .file("old", old);
     let run = |logs| folder.run(&format!("replay limits.toml --max-refused 0 {logs}"));
@@ -301,6 +349,7 @@ fn max_refused_does_not_pass_a_log_that_was_not_replayed() {
     assert_says(&text, "200 of 400 requests were skipped");
     assert_says(&text, "name the files instead");
     assert_says(&run("changed").exits(1), "most lines are in no known format");
+    assert_says(&run("new verbs").exits(1), "Line 1 is in no known format");
     run("new old").exits(0);
     run("straggler").exits(0);
 }

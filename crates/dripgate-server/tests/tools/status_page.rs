@@ -147,6 +147,11 @@ fn set_and_remove_exceptions(browser: &mut Browser, server: &Dripgate) {
     browser.press("#buckets", "Override");
     let terms = "['for', 'reason'].map(it => document.getElementsByName(it)[0].value)";
     assert_eq!(browser.evaluate(terms), json!(["", "a launch"]));
+    browser.fill("[name=for]", "30d");
+    browser.submit("[name='limit day']", "450/day");
+    browser.wait_for("#buckets", "day: 450 of 450 left");
+    browser.press("#buckets", "Override");
+    assert_eq!(browser.evaluate(terms), json!(["30d", "a launch"]));
     browser.submit("[name='limit day']", "500/day");
     browser.wait_for("#buckets", "day: 500 of 500 left");
     browser.press("#buckets", "Remove override");

@@ -10,8 +10,9 @@ use smallvec::SmallVec;
 
 pub use self::charger::Owners;
 pub(crate) use self::charger::{Charger, Observer};
+pub(crate) use self::target::RuleCharge;
 pub use self::target::Target;
-use self::target::{Block, PolicySource, RuleCharge};
+use self::target::{Block, PolicySource};
 pub use self::telemetry::{Outcome, RuleOutcome};
 use crate::engine::{Operation, Step};
 use crate::exceptions::{Exception, Lookup};

@@ -29,7 +29,7 @@ pub(crate) struct RuleCharge {
     pub(crate) key: Key,
     /// A position among the rule's tiers.
     pub(super) tier: Option<u8>,
-    pub(super) cost: u64,
+    pub(crate) cost: u64,
     pub(super) is_estimate: bool,
     pub(crate) is_shadow: bool,
     /// `None` until the store has answered.

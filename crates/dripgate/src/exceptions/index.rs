@@ -82,6 +82,9 @@ impl Index {
             self.secrets -= usize::from(exception.caller.is_secret());
             self.permanent -= usize::from(!matches!(exception.expiry, Expiry::At(_)));
         }
+        if self.names.is_empty() && self.ipv4.is_empty() && self.ipv6.is_empty() {
+            self.last_expiry = 0;
+        }
     }
 
     fn edit(&mut self, exception: &Exception, edit: impl Fn(&mut SmallVec<[Arc<Exception>; 1]>)) {

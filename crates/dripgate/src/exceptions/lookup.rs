@@ -98,6 +98,7 @@ impl<'a> Lookup<'a> {
             || self.is_named
             || self.facts.is_by_name
             || rule.has_blocks()
+            || rule.0.recipe.has_hidden_parts
             || !(is_known && key.is_plain_text())
     }
 
@@ -169,8 +170,9 @@ impl<'a> Lookup<'a> {
                 visit_key(index, rule, key, &mut offer);
             }
             // Whoever asks by name may give an API key where the rule expects no secret.
+            let may_be_secret = is_by_name || rule.0.recipe.has_hidden_parts;
             for part in
-                Key::parts_in(key.as_bytes()).take_while(|_| is_by_name && index.has_secrets())
+                Key::parts_in(key.as_bytes()).take_while(|_| may_be_secret && index.has_secrets())
             {
                 let found = index.named(Key::digest(part).as_bytes()).iter();
                 found.filter(|it| it.caller.is_secret()).for_each(&mut offer);

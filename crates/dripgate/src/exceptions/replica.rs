@@ -19,7 +19,7 @@ use crate::time::Micros;
 const MAX_LOGGED: usize = 100;
 
 pub(crate) struct Replica {
-    /// When the last exception ends. It is 0 if none is left, and a request then reads nothing else.
+    /// When the last exception ends. It is 0 if there are none, and a request then reads nothing else.
     last_end: AtomicU64,
     has_names: AtomicBool,
     index: ArcSwap<Index>,
@@ -45,9 +45,7 @@ impl Replica {
     fn has_any(&self) -> bool {
         match self.last_end.load(Acquire) {
             0 => false,
-            end if end == Micros::MAX || self.now() < end => true,
-            // Unless a change has come meanwhile.
-            end => self.last_end.compare_exchange(end, 0, Acquire, Acquire).is_err(),
+            end => end == Micros::MAX || self.now() < end,
         }
     }
 
@@ -55,7 +53,7 @@ impl Replica {
     #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
     pub(crate) fn has_names(&self) -> bool {
-        self.has_names.load(Acquire) && self.last_end.load(Acquire) > 0
+        self.has_names.load(Acquire) && self.has_any()
     }
 
     pub(super) fn now(&self) -> Micros {
@@ -131,5 +129,13 @@ mod tests {
             block_on(exceptions.remove(Kind::Block, caller("bo"), None)).unwrap();
             assert!(!is_in_use());
         }
+        block_on(exceptions.set(Exception::block(caller("al")).lasting(HOUR))).unwrap();
+        let now = clock.now();
+        clock.advance(2 * HOUR);
+        assert!(!is_in_use());
+        clock.set(now);
+        assert!(is_in_use(), "the clock has been put right");
+        block_on(exceptions.remove(Kind::Block, caller("al"), None)).unwrap();
+        assert!(!is_in_use());
     }
 }

@@ -48,7 +48,8 @@ impl Verdict {
         let length = if status < 200 { Some(0) } else { self.body_length(status, &head.headers) };
         let may_have_trailers = status >= 200 && self.has_body(status) && !body.is_end_stream();
         // A server reads nothing after a length of 0, so that length must go if a trailer may follow.
-        if length == Some(0) && may_have_trailers && self.awaits_trailers() {
+        let is_empty = length.or(body.size_hint().exact()) == Some(0);
+        if is_empty && may_have_trailers && self.awaits_trailers() {
             head.headers.remove(CONTENT_LENGTH);
             return Response::from_parts(head, self.ride(body, None));
         }

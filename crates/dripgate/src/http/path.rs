@@ -168,20 +168,15 @@ fn reading(raw: &str, habits: Habits) -> String {
     if has(IS_TIDIED_AGAIN) { reading(&path, THOROUGH) } else { path }
 }
 
-/// Makes `%6C` of `%256C` and of `%25%36C`. An escape of a character that does not shape a route stays,
-/// since `%2540` in a name is more likely to mean `%40`.
+/// Makes `%6C` of `%256C` and of `%25%36C`.
 fn without_double_escapes(raw: &str) -> Cow<'_, str> {
-    let shapes_a_route = |digits: &str| {
-        let mut byte = [0];
-        hex::decode_to_slice(digits, &mut byte).is_ok()
-            && (byte[0].is_ascii_alphanumeric() || b"-._~/\\;".contains(&byte[0]))
-    };
+    let is_a_byte = |digits: &str| hex::decode_to_slice(digits, &mut [0]).is_ok();
     let mut pieces = raw.split("%25");
     let mut path = String::from(pieces.next().unwrap_or_default());
     for piece in pieces {
         let digits = [2, 4, 6].into_iter().find_map(|length| {
             let digits = percent_decode_str(piece.get(..length)?).decode_utf8().ok()?;
-            shapes_a_route(&digits).then(|| (digits, &piece[length..]))
+            is_a_byte(&digits).then(|| (digits, &piece[length..]))
         });
         match &digits {
             Some((digits, rest)) => path.extend(["%", digits, rest]),

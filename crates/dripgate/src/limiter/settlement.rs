@@ -5,7 +5,8 @@
 //! its pending mark in the same atomic call, and a retry makes those whose marks are left.
 //!
 //! Where a call's steps cannot be atomic they go in order, and stop at a failure. So the ticket's mark
-//! goes only after the pending marks are set, and a pending mark before its correction is made.
+//! goes only after the pending marks are set, and a pending mark before its correction is made. A slot's
+//! release can be repeated, so that one goes before its mark.
 
 use std::time::Duration;
 
@@ -85,7 +86,8 @@ pub async fn settle_ticket(
     let pending =
         (0..ticket_mark).filter(|&index| found[ticket_mark].existed || found[index].existed);
     let correct = async |index: usize| {
-        limiter.run(&[on_mark(&marks[index], Operation::Reset), corrections[index]]).await
+        let (mark, step) = (on_mark(&marks[index], Operation::Reset), corrections[index]);
+        limiter.run(&if step.policy.is_of_slots() { [step, mark] } else { [mark, step] }).await
     };
     join_all(pending.map(correct)).await.into_iter().try_fold(true, |_, it| it.map(|_| true))
 }
@@ -102,13 +104,17 @@ mod tests {
     use crate::{MINUTE, ManualClock, OnOutage};
 
     /// Takes one key at a time, as twemproxy does, and fails for a while from some call on.
-    struct KeyByKey(MemoryStore, Arc<AtomicI32>);
+    /// With the flag, the first call to fail is applied all the same.
+    struct KeyByKey(MemoryStore, Arc<AtomicI32>, bool);
 
     impl Store for KeyByKey {
         async fn apply(&self, call: Call<'_>) -> Result<Reply> {
-            match call.steps {
-                [_, _, ..] => Ok(Reply(Response::Split)),
-                _ if self.1.fetch_sub(1, Relaxed) > 0 => self.0.apply(call).await,
+            if call.steps.len() > 1 {
+                return Ok(Reply(Response::Split));
+            }
+            match self.1.fetch_sub(1, Relaxed) {
+                1.. => self.0.apply(call).await,
+                0 if self.2 => self.0.apply(call).await.and(Err(Error::unavailable("it is late"))),
                 _ => Err(Error::unavailable("it is down").unapplied()),
             }
         }
@@ -121,7 +127,7 @@ mod tests {
         // The lock, two looks, two steps of the trade, the pending mark and the correction.
         for answered in 0..=7 {
             let (calls_left, clock) = (Arc::new(AtomicI32::new(i32::MAX)), ManualClock::new());
-            let store = KeyByKey(MemoryStore::new(), calls_left.clone());
+            let store = KeyByKey(MemoryStore::new(), calls_left.clone(), false);
             let limiter = RateLimiter::new(store).with_clock(clock.clone());
             let bucket = limiter.bucket(&policy, "alice");
             let hold = bucket.blocking().reserve(10).unwrap();
@@ -135,6 +141,28 @@ mod tests {
             clock.advance(MINUTE / 2);
             assert_eq!([has_failed, settle().unwrap()], [answered < 6; 2], "{answered}");
             assert_eq!(bucket.blocking().try_consume(1).unwrap().remaining(), 69, "{answered}");
+        }
+    }
+
+    #[test]
+    fn a_retry_leaves_the_slot_free_whichever_answer_was_lost() {
+        let policy = Policy::new("api", [Limit::in_flight("open", 1)]).unwrap();
+        for (answered, is_applied) in (0..=7).flat_map(|it| [(it, false), (it, true)]) {
+            let (calls_left, clock) = (Arc::new(AtomicI32::new(i32::MAX)), ManualClock::new());
+            let store = KeyByKey(MemoryStore::new(), calls_left.clone(), is_applied);
+            let limiter = RateLimiter::new(store).with_clock(clock.clone());
+            let bucket = limiter.bucket(&policy, "alice");
+            let hold = bucket.blocking().reserve(1).unwrap();
+            let ticket = block_on(hold.into_ticket(MINUTE, "")).unwrap();
+            let cancel =
+                || block_on(settle_ticket(&limiter, &ticket, None, |_| Some(policy.clone())));
+
+            calls_left.store(answered, Relaxed);
+            let _ = cancel();
+            calls_left.store(i32::MAX, Relaxed);
+            clock.advance(MINUTE / 6);
+            cancel().unwrap();
+            assert!(bucket.blocking().reserve(1).unwrap().allowed(), "{answered} {is_applied}");
         }
     }
 }

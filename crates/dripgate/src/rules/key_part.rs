@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use toml::Spanned;
 
-use super::spelling::{INNER_SLASH, fold, is_invisible, may_be_trimmed};
+use super::spelling::{INNER_SLASH, decode_segment, fold, is_invisible, may_be_trimmed};
 use super::{Result, RulesError, parse_header_name};
 use crate::Key;
 
@@ -20,8 +20,15 @@ const SENSITIVE_ENDINGS: [&str; 6] =
 pub(crate) const ANONYMOUS: &str = "anonymous";
 
 /// What a capture takes from a segment. Backends disagree on whether one goes on past some characters,
-/// but agree up to them.
+/// but agree up to them. Some decode it again, so `a%40b` is one with `a@b`.
 pub(crate) fn captured(segment: &str) -> Cow<'_, str> {
+    match segment.contains('%') {
+        true => undisputed_start(&decode_segment(segment)).into_owned().into(),
+        false => undisputed_start(segment),
+    }
+}
+
+fn undisputed_start(segment: &str) -> Cow<'_, str> {
     let head = segment.split([';', '\\', '#', '\0']).next().unwrap_or(segment);
     fold(head.split(INNER_SLASH).next().unwrap_or(head).trim_matches(may_be_trimmed))
 }
@@ -120,6 +127,12 @@ impl KeyPart {
             Self::Identity(name) | Self::Path(name) => is_secret_name(name),
         }
     }
+
+    /// Whether it is stored as it is, but logged as a digest.
+    pub(crate) fn is_hidden(&self) -> bool {
+        matches!(self, Self::Identity(name) | Self::Path(name) if is_hidden_name(name))
+            && !self.is_secret()
+    }
 }
 
 impl fmt::Display for KeyPart {
@@ -142,12 +155,19 @@ impl fmt::Display for KeyPart {
 pub(crate) struct KeyRecipe {
     pub(crate) parts: Vec<KeyPart>,
     is_secret: Vec<bool>,
+    pub(crate) has_hidden_parts: bool,
     pub(super) ipv6_prefix: u8,
 }
 
 impl KeyRecipe {
     pub(super) fn new(parts: Vec<KeyPart>, ipv6_prefix: u8) -> Self {
-        Self { is_secret: parts.iter().map(KeyPart::is_secret).collect(), parts, ipv6_prefix }
+        let is_secret = parts.iter().map(KeyPart::is_secret).collect();
+        Self {
+            is_secret,
+            has_hidden_parts: parts.iter().any(KeyPart::is_hidden),
+            parts,
+            ipv6_prefix,
+        }
     }
 
     /// The part of a key that `value` makes at `position`. `None` if nothing is left of it.
@@ -182,10 +202,9 @@ impl KeyRecipe {
     /// The key as a log may show it.
     #[cfg(feature = "http")]
     pub(crate) fn hidden(&self, key: &Key) -> Key {
-        let hide = |(position, part): (usize, &[u8])| match self.parts.get(position) {
-            Some(KeyPart::Identity(name) | KeyPart::Path(name)) if is_hidden_name(name) => {
-                Key::from_bytes(part).into_secret()
-            }
+        let is_address = |part| str::from_utf8(part).is_ok_and(|it| it.parse::<IpAddr>().is_ok());
+        let hide = |(position, part): (usize, _)| match self.parts.get(position) {
+            Some(it) if it.is_hidden() && !is_address(part) => Key::from_bytes(part).into_secret(),
             _ => Key::from_bytes(part),
         };
         Key::parts_in(key.as_bytes()).enumerate().map(hide).collect()

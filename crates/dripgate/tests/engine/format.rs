@@ -176,7 +176,8 @@ fn a_log_that_expired_ahead_of_its_records_starts_anew() {
     impl Store for Damaged {
         async fn apply(&self, call: Call<'_>) -> dripgate::Result<Reply> {
             let mut value = sample();
-            // When the last of its seven entries expires.
+            // Its ban, and when the last of its seven entries expires.
+            value[4..11].fill(0);
             value[11 + 6 * 52 + 24..][..7].fill(0);
             let (reply, writes) = call.evaluate(SystemTime::now(), [Some(value)])?;
             let [Write::Put { value, .. }] = &writes[..] else { panic!("{writes:?}") };
@@ -185,6 +186,8 @@ fn a_log_that_expired_ahead_of_its_records_starts_anew() {
     }
     let (f, policy) = (Fixture::new(RateLimiter::new(Damaged)), every_algorithm());
     f.limiter.bucket(&policy, "alice").blocking().hold_off(HOUR).expect("what it wrote reads");
+    let log = Policy::new("api", [Limit::sliding_log("log", 70, HOUR)]).unwrap();
+    assert_eq!(f.limiter.bucket(&log, "alice").blocking().try_consume(1).unwrap().remaining(), 69);
 }
 
 #[test]

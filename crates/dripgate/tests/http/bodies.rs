@@ -82,13 +82,17 @@ fn trailers_count_before_the_end_of_a_declared_length() {
 
 #[test]
 fn a_trailer_counts_after_a_length_of_zero() {
+    assert_a_trailer_counts_after(Response::builder().header("content-length", 0));
+    assert_a_trailer_counts_after(Response::builder());
+}
+
+fn assert_a_trailer_counts_after(head: http::response::Builder) {
     let redis = Redis::start();
     let gate = gate_on(&redis, "cost_header = 'x-used'");
     let verdict = block_on(gate.check(&Request::new("GET", "/", Client::Unknown)));
     let trailers = hello_costing("90").pop().unwrap().into_trailers().unwrap();
     let body = Empty::<Bytes>::new().with_trailers(std::future::ready(Some(Ok(trailers))));
-    let response = Response::builder().header("content-length", 0).body(body).unwrap();
-    let response = block_on(verdict.carry(response));
+    let response = block_on(verdict.carry(head.body(body).unwrap()));
     // With either length, a server would not ask for the trailer.
     assert!(response.headers().is_empty() && response.body().size_hint().exact().is_none());
     assert!(block_on(response.into_body().collect()).unwrap().trailers().is_some());

@@ -94,7 +94,7 @@ fn a_rehearsal_and_a_shadow_rule_fill_a_queue_with_nobody_waiting() {
 #[test]
 fn a_queued_request_is_rejected_at_its_turn_if_a_ban_or_another_limit_then_says_so() {
     let site = "[[rule]]\nname = 'site'\nmatch = '/**'\nkey = []\nlimits.day = '3/day'";
-    for (rest, others, reason) in [("ban = '1h'", 0, Reason::Banned), (site, 2, Reason::Exhausted)]
+    for (rest, others, reason) in [("ban = '2s'", 0, Reason::Banned), (site, 2, Reason::Exhausted)]
     {
         let clock = ManualClock::new();
         let rules = rule(&format!("match = '/**'\n{rest}")).replace("\"1/min\"", LEAKY);

@@ -43,6 +43,12 @@ fn a_respelt_value_shares_the_bucket_and_two_values_are_rejected() {
             "/?email=c&email=a@b",
         ),
         (path, "/users/al", ["/Users/%41l;v=2/x", "/x/../users/al%2Fx"], "/users/bo/../al"),
+        (
+            path,
+            "/users/a@b",
+            ["/users/a%2540b", "/users/%2541@b%252Fx"],
+            "/users/bo/%252e%252e/a@b",
+        ),
     ] {
         on_both(&guarded(settings), |server| {
             let send = |target| server.send(&format!("GET {target}"), &[]).status;

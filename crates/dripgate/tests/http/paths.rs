@@ -37,6 +37,9 @@ fn no_respelling_of_an_exhausted_path_passes() {
             "/%25%36%43ogin",
             "/x/%252e%252E/login",
             "/x%252F..%252flogin",
+            "/login%2500",
+            "/login%2520",
+            "/log%25C4%25B1n",
         ] {
             assert_eq!(server.send(&format!("GET {path}"), &[]).status, 429, "{path}");
         }

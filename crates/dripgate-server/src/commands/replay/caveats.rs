@@ -1,4 +1,4 @@
-//! Counts the requests whose client or time may not be the true one, and says so.
+//! Counts the requests whose client, time or kind may not be the true one, and says so.
 
 use std::net::IpAddr;
 
@@ -16,6 +16,7 @@ pub(super) struct Caveats {
     with_no_peer: u64,
     with_unnamed_address: u64,
     with_local_time: u64,
+    pub(super) preflights: u64,
 }
 
 impl Caveats {
@@ -66,6 +67,11 @@ impl Caveats {
                  the peer is a proxy, name the headers with --captures.",
             ),
             (self.with_local_time, &local),
+            (
+                self.preflights,
+                "had the method OPTIONS and no caller, and counted as a browser's preflight does, \
+                 in a bucket apart.",
+            ),
         ]
         .into_iter()
         .filter(|(count, _)| *count > 0)

@@ -166,7 +166,7 @@ impl Headers for View<'_> {
             "host" => self.details.default_host.as_deref(),
             // Logs seldom keep what marks a preflight, and nearly every OPTIONS request is one.
             "origin" | "access-control-request-method" if self.entry.method == "OPTIONS" => {
-                self.details.was_seen(Kind::Header, name).is_none().then_some("*")
+                (self.details.was_seen(Kind::Header, name) != Some(true)).then_some("*")
             }
             _ => None,
         };

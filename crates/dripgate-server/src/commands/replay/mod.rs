@@ -138,7 +138,11 @@ impl Replay {
         let progress = self.progress_bar()?;
         let mut requests = Merged::new(self.open_logs(&details, &progress)?, self.window);
         let first = requests.next()?.with_context(|| {
-            format!("there is no line to replay. Dripgate reads {KNOWN_FORMATS}.")
+            let skipped = requests.skipped.most_telling();
+            let why = skipped.map_or("there is no line to replay".into(), |it| {
+                it.1.complaint(&it.1.samples[0].file)
+            });
+            format!("{why}\nDripgate reads {KNOWN_FORMATS}.")
         })?;
         let mut tally = Tally::new(rules, details, first.time, self.suggest);
         let mut next = Some(first);
@@ -157,6 +161,8 @@ impl Replay {
             progress.set_message(format!("trying limits for {}", report.name));
             progress.enable_steady_tick(Duration::from_millis(100));
             let has_costs = tally.details.gives_costs(&own.rule);
+            let note = "Only limits that count calls have a suggestion, for want of true costs.";
+            report.notes.extend((!has_costs).then(|| note.to_owned()));
             report.suggestions = suggest::suggest(own, &mut spool, has_costs).await?;
         }
         // Parsers that are winding down may still hold the bar.

@@ -73,7 +73,9 @@ impl Ordered {
         }
         if entry.time < now {
             let Entry { time, address, method, target, .. } = entry;
-            let text = || format!("{} {address} {method} {target}", timestamp(time)).into();
+            // The target is unescaped, so its query may hold the quote at which a line's would end.
+            let path = target.split('?').next().unwrap_or_default();
+            let text = || format!("{} {address} {method} {path}", timestamp(time)).into();
             return self.source.skipped.add(SkipReason::Late, line, text);
         }
         self.reading_at = entry.time;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::log_line::ParseError;
+use crate::commands::output::printable;
 
 const SAMPLES_KEPT: usize = 3;
 const SAMPLE_BYTES: usize = 200;
@@ -72,6 +73,17 @@ pub(super) struct SkippedLines {
     pub(super) samples: Vec<Sample>,
 }
 
+impl SkippedLines {
+    /// For a log that has no other lines.
+    pub(super) fn complaint(&self, file: &str) -> String {
+        let (Sample { line, text, .. }, phrase) = (&self.samples[0], self.phrase);
+        format!(
+            "{file} has no line that can be replayed. Line {line} {phrase}:\n  {}",
+            printable(text)
+        )
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Skipped(pub(super) BTreeMap<SkipReason, SkippedLines>);
 
@@ -122,5 +134,9 @@ impl Skipped {
 fn without_queries(line: &str) -> String {
     let mut pieces = line.split('?');
     let start = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(start, |kept, it| kept + it.trim_start_matches(|it| !" \t\"".contains(it)))
+    let after_query = |piece: &str| {
+        let is_end = |&(at, it): &(usize, &str)| it != "\"" || !piece[..at].ends_with('\\');
+        piece.match_indices([' ', '\t', '"']).find(is_end).map_or(piece.len(), |(at, _)| at)
+    };
+    pieces.fold(start, |kept, piece| kept + &piece[after_query(piece)..])
 }

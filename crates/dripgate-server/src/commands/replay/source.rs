@@ -174,13 +174,7 @@ impl Source {
                     SkipReason::Unparsed(ParseError::AmbiguousClient) => String::new(),
                     _ => format!("\nDripgate reads {KNOWN_FORMATS}."),
                 };
-                bail!(
-                    "{} has no line that can be replayed. Line {} {}:\n  {}{hint}",
-                    source.name,
-                    sample.line,
-                    lines.phrase,
-                    printable(&sample.text),
-                )
+                bail!("{}{hint}", lines.complaint(&source.name))
             }
         }
     }

@@ -6,13 +6,14 @@ use std::io::{BufRead, BufReader, BufWriter, Read, Seek, Write};
 use anyhow::{Context, Result};
 
 const FAILURE: &str = "cannot use a temporary file for --suggest; TMPDIR says where it goes";
-const RECORD_BYTES: usize = 24;
+const RECORD_BYTES: usize = 32;
 const REFUNDED: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
 pub(super) struct SpooledCharge {
     pub(super) time: u64,
     pub(super) client: usize,
+    pub(super) cost: u64,
     /// The cost once the response was known. `None` if it was refunded.
     pub(super) kept: Option<u64>,
 }
@@ -27,8 +28,7 @@ pub(super) struct Spool {
 impl Spool {
     pub(super) fn push(
         &mut self,
-        SpooledCharge { time, client, kept }: SpooledCharge,
-        cost: u64,
+        SpooledCharge { time, client, cost, kept }: SpooledCharge,
     ) -> Result<()> {
         if client >= self.totals.len() {
             self.totals.resize(client + 1, 0);
@@ -38,7 +38,8 @@ impl Spool {
             Some(file) => file,
             none => none.insert(BufWriter::new(tempfile::tempfile().context(FAILURE)?)),
         };
-        let record = [time, client as u64, kept.map_or(REFUNDED, |kept| kept.min(REFUNDED - 1))];
+        let record =
+            [time, client as u64, cost, kept.map_or(REFUNDED, |kept| kept.min(REFUNDED - 1))];
         file.write_all(record.map(u64::to_le_bytes).as_flattened()).context(FAILURE)
     }
 
@@ -59,10 +60,11 @@ fn read(reader: &mut BufReader<&File>) -> std::io::Result<Option<SpooledCharge>>
     }
     let mut record = [[0; 8]; RECORD_BYTES / 8];
     reader.read_exact(record.as_flattened_mut())?;
-    let [time, client, kept] = record.map(u64::from_le_bytes);
+    let [time, client, cost, kept] = record.map(u64::from_le_bytes);
     Ok(Some(SpooledCharge {
         time,
         client: client as usize,
+        cost,
         kept: (kept != REFUNDED).then_some(kept),
     }))
 }

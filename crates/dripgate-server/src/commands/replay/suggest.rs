@@ -4,7 +4,6 @@
 //! exact under every algorithm. One pass over the spool halves the range of every client at once.
 
 use anyhow::Result;
-use dripgate::rules::Rule;
 use dripgate::{Algorithm, Limit, LimitSettings, Policy, Rate};
 use foldhash::HashMap;
 use serde::Serialize;
@@ -68,7 +67,7 @@ pub(super) async fn suggest(
         let Some(current) = limit.settings().filter(|it| has_costs || it.counts_calls) else {
             continue;
         };
-        let needs = find_needs(rule, &current, spool).await?;
+        let needs = find_needs(&current, spool).await?;
         let clients = needs.iter().filter(|need| need.enough > 0).count();
         let size = |share| {
             let count = at_share(&needs, share, |need| need.enough);
@@ -93,7 +92,7 @@ pub(super) async fn suggest(
 }
 
 /// The need of each client. It is exact for those who decide a suggestion.
-async fn find_needs(rule: &Rule, limit: &LimitSettings, spool: &mut Spool) -> Result<Vec<Need>> {
+async fn find_needs(limit: &LimitSettings, spool: &mut Spool) -> Result<Vec<Need>> {
     // A limit that holds all of a client's charges from the start never refuses it.
     let holds =
         if limit.algorithm == Algorithm::LeakyBucket { limit.queue } else { limit.initial_tokens };
@@ -110,7 +109,7 @@ async fn find_needs(rule: &Rule, limit: &LimitSettings, spool: &mut Spool) -> Re
         if trials.iter().all(Option::is_none) {
             return Ok(needs);
         }
-        let refused = refusals(rule, limit, &trials, spool).await?;
+        let refused = refusals(limit, &trials, spool).await?;
         for ((need, trial), is_refused) in needs.iter_mut().zip(trials).zip(refused) {
             let Some(count) = trial else { continue };
             *(if is_refused { &mut need.too_small } else { &mut need.enough }) = count;
@@ -127,7 +126,6 @@ fn at_share(needs: &[Need], share: usize, value: impl Fn(&Need) -> u64) -> u64 {
 
 /// Which clients are refused, each under the count that is being tried for it.
 async fn refusals(
-    rule: &Rule,
     limit: &LimitSettings,
     trials: &[Option<u64>],
     spool: &mut Spool,
@@ -141,11 +139,11 @@ async fn refusals(
         Vec::from_iter(trials.iter().map(|trial| policies[trial.as_ref()?].as_ref()));
     let (mut refused, mut replay) = (vec![false; trials.len()], ReplayLimiter::new());
     for charge in spool.charges()? {
-        let SpooledCharge { time, client, kept } = charge?;
+        let SpooledCharge { time, client, cost, kept } = charge?;
         let Some(policy) = on_trial[client] else { continue };
         replay.move_to(time);
         let bucket = replay.limiter.buckets().and(policy, client);
-        let hold = dripgate::internal::rehearse(&bucket, rule.cost()).await?;
+        let hold = dripgate::internal::rehearse(&bucket, cost).await?;
         if !hold.allowed() {
             (refused[client], on_trial[client]) = (true, None);
         }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use dripgate::Key;
 use dripgate::http::{Client, Content, Gate, Outcome, Request, RuleOutcome};
-use dripgate::internal::parse_cost;
+use dripgate::internal::{base_costs, parse_cost};
 use dripgate::rules::{Rule, Rules};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -114,16 +114,18 @@ impl Tally {
                     u64::from(verdict.outcomes().any(|it| it.outcome.is_violation()))
             }
         }
-        for RuleOutcome { rule, key, outcome, .. } in verdict.outcomes() {
+        let is_preflight = |it: RuleOutcome<'_>| it.key.to_string().ends_with(" preflight");
+        self.caveats.preflights +=
+            u64::from(entry.method == "OPTIONS" && verdict.outcomes().any(is_preflight));
+        for (RuleOutcome { rule, key, outcome, .. }, cost) in
+            verdict.outcomes().zip(base_costs(&verdict))
+        {
             let tally = &mut self.rules[self.positions[rule.name()]];
             let client = tally.count(key, outcome, &self.span);
-            let Some(spool) = &mut tally.spool else { continue };
-            let policy = rule.policy(identity.as_ref().and_then(|it| it.tier()), key);
-            if policy.is_some_and(|policy| std::ptr::eq(policy, rule.base_policy())) {
-                let settled = rule.cost_header().and_then(|name| parse_cost(response.last(name)?));
-                let kept = (!rule.refunds(entry.status)).then(|| settled.unwrap_or(rule.cost()));
-                spool.push(SpooledCharge { time: entry.time, client, kept }, rule.cost())?;
-            }
+            let (Some(spool), Some(cost)) = (&mut tally.spool, cost) else { continue };
+            let settled = rule.cost_header().and_then(|name| parse_cost(response.last(name)?));
+            let kept = (!rule.refunds(entry.status)).then(|| settled.unwrap_or(cost));
+            spool.push(SpooledCharge { time: entry.time, client, cost, kept })?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::meter::Meter;
 use super::rejection::report_undecided;
 use super::supplied::Supplied;
 use super::{Reason, Rejection, Request, TrueCost};
-use crate::charge::{Charge, RuleOutcome, Target, Verb};
+use crate::charge::{Charge, RuleCharge, RuleOutcome, Target, Verb};
 use crate::rules::Rule;
 use crate::time::{Micros, micros};
 use crate::{Decision, Error, Reservation, Result};
@@ -53,6 +53,13 @@ pub struct Verdict {
 /// Each comes with its positions in [`Verdict::outcomes`].
 pub fn take_reservations(verdict: &mut Verdict) -> Vec<(Vec<usize>, Reservation)> {
     verdict.charge.holds.drain(..).map(|(group, hold)| (group.into_vec(), hold)).collect()
+}
+
+/// The cost that each of [`Verdict::outcomes`] was charged, if that was under its rule's base limits.
+pub fn base_costs(verdict: &Verdict) -> impl Iterator<Item = Option<u64>> {
+    let rules = &verdict.active.charger.rules;
+    let is_base = |it: &RuleCharge| it.policy(rules).is(rules.at(it.rule).base_policy());
+    verdict.charge.parts.iter().map(move |part| is_base(part).then_some(part.cost))
 }
 
 /// As [`Verdict::wait_or_reject`], but a request whose turn will not come by `deadline` is refused.

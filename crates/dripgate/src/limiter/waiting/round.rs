@@ -82,7 +82,9 @@ fn gives_up(patience: Patience, refusal: Option<&Outcome>) -> bool {
     match patience {
         Patience::Until(_) => is_failure,
         Patience::Pause(longest) => {
-            is_failure || refusal.is_some_and(|it| wait_for_room(it) > longest)
+            let is_hopeless =
+                |it: &Outcome| it.refusal == Some(Refusal::Banned) || wait_for_room(it) > longest;
+            is_failure || refusal.is_some_and(is_hopeless)
         }
         Patience::Never => false,
     }

@@ -20,6 +20,8 @@ struct Reader<'f, 'a> {
     address_rank: u8,
     target_rank: u8,
     query: Option<Cow<'a, str>>,
+    aliases: Vec<(usize, Cow<'a, str>)>,
+    names_a_method: bool,
     /// Whether any field has a name that only a known format would give it.
     is_known: bool,
     is_another_log: bool,
@@ -33,6 +35,8 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
         address_rank: 0,
         target_rank: 0,
         query: None,
+        aliases: Vec::new(),
+        names_a_method: false,
         is_known: false,
         is_another_log: false,
     };
@@ -42,13 +46,23 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
     if read.is_err() || !reader.is_known {
         return Err(ParseError::UnknownFormat);
     }
+    for (position, value) in &reader.aliases {
+        if !reader.fields.has(*position) {
+            reader.fields.keep(*position, value);
+        }
+    }
     if reader.target_rank < WHOLE_TARGET
         && let (Some(path), Some(query)) = (&mut reader.fields.target, reader.query)
         && !path.contains('?')
     {
         path.to_mut().extend(["?", query.trim_start_matches('?')]);
     }
-    if reader.is_another_log { Err(ParseError::NoRequest) } else { Ok(()) }
+    match reader.is_another_log {
+        true => Err(ParseError::NoRequest),
+        // It may well tell of a request, under names of its own.
+        false if reader.target_rank > 0 && !reader.names_a_method => Err(ParseError::UnknownFormat),
+        false => Ok(()),
+    }
 }
 
 /// The line with U+FFFD for each lone half of a surrogate pair, if it has any. Some collectors write
@@ -90,12 +104,12 @@ impl<'a> Reader<'_, 'a> {
                 let mut name = json.known_object()?;
                 while let Some(member) = name.map(|name| self.field_of(name, field)) {
                     let kind = json.peek()?;
-                    // Of two names for one detail, such as `host` and `http_host`, the first counts.
-                    let is_alias = |it: &Field| {
+                    // Of two names for one detail, such as `origin` and `http_origin`, the first counts.
+                    let is_repeat = |it: &Field| {
                         matches!(it, Field::Detail(position) if self.fields.has(*position))
                             && !matches!(field, Field::Headers(_))
                     };
-                    match member.filter(|it| !is_alias(it)) {
+                    match member.filter(|it| !is_repeat(it)) {
                         Some(member) => self.read_value(json, kind, member, depth)?,
                         None => json.known_skip(kind)?,
                     }
@@ -121,6 +135,7 @@ impl<'a> Reader<'_, 'a> {
 
     fn field_of(&self, name: &str, parent: Field) -> Option<Field> {
         let detail = |kind, name| self.fields.position(kind, name).map(Field::Detail);
+        let alias = |kind, name| self.fields.position(kind, name).map(Field::Alias);
         Some(match (parent, name) {
             (Field::Headers(kind), _) => return detail(kind, name),
             (_, "msec" | "ts" | "StartUTC" | "StartLocal") => Field::Time(2),
@@ -135,12 +150,12 @@ impl<'a> Reader<'_, 'a> {
             (_, "path" | "url") => Field::Uri(1),
             (_, "args" | "query_string" | "request_query") => Field::Query,
             (_, "status" | "DownstreamStatus") => Field::Status,
-            (_, "host" | "vhost" | "RequestHost") => return detail(Kind::Header, "host"),
+            (_, "host" | "vhost" | "RequestHost") => return alias(Kind::Header, "host"),
             (_, "remote_user" | "user_id" | "ClientUsername") => {
-                return detail(Kind::Identity, name).or_else(|| detail(Kind::Identity, "user"));
+                return detail(Kind::Identity, name).or_else(|| alias(Kind::Identity, "user"));
             }
             (_, "xff" | "forwarded_for" | "x_forward_for" | "proxy_add_x_forwarded_for") => {
-                return detail(Kind::Header, FORWARDED_FOR);
+                return alias(Kind::Header, FORWARDED_FOR);
             }
             (Field::Line, "request") => Field::Request,
             (Field::Line, "logger") => Field::Logger,
@@ -169,10 +184,12 @@ impl<'a> Reader<'_, 'a> {
     fn take_text(&mut self, field: Field, text: Cow<'a, str>) {
         let fields = &mut *self.fields;
         self.is_known |= matches!(field, Field::Request | Field::Uri(_) | Field::Logger);
+        self.names_a_method |= matches!(field, Field::Request | Field::Method);
         match field {
             _ if !is_given(&text) => {}
             Field::Request => fields.request_line = Some(text),
             Field::Detail(position) => fields.keep(position, &text),
+            Field::Alias(position) => self.aliases.push((position, text)),
             // Caddy's error log tells again of requests that its access log has.
             Field::Logger => {
                 self.is_another_log =
@@ -205,15 +222,15 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    fn take_number(&mut self, field: Field, number: f64, written: &str) {
+    fn take_number(&mut self, field: Field, number: f64, written: &'a str) {
         match field {
             Field::Time(rank) => self.take_time(rank, Written::SinceEpoch(number)),
             Field::Status => self.fields.status = number as u16,
             // A long id has more digits than a float keeps.
-            Field::Detail(position) if !written.contains(['.', 'e', 'E']) => {
-                self.fields.keep(position, written);
+            Field::Detail(_) | Field::Alias(_) if !written.contains(['.', 'e', 'E']) => {
+                self.take_text(field, written.into());
             }
-            Field::Detail(position) => self.fields.keep(position, &number.to_string()),
+            Field::Detail(_) | Field::Alias(_) => self.take_text(field, number.to_string().into()),
             _ => {}
         }
     }

@@ -9,6 +9,8 @@ pub(super) enum Field {
     Request,
     Headers(Kind),
     Detail(usize),
+    /// A detail under a looser name, which counts only if the line has no better one.
+    Alias(usize),
     Logger,
     /// Who made the request, in Cloudflare's words.
     Source,

@@ -1,7 +1,9 @@
 // Names the caller of a bucket in the way that an exception takes it.
 
+// In brackets a URL's parser is strict, so an IPv4 address is tried as the end of an IPv6 one.
 const isAddress = (text) =>
-  /^(\d+\.){3}\d+$/.test(text) || (/^[\da-f:.]+$/.test(text) && URL.canParse(`http://[${text}]`));
+  /^[\da-f:.]*[:.][\da-f:.]*$/.test(text) &&
+  URL.canParse(`http://[${text.includes(":") ? "" : "::"}${text}]`);
 
 /** A part of a key as a log has it. A user's name must never be read as a range or a credential. */
 function value(part) {

@@ -58,19 +58,29 @@ export function setTier(caller, rule, report) {
   });
 }
 
-/** `earlier` is the override that this one replaces, if any. */
+/** The time until an exception ends, rounded up, or nothing if it never does. */
+function timeLeft({ expires_at }) {
+  if (!expires_at) return "";
+  const minutes = Math.max(1, Math.ceil((Date.parse(expires_at) - Date.now()) / 60_000));
+  if (minutes <= 120) return `${minutes}min`;
+  return minutes <= 2880 ? `${Math.ceil(minutes / 60)}h` : `${Math.ceil(minutes / 1440)}d`;
+}
+
+/** `earlier` is the override that applies now, if any. It may be a whole range's. */
 export function override(caller, rule, report, earlier) {
   const stated = earlier?.limits ?? {};
   const limit = (name, index) => {
     const value = stated === "unlimited" ? stated : Object.hasOwn(stated, name) ? stated[name] : "";
     return field(`${name} (base: ${rule.limits[index]})`, `limit ${name}`, { value });
   };
-  const length = earlier && !earlier.expires_at ? "" : "1d";
+  const written = (values) => [values].flat().join(" ");
+  const isOwn = earlier && [caller.name, written(caller.whom.caller)].includes(written(earlier.caller));
+  const [length, reason] = isOwn ? [timeLeft(earlier), earlier.reason] : ["1d"];
   confirmChange({
     title: ["Override the limits of ", named(caller), ` under ${rule.name}?`],
     effect:
       "Write a rate such as 5000/min, or unlimited. A limit left empty is as the rules have it.",
-    fields: [...rule.limit_names.map(limit), ...terms(length, earlier?.reason)],
+    fields: [...rule.limit_names.map(limit), ...terms(length, reason)],
     verb: "Override",
     async change(values) {
       const typed = rule.limit_names.map((name) => [name, values[`limit ${name}`]]);
