@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use dripgate::http::{Identity, Verdict};
-use dripgate::internal::{hidden_key, masked_field, masked_path, parse_cost};
+use dripgate::internal::{masked_field, masked_path, parse_cost};
 use dripgate::rules::Rules;
 use http::{HeaderMap, Response};
 use jiff::Timestamp;
@@ -118,7 +118,7 @@ impl Entry {
             .collect();
         let rules = verdict.outcomes().map(|it| RuleLine {
             rule: it.rule.name().into(),
-            key: hidden_key(it.rule, it.key).to_smolstr(),
+            key: it.key.to_smolstr(),
             outcome: it.outcome.as_str(),
         });
         line.rules = rules.collect();

@@ -40,16 +40,6 @@ pub async fn finish_detached_calls(limiter: &RateLimiter) {
     limiter.detached_calls().await;
 }
 
-/// The key as a log may show it.
-pub fn hidden_key(rule: &Rule, key: &Key) -> Key {
-    rule.0.recipe.hidden(key)
-}
-
-/// Whether logs show a digest for some part of the rule's keys, though it is stored as it is.
-pub fn has_hidden_parts(rule: &Rule) -> bool {
-    rule.0.recipe.has_hidden_parts
-}
-
 /// Checks all that an import will, whatever the rules are.
 pub fn check_exception(exception: &crate::exceptions::Exception) -> Result<()> {
     exception.check_sizes()

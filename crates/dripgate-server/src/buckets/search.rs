@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use dripgate::internal::{Inspection, closest, has_hidden_parts, hidden_key};
+use dripgate::internal::{Inspection, closest};
 use dripgate::rules::{KeyPart, Rule, Rules};
 use dripgate::{Key, RateLimiter};
 use http::StatusCode;
@@ -23,7 +23,7 @@ pub(super) struct FoundBucket<'r> {
 
 impl<'r> FoundBucket<'r> {
     fn plain(rule: &'r Rule, key: Key) -> Self {
-        Self { rule, label: hidden_key(rule, &key).to_string(), key }
+        Self { rule, label: key.to_string(), key }
     }
 }
 
@@ -65,7 +65,7 @@ impl Search<'_> {
             _ if !found.is_empty() => return Ok(found),
             Some(rule) if rule.key_parts().is_empty() => "all callers share this rule: give no key",
             _ if means_all => "give a key, such as a user or an address",
-            _ if self.stands_in(named) => "this only stands in for a key; give the key itself",
+            _ if is_stand_in(self.values) => "this only stands in for a key; give the key itself",
             _ if self.owner().is_some() => "no such rule is keyed by this API key's owner alone",
             _ if self.has_an_api_key() => "this API key is not in the key file, and has no usage",
             _ => "no rule has a key of this shape, or any usage under it",
@@ -100,7 +100,7 @@ impl Search<'_> {
                 found.push(typed(key.clone()));
             }
         }
-        if found.is_empty() && address.is_none() && !self.stands_in(Some(rule)) {
+        if found.is_empty() && address.is_none() && !is_stand_in(self.values) {
             let (key, fits) = self.likeliest(rule);
             found.extend((fits || is_named && !self.has_an_api_key()).then(|| typed(key)));
         }
@@ -125,13 +125,6 @@ impl Search<'_> {
             }
             _ => (rule.key(self.values), fits),
         }
-    }
-
-    /// Whether a list or a log shows these values in place of a key.
-    fn stands_in(&self, rule: Option<&Rule>) -> bool {
-        is_stand_in(self.values)
-            || rule.is_some_and(has_hidden_parts)
-                && self.values.iter().any(|it| it.starts_with('#'))
     }
 
     async fn exists(&self, rule: &Rule, key: &Key) -> Result<bool, Problem> {

@@ -57,7 +57,7 @@ async fn act(config: &Config, call: &Call, action: Action) -> Result<Reply, Prob
     tier.unless_set_in(&terms).check(action, rule, ["`tier`", "an empty one"])?;
     let (policy, tier) = (terms.policy.as_ref(), terms.tier.as_deref());
     let inspections = action.apply(limiter, rule, &key, policy, cost).await?;
-    let shown = || masked(&internal::hidden_key(rule, &key).to_string(), &config.identities);
+    let shown = || masked(&key.to_string(), &config.identities);
     match action {
         Action::Inspect => {}
         Action::Reset => tracing::debug!(rule = rule.name(), key = %shown(), "bucket reset"),

@@ -63,36 +63,6 @@ fn a_field_or_a_capture_that_is_named_like_a_credential_is_logged_as_its_digest(
 }
 
 #[test]
-fn a_part_that_only_logs_hide_is_in_none_and_can_be_blocked_by_its_digest() {
-    const DIGEST: &str = "#ba7816bf8f01cfea414140de5dae2223";
-    let rules = rule("9/day")
-        + "[[rule]]\nname = 'verify'\nmatch = '/{jwt}'\nkey = 'path.jwt'\nguard = 'all'\n\
-           limits.main = '1/day'\n";
-    let upstream = Upstream::start();
-    let launch = Launch::rules(&rules).in_front_of(&upstream);
-    let server = launch.args(&["--access-log", "access.log"]).start();
-    let reset = |key| {
-        let body = json!({"rule": "verify", "key": [key]}).to_string();
-        let call = server.control("/status/reset").method("POST").body(body);
-        call.header("Content-Type", "application/json").send()
-    };
-    assert_eq!(server.get("/abc").statuses(), [200, 429]);
-    assert_says(&reset(DIGEST).problem(404).to_string(), "give the key itself");
-    assert_eq!([reset("abc").status, server.get("/abc").send().status], [200, 200]);
-    assert_eq!(server.api("block", json!({"caller": DIGEST})).status, 200);
-    assert_eq!(["/abc", "/other"].map(|path| server.get(path).send().status), [403, 200]);
-
-    let log = || fs::read_to_string(server.path("access.log")).unwrap();
-    wait_until("all are logged", || log().matches('\n').count() == 5);
-    server.wait_for_log("caller blocked", 1);
-    for log in [log(), server.output()] {
-        assert!(log.contains(DIGEST) && !log.contains("abc"), "{log}");
-    }
-    let overridden = format!("{rules}overrides.'{DIGEST}'.main = '5/day'");
-    assert_says(&Launch::rules(&overridden).failure(), "only logs show path.jwt as a digest");
-}
-
-#[test]
 fn a_log_that_cannot_be_opened_stops_the_start() {
     let launch = Launch::rules(&rule("9/day")).args(&["--access-log", "missing/access.log"]);
     assert_says(&launch.failure(), "cannot open missing/access.log (--access-log)");

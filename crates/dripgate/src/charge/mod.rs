@@ -78,8 +78,9 @@ impl Charge {
                 let position = Some(position).filter(|_| !ruling.is_blocked_everywhere());
                 if !rule.is_shadow() || position.is_none() {
                     // The key may be the very credential that is blocked.
-                    let by_key = || rule.0.recipe.hidden(&key).to_string();
-                    let whom = ruling.block().map_or_else(by_key, |it| it.caller().to_string());
+                    let whom = ruling
+                        .block()
+                        .map_or_else(|| key.to_string(), |it| it.caller().to_string());
                     self.block = Some(Box::new(Block { rule: position, whom }));
                     return;
                 }

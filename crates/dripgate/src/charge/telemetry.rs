@@ -125,14 +125,14 @@ impl Instruments {
             self.degraded.get_or_init(register).increment(1);
         }
         if outcome.is_violation() {
-            self.log_violation(rule, (key, mask), outcome, decision);
+            self.log_violation(rule.name(), (key, mask), outcome, decision);
         }
     }
 
     #[cold]
     fn log_violation(
         &self,
-        rule: &Rule,
+        rule: &str,
         (key, mask): (&Key, &KeyMask),
         outcome: Outcome,
         decision: &Decision,
@@ -140,9 +140,9 @@ impl Instruments {
         if let Some(suppressed) = self.violations.admit(decision.decided_at()) {
             tracing::warn!(
                 target: "dripgate::violation",
-                rule = rule.name(),
+                rule,
                 limit = decision.tightest().map(|limit| limit.name()),
-                key = %mask.apply(rule.0.recipe.hidden(key).to_string()),
+                key = %mask.apply(key.to_string()),
                 outcome = outcome.as_str(),
                 retry_after_ms = decision.retry_after().map(|wait| wait.as_millis() as u64),
                 suppressed,

@@ -10,7 +10,7 @@ use smol_str::SmolStr;
 use crate::error::quoted;
 use crate::key::address::{IPV6_PREFIX, client_address};
 use crate::rules::Rule;
-use crate::rules::key_part::{ANONYMOUS, is_hidden_name};
+use crate::rules::key_part::{ANONYMOUS, is_secret_name};
 use crate::rules::network::client_range;
 use crate::rules::spelling::{fold, is_invisible};
 use crate::{Error, Key, Result};
@@ -91,8 +91,10 @@ impl Caller {
         let spelt = |at: usize, value: &str| rule.0.recipe.part(at, value).unwrap_or("".into());
         let [only] = values else { return key_of(values, spelt) };
         let caller = Self::read(only.as_ref(), rule.ipv6_prefix())?;
-        Ok(match (caller.as_name(), rule.key_parts()) {
-            (Some(name), [part]) if part.is_secret() || part.is_hidden() => Self::api_key(name),
+        // From the text, since a long name has become a digest before the rule could spell it.
+        let name = only.as_ref().strip_prefix("name=").unwrap_or(only.as_ref().trim());
+        Ok(match ((caller == Self::name(name)).then_some(name), rule.key_parts()) {
+            (Some(name), [part]) if part.is_secret() => Self::api_key(name),
             (Some(name), [part]) if part.is_chosen_by_caller() => Self::of_key(&spelt(0, name)),
             _ => caller,
         })
@@ -204,7 +206,7 @@ impl Caller {
         if field.is_empty() || field.len() > MAX_FIELD_BYTES || value.is_empty() {
             return Err(Error::invalid("write a field and its value, as in identity.user=alice"));
         }
-        Ok(match (Key::from_shown_digest(value), is_hidden_name(field)) {
+        Ok(match (Key::from_shown_digest(value), is_secret_name(field)) {
             (Some(digest), true) => Self::of_key(&digest),
             (None, true) => Self::api_key(value),
             (digest, false) => {

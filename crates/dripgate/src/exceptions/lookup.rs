@@ -11,7 +11,7 @@ use super::index::Index;
 use super::replica::Replica;
 use super::{Effect, Exception, Kind};
 use crate::key::{Digest, LONGEST_PART};
-use crate::rules::key_part::ANONYMOUS;
+use crate::rules::key_part::{ANONYMOUS, is_secret_name};
 use crate::rules::{KeyPart, Rule, Rules};
 use crate::{Key, Policy};
 
@@ -98,7 +98,6 @@ impl<'a> Lookup<'a> {
             || self.is_named
             || self.facts.is_by_name
             || rule.has_blocks()
-            || rule.0.recipe.has_hidden_parts
             || !(is_known && key.is_plain_text())
     }
 
@@ -170,9 +169,8 @@ impl<'a> Lookup<'a> {
                 visit_key(index, rule, key, &mut offer);
             }
             // Whoever asks by name may give an API key where the rule expects no secret.
-            let may_be_secret = is_by_name || rule.0.recipe.has_hidden_parts;
             for part in
-                Key::parts_in(key.as_bytes()).take_while(|_| may_be_secret && index.has_secrets())
+                Key::parts_in(key.as_bytes()).take_while(|_| is_by_name && index.has_secrets())
             {
                 let found = index.named(Key::digest(part).as_bytes()).iter();
                 found.filter(|it| it.caller.is_secret()).for_each(&mut offer);
@@ -242,6 +240,9 @@ fn visit_callers<'a>(
         };
         is_named |= !named.is_empty();
         named.iter().filter(fits).for_each(&mut visit);
+        if index.has_secrets() && is_secret_name(field) {
+            index.named(Key::digest(value.as_bytes()).as_bytes()).iter().for_each(&mut visit);
+        }
     }
     for digest in facts.credentials.api_keys {
         index.named(Key::of_digest(digest).as_bytes()).iter().for_each(&mut visit);

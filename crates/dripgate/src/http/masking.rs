@@ -8,7 +8,7 @@ use super::path::{Path, canonical_path};
 use super::request::{Client, Request};
 use crate::Key;
 use crate::rules::Rules;
-use crate::rules::key_part::{captured, is_hidden_name};
+use crate::rules::key_part::{captured, is_secret_name};
 use crate::rules::pattern::Pattern;
 use crate::rules::spelling::segments_of;
 
@@ -17,7 +17,7 @@ const ENCODED: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b'#').add(b';').add
 
 /// An identity field's value, or its digest if its name is a credential's.
 pub fn masked_field<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
-    if is_hidden_name(name) { digest(value).into() } else { value.into() }
+    if is_secret_name(name) { digest(value).into() } else { value.into() }
 }
 
 /// A target's path, with a digest for each segment that a capture with a credential's name stands for.

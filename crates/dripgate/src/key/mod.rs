@@ -83,7 +83,7 @@ impl Key {
     }
 
     /// Its digest, unless it is one already, as long text is.
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "tower", feature = "actix"))]
     pub(crate) fn into_secret(self) -> Self {
         match self.as_bytes() {
             [DIGEST, rest @ ..] if rest.len() == 2 * DIGEST_BYTES => self,

@@ -12,9 +12,6 @@ use crate::Key;
 
 /// A field or a capture with one of these in its name is taken to be a credential.
 const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
-/// One whose name ends in one of these is hidden in logs. Its bucket's name is stored as it is.
-const SENSITIVE_ENDINGS: [&str; 6] =
-    ["jwt", "bearer", "auth", "authorization", "credential", "credentials"];
 
 /// Follows the parts of a key in which an address stands in for one.
 pub(crate) const ANONYMOUS: &str = "anonymous";
@@ -37,12 +34,6 @@ fn undisputed_start(segment: &str) -> Cow<'_, str> {
 pub fn is_secret_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     SECRET_WORDS.iter().any(|word| name.contains(word))
-}
-
-/// Whether logs show a digest for a field with this name.
-pub(crate) fn is_hidden_name(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    is_secret_name(&name) || SENSITIVE_ENDINGS.iter().any(|word| name.ends_with(word))
 }
 
 pub(super) fn check_ipv6_prefix(bits: &Spanned<u8>) -> Result<u8> {
@@ -127,12 +118,6 @@ impl KeyPart {
             Self::Identity(name) | Self::Path(name) => is_secret_name(name),
         }
     }
-
-    /// Whether it is stored as it is, but logged as a digest.
-    pub(crate) fn is_hidden(&self) -> bool {
-        matches!(self, Self::Identity(name) | Self::Path(name) if is_hidden_name(name))
-            && !self.is_secret()
-    }
 }
 
 impl fmt::Display for KeyPart {
@@ -155,19 +140,12 @@ impl fmt::Display for KeyPart {
 pub(crate) struct KeyRecipe {
     pub(crate) parts: Vec<KeyPart>,
     is_secret: Vec<bool>,
-    pub(crate) has_hidden_parts: bool,
     pub(super) ipv6_prefix: u8,
 }
 
 impl KeyRecipe {
     pub(super) fn new(parts: Vec<KeyPart>, ipv6_prefix: u8) -> Self {
-        let is_secret = parts.iter().map(KeyPart::is_secret).collect();
-        Self {
-            is_secret,
-            has_hidden_parts: parts.iter().any(KeyPart::is_hidden),
-            parts,
-            ipv6_prefix,
-        }
+        Self { is_secret: parts.iter().map(KeyPart::is_secret).collect(), parts, ipv6_prefix }
     }
 
     /// The part of a key that `value` makes at `position`. `None` if nothing is left of it.
@@ -197,17 +175,6 @@ impl KeyRecipe {
             true => Some(Key::digest(value.as_bytes())),
             false => Some(Key::from(&*value)),
         }
-    }
-
-    /// The key as a log may show it.
-    #[cfg(feature = "http")]
-    pub(crate) fn hidden(&self, key: &Key) -> Key {
-        let is_address = |part| str::from_utf8(part).is_ok_and(|it| it.parse::<IpAddr>().is_ok());
-        let hide = |(position, part): (usize, _)| match self.parts.get(position) {
-            Some(it) if it.is_hidden() && !is_address(part) => Key::from_bytes(part).into_secret(),
-            _ => Key::from_bytes(part),
-        };
-        Key::parts_in(key.as_bytes()).enumerate().map(hide).collect()
     }
 
     #[inline]

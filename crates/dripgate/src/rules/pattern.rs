@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::key_part::is_hidden_name;
+use super::key_part::is_secret_name;
 use super::segment::Segment;
 use super::spelling::{host_name, segments_of};
 use super::{Result, RulesError, is_name};
@@ -146,7 +146,7 @@ impl Pattern {
 
     /// The segments that captures with a credential's name stand for.
     pub(crate) fn secret_positions(&self) -> impl Iterator<Item = usize> {
-        let is_secret = |at: &usize| self.segments[*at].capture_name().is_some_and(is_hidden_name);
+        let is_secret = |at: &usize| self.segments[*at].capture_name().is_some_and(is_secret_name);
         (0..self.segments.len()).filter(is_secret)
     }
 

@@ -60,6 +60,5 @@ fn inner<'a>(table: &Field<'a>) -> Vec<Field<'a>> {
 }
 
 fn may_be_secret(part: &str) -> bool {
-    part.trim() != "tier"
-        && KeyPart::parse(part.trim()).ok().is_none_or(|it| it.is_secret() || it.is_hidden())
+    part.trim() != "tier" && KeyPart::parse(part.trim()).ok().is_none_or(|part| part.is_secret())
 }

@@ -210,10 +210,6 @@ fn override_key(values: &[String], recipe: &KeyRecipe) -> Result<Key> {
             return Err(RulesError::new(format!("{value:?} is not an address"))
                 .with_help("the rule is keyed by ip; write overrides.\"192.0.2.7\", in quotes"));
         }
-        if part.is_hidden() && Key::from_shown_digest(value).is_some() {
-            return Err(RulesError::new(format!("only logs show {part} as a digest"))
-                .with_help("write its value, or give the digest to `dripgate override`"));
-        }
     }
     Ok(recipe.of_override(values))
 }

@@ -1,6 +1,10 @@
 //! Settings that are valid, but unlikely to do what was meant.
 
-use super::{Rule, Rules};
+use super::{KeyPart, Rule, Rules};
+
+/// A name that ends so may be a credential's. Digesting it would move the buckets that are stored under it.
+const DOUBTFUL_ENDINGS: [&str; 6] =
+    ["jwt", "bearer", "auth", "authorization", "credential", "credentials"];
 
 impl Rules {
     /// Sentences about settings that are valid, but have no effect or a surprising one.
@@ -38,8 +42,18 @@ pub fn warnings_for_use_by_name(rules: &Rules) -> Vec<String> {
         if rule.key_parts().is_empty() && rule.ban().is_some() {
             warn("all callers share its bucket, so any one of them can get everybody banned");
         }
+        for part in rule.key_parts().iter().filter(|part| may_be_a_plain_credential(part)) {
+            warn(&format!(
+                "{part} is stored and logged as it is; if it is a credential, put \"token\" in its name"
+            ));
+        }
     }
     warnings
+}
+
+fn may_be_a_plain_credential(part: &KeyPart) -> bool {
+    let name = part.to_string().to_ascii_lowercase();
+    !part.is_secret() && DOUBTFUL_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 fn about(rule: &Rule, what: &str) -> String {

@@ -215,7 +215,7 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
     let product = rule("match = '/p/{id}'\nkey = 'path.id'\nguard = 'guard'");
     let keyed = rule("match = '/k'\nkey = 'header.authorization'\nguard = 'guard'");
     let gate = gate(&[product, keyed.replace("test", "keyed"), guard].concat());
-    for whom in ["42", "identity.tenant=acme", "api-key=Sk_Live_1"] {
+    for whom in ["42", "identity.tenant=acme", "api-key=Sk_Live_1", "identity.session=Sk_Live_3"] {
         set(&gate, Exception::block(caller(whom)));
     }
     assert_eq!(status(&gate, request("GET", "/p/42")), 200);
@@ -225,6 +225,8 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
         (user("a").with("tenant", "acme"), "403"),
         (user("a").with_api_key("Sk_Live_1"), "403"),
         (user("a").with_api_key("Sk_Live_2"), ""),
+        (user("a").with("session", "Sk_Live_3"), "403"),
+        (user("Sk_Live_3"), ""),
     ] {
         assert_eq!(quotas(&gate, request("GET", "/"), &identity), expected, "{identity:?}");
     }
@@ -234,9 +236,11 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
         let headers = vec![("Authorization".to_owned(), value.to_owned())];
         assert_eq!(status(&gate, request("GET", "/k").with_headers(&headers)), expected, "{value}");
     }
-    let product = Caller::under(gate.rules().get("test").unwrap(), &["Tea"]).unwrap();
-    set(&gate, Exception::block(product).under("test"));
-    assert_eq!(status(&gate, request("GET", "/p/TEA")), 403);
+    for name in ["Tea".to_owned(), "Tea".repeat(99)] {
+        let product = Caller::under(gate.rules().get("test").unwrap(), &[&name]).unwrap();
+        set(&gate, Exception::block(product).under("test"));
+        assert_eq!(status(&gate, request("GET", &format!("/p/{}", name.to_uppercase()))), 403);
+    }
     assert!(
         !format!("{:?}", gate.limiter().exceptions().list()).to_lowercase().contains("sk_live")
     );

@@ -1,6 +1,6 @@
 //! Metrics and log events.
 
-use dripgate::http::{Gate, Identity};
+use dripgate::http::Gate;
 use dripgate::{ManualClock, RateLimiter, SECOND};
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 
@@ -66,15 +66,4 @@ fn a_flood_logs_a_few_events_and_then_how_many_were_left_out() {
                   retry_after_ms=50000 suppressed=990";
     assert!(events[10].ends_with(fields), "{}", events[10]);
     assert!(log.lines_with("hush").is_empty());
-}
-
-#[test]
-fn a_field_that_is_named_like_a_credential_is_logged_as_a_digest() {
-    let log = Log::start();
-    let rules = rule("match = '/**'\nkey = ['identity.author', 'identity.bearer']");
-    let gate = gate(&rules.replace("test", "masked"));
-    let identity = Identity::new().with("author", "al").with("bearer", "abc");
-    (0..2).for_each(|_| drop(check(&gate, request("GET", "/").with_identity(Some(&identity)))));
-    let events = log.lines_with("masked");
-    assert!(events[0].contains("key=al #ba7816bf8f01cfea414140de5dae2223 "), "{events:?}");
 }

@@ -77,14 +77,15 @@ fn wait_for_room(outcome: &Outcome) -> Micros {
     if outcome.ready_at == outcome.claimed_until { 0 } else { outcome.until(outcome.ready_at) }
 }
 
-fn gives_up(patience: Patience, refusal: Option<&Outcome>) -> bool {
-    let is_failure = refusal.is_none_or(|it| it.refusal == Some(Refusal::StoreUnavailable));
+/// A call that has failed has no `outcomes`.
+fn gives_up(patience: Patience, outcomes: &[Outcome]) -> bool {
+    let is_any = |why| outcomes.iter().any(|it| it.refusal == Some(why));
+    let is_failure = outcomes.is_empty() || is_any(Refusal::StoreUnavailable);
     match patience {
         Patience::Until(_) => is_failure,
         Patience::Pause(longest) => {
-            let is_hopeless =
-                |it: &Outcome| it.refusal == Some(Refusal::Banned) || wait_for_room(it) > longest;
-            is_failure || refusal.is_some_and(is_hopeless)
+            let is_far = |it: &Outcome| it.refusal.is_some() && wait_for_room(it) > longest;
+            is_failure || is_any(Refusal::Banned) || outcomes.iter().any(is_far)
         }
         Patience::Never => false,
     }
@@ -154,8 +155,6 @@ impl Queues {
             let own = call.parts.iter().position(|part| part.id == round.bucket).unwrap_or(0);
             let outcomes = result.as_deref().unwrap_or_default();
             let refusals = outcomes.iter().enumerate().filter(|(_, it)| it.refusal.is_some());
-            let longest = refusals.clone().map(|(_, it)| it).max_by_key(|it| pause(it));
-            let longest = longest.copied();
             // The pause for a slot is short, but the wait may have no end.
             let blocker = refusals.max_by_key(|&(index, it)| {
                 (call.parts[index].lacks_slot(it), pause(it), index == own)
@@ -181,7 +180,7 @@ impl Queues {
             let Some(waiter) = self.waiters.get_mut(&call.number) else { continue };
             waiter.stage = Stage::Waiting;
             match blocker {
-                _ if gives_up(waiter.patience, longest.as_ref()) => {
+                _ if gives_up(waiter.patience, outcomes) => {
                     self.finish(call.number, result, now);
                     have_left += 1;
                 }

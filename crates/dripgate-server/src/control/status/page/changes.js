@@ -62,8 +62,15 @@ export function setTier(caller, rule, report) {
 function timeLeft({ expires_at }) {
   if (!expires_at) return "";
   const minutes = Math.max(1, Math.ceil((Date.parse(expires_at) - Date.now()) / 60_000));
-  if (minutes <= 120) return `${minutes}min`;
-  return minutes <= 2880 ? `${Math.ceil(minutes / 60)}h` : `${Math.ceil(minutes / 1440)}d`;
+  if (minutes % 1440 === 0) return `${minutes / 1440}d`;
+  return minutes % 60 === 0 || minutes > 1440 ? `${Math.ceil(minutes / 60)}h` : `${minutes}min`;
+}
+
+/** Whether an exception is for this very caller. A list adds `name=`, and a credential's spellings. */
+function isFor(exception, { name, whom }) {
+  const bare = (value = "") => value.replace(/^name=|(?<=^#\w+),.*/, "");
+  const written = (values) => [values].flat().map(bare).join(" ");
+  return [name, written(whom.caller)].includes(written(exception.caller));
 }
 
 /** `earlier` is the override that applies now, if any. It may be a whole range's. */
@@ -73,8 +80,7 @@ export function override(caller, rule, report, earlier) {
     const value = stated === "unlimited" ? stated : Object.hasOwn(stated, name) ? stated[name] : "";
     return field(`${name} (base: ${rule.limits[index]})`, `limit ${name}`, { value });
   };
-  const written = (values) => [values].flat().join(" ");
-  const isOwn = earlier && [caller.name, written(caller.whom.caller)].includes(written(earlier.caller));
+  const isOwn = earlier && isFor(earlier, caller);
   const [length, reason] = isOwn ? [timeLeft(earlier), earlier.reason] : ["1d"];
   confirmChange({
     title: ["Override the limits of ", named(caller), ` under ${rule.name}?`],
@@ -85,7 +91,7 @@ export function override(caller, rule, report, earlier) {
     async change(values) {
       const typed = rule.limit_names.map((name) => [name, values[`limit ${name}`]]);
       const limits = Object.fromEntries(typed.filter(([, value]) => value));
-      const whose = { ...caller.whom, rule: rule.name };
+      const whose = { ...(isOwn ? { caller: earlier.caller } : caller.whom), rule: rule.name };
       await set(
         "v1/override",
         { ...whose, limits, for: values.for, reason: values.reason },
