@@ -45,6 +45,10 @@ pub(crate) fn put_shape(out: &mut Vec<u8>, shape: Shape, has_notes: bool) {
     put(out, shape.kind as u64, 1);
     put(out, u64::from(shape.starts_low) * STARTS_LOW + u64::from(has_notes) * HAS_NOTES, 1);
     put(out, shape.id, 6);
+    put_sizes(out, shape);
+}
+
+pub(crate) fn put_sizes(out: &mut Vec<u8>, shape: Shape) {
     put(out, shape.capacity, 5);
     put(out, shape.tokens, 5);
     put(out, shape.period, 6);

@@ -73,14 +73,21 @@ impl NodeClock {
 
     /// Takes up an answer to `TIME` that has just come. False if it is not a time.
     pub(super) fn correct(&self, reply: &Value, asked: Instant) -> bool {
-        let Ok((seconds, fraction)) = redis::from_redis_value_ref::<(u64, u32)>(reply) else {
-            return false;
-        };
-        let time = seconds.saturating_mul(1_000_000).saturating_add(fraction.into()).min(HORIZON);
+        let Some(time) = time_in(reply) else { return false };
         let mut reading = self.reading.lock();
         *reading = Some(Reading::corrected(*reading, time, asked, Instant::now()));
         true
     }
+}
+
+/// The instant in an answer to `TIME`.
+pub(super) fn time_in(reply: &Value) -> Option<Micros> {
+    let (seconds, fraction) = redis::from_redis_value_ref::<(u64, u32)>(reply).ok()?;
+    Some(time_of(seconds, fraction.into()))
+}
+
+pub(super) fn time_of(seconds: u64, fraction: Micros) -> Micros {
+    seconds.saturating_mul(1_000_000).saturating_add(fraction).min(HORIZON)
 }
 
 #[cfg(test)]

@@ -20,9 +20,9 @@ pub struct Credentials {
 }
 
 #[derive(Clone)]
-struct Login {
-    username: Option<String>,
-    password: Option<String>,
+pub(super) struct Login {
+    pub(super) username: Option<String>,
+    pub(super) password: Option<String>,
 }
 
 impl Credentials {
@@ -67,7 +67,7 @@ impl Login {
         }
     }
 
-    fn put_in(self, info: ConnectionInfo) -> ConnectionInfo {
+    pub(super) fn put_in(self, info: ConnectionInfo) -> ConnectionInfo {
         // A name or a password cannot be unset, so the rest is copied.
         let old = info.redis_settings();
         let mut new = RedisConnectionInfo::default().set_db(old.db()).set_protocol(old.protocol());

@@ -12,12 +12,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::RedisStore;
+use super::clock::time_of;
 use super::connect::{Connection, command, describe, is_forbidden, unavailable, within};
 use super::lane::HEARTBEAT;
 use super::settings::Address;
 use super::topology::slot_of;
 use crate::error::{Error, Result};
-use crate::time::{HORIZON, Micros, SECOND};
+use crate::time::{Micros, SECOND};
 
 const SCRIPT: &str = include_str!("lua/journal/run.lua");
 const MAX_REDIRECTS: usize = 8;
@@ -98,9 +99,8 @@ impl Journal {
         let [seconds, fraction] = time[..] else {
             return Err(unavailable(&connection.address, "its answer to TIME is not a time"));
         };
-        let time = seconds.saturating_mul(1_000_000).saturating_add(fraction).min(HORIZON);
         let is_last = place.offset + bytes.len() >= length;
-        Ok((fits.then_some((bytes, is_last)), time))
+        Ok((fits.then_some((bytes, is_last)), time_of(seconds, fraction)))
     }
 
     /// False if the journal does not end at that place, and so is left as it is.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use redis::{FromRedisValue, Value};
+use redis::{Cmd, FromRedisValue, RedisResult, Value};
 use sha2::{Digest, Sha256};
 
 use super::RedisStore;
+use super::clock::time_in;
 use super::connect::{
     Connection, command, describe, is_unsupported, lacks_permission, unavailable, within,
 };
@@ -17,7 +18,7 @@ use crate::policy::Policy;
 use crate::runtime;
 use crate::store::call::key_in_name;
 use crate::store::listing::{KEYS_PER_STEP, Position, Progress, Visit};
-use crate::time::{HORIZON, Micros};
+use crate::time::Micros;
 
 /// Every value is first read this far, which is the whole of any but a log.
 const HEAD_BYTES: usize = 512;
@@ -96,8 +97,7 @@ impl Reader<'_> {
         let pattern = format!("{}{{*:{}*", literal(prefix), literal(&of.prepared().escaped_name));
         let (cursor, count) = (cursor.to_string(), KEYS_PER_STEP.to_string());
         let scan = command(&["SCAN", &cursor, "MATCH", &pattern, "COUNT", &count]);
-        let address = &self.connection.address.clone();
-        let [reply] = within(self.timeout, address, self.connection.ask([scan])).await?;
+        let (reply, address) = (self.ask(scan).await?, &self.connection.address);
         let reply = reply.map_err(|error| match error.code() {
             Some("NOPERM") => lacks_permission(address, "+scan, which only usage needs"),
             _ if is_unsupported(&error) => Error::invalid(format!(
@@ -172,17 +172,19 @@ impl Reader<'_> {
 
     /// The clock of the node that holds this key. Some services give it only to scripts.
     async fn time(&mut self, key: &str) -> Result<Micros> {
-        let address = &self.connection.address.clone();
-        let [mut reply] =
-            within(self.timeout, address, self.connection.ask([command(&["TIME"])])).await?;
+        let mut reply = self.ask(command(&["TIME"])).await?;
         if reply.is_err() {
-            let script = command(&["EVAL", "return redis.call('TIME')", "1", key]);
-            [reply] = within(self.timeout, address, self.connection.ask([script])).await?;
+            reply = self.ask(command(&["EVAL", "return redis.call('TIME')", "1", key])).await?;
         }
+        let address = &self.connection.address;
         let reply = reply.map_err(|error| describe(address, &error))?;
-        let (seconds, micros) = redis::from_redis_value::<(u64, u32)>(reply)
-            .map_err(|_| unavailable(address, "its answer to TIME is not a time"))?;
-        Ok(seconds.saturating_mul(1_000_000).saturating_add(micros.into()).min(HORIZON))
+        time_in(&reply).ok_or_else(|| unavailable(address, "its answer to TIME is not a time"))
+    }
+
+    async fn ask(&mut self, command: Cmd) -> Result<RedisResult<Value>> {
+        let address = self.connection.address.clone();
+        let [reply] = within(self.timeout, &address, self.connection.ask([command])).await?;
+        Ok(reply)
     }
 }
 

@@ -7,9 +7,9 @@ use super::job::Task;
 use super::plan::{KeyOrder, ScriptCall};
 use super::replay::{Found, Reading};
 use super::script::Script;
-use crate::algorithm::{Kind, MAX_SIZE, Shape, Spec};
+use crate::algorithm::{Kind, MAX_SIZE, Spec};
 use crate::engine::Operation;
-use crate::engine::codec::{self, Reader, put, put_header, put_shape};
+use crate::engine::codec::{self, Reader, put, put_header, put_shape, put_sizes};
 use crate::policy::{Policy, ShortForm};
 use crate::time::{HORIZON, Micros};
 
@@ -54,7 +54,7 @@ fn pack(policy: &Policy) -> ShortForm {
         put_shape(&mut out, *shape, false);
         put(&mut out, size as u64, 2);
         out.extend([shape.kind as u8, has_options.into()]);
-        put_sizes(&mut out, shape);
+        put_sizes(&mut out, *shape);
         if has_options {
             out.extend([u8::from(spec.counts_calls), spec.remembers().into()]);
             put(&mut out, shape.capacity - spec.initial, 5);
@@ -87,19 +87,13 @@ fn pack_bare(specs: &[Spec], ban: Micros) -> Box<[u8]> {
         }
         put_shape(&mut out, *shape, false);
         out.push(shape.kind as u8);
-        put_sizes(&mut out, shape);
+        put_sizes(&mut out, *shape);
     }
     out.into()
 }
 
 fn has_options(spec: &Spec) -> bool {
     spec.counts_calls || spec.remembers() || spec.shape.kind == Kind::Calendar
-}
-
-fn put_sizes(out: &mut Vec<u8>, shape: &Shape) {
-    put(out, shape.capacity, 5);
-    put(out, shape.tokens, 5);
-    put(out, shape.period, 6);
 }
 
 /// The verb, its cost, and when a refunded charge was made.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use percent_encoding::percent_decode_str;
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
+use super::credentials::Login;
 use super::settings::{Address, Entry};
 use crate::error::{Error, Result};
 
@@ -136,15 +137,9 @@ impl<'a> Parts<'a> {
     fn sentinel(&self, tls: bool, host: &str) -> Result<ConnectionInfo> {
         let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
         let host = if has_port { host.to_owned() } else { format!("{host}:{SENTINEL_PORT}") };
-        let info = self.node(tls, "", &host, "")?;
-        let mut login = info.redis_settings().clone();
-        if let Some(name) = self.options.get("sentinel_username") {
-            login = login.set_username(name);
-        }
-        if let Some(password) = self.options.get("sentinel_password") {
-            login = login.set_password(password);
-        }
-        Ok(info.set_redis_settings(login))
+        let username = self.options.get("sentinel_username").cloned();
+        let password = self.options.get("sentinel_password").cloned();
+        Ok(Login { username, password }.put_in(self.node(tls, "", &host, "")?))
     }
 
     #[cfg(feature = "redis-tls")]
