@@ -57,16 +57,6 @@ struct Change<'a> {
     log: &'a mut Log,
 }
 
-impl Change<'_> {
-    fn take(self, cost: u64) {
-        self.spec.take(self.usage, self.log, cost);
-    }
-
-    fn charge(self, amount: u64) {
-        self.spec.charge(self.usage, self.log, amount);
-    }
-}
-
 impl Update<'_> {
     fn act(
         &mut self,
@@ -82,7 +72,7 @@ impl Update<'_> {
                 return Outcome { wrote: true, ready_at: due.min(outcome.now), ..outcome };
             }
             (Judgement::Pass { cost, .. }, _) if all_pass && operation.charges() => {
-                self.write(|limit| limit.take(cost));
+                self.write(|limit| limit.spec.take(limit.usage, limit.log, cost));
             }
             (Judgement::Pass { .. }, _) => {
                 judgement = Judgement::Pass { cost: 0, turn: self.view.at };
@@ -109,7 +99,7 @@ impl Update<'_> {
         }
         self.write(|limit| {
             *limit.claim = Claim::default();
-            limit.take(cost);
+            limit.spec.take(limit.usage, limit.log, cost);
         });
         for (spec, (usage, _)) in specs.iter().zip(&mut self.view.states) {
             if usage.at < at {
@@ -150,11 +140,11 @@ impl Update<'_> {
             }),
             Operation::Surcharge { cost } => self.write(|limit| {
                 let amount = costed(limit.spec, cost.min(MAX_SIZE));
-                limit.charge(amount);
+                limit.spec.charge(limit.usage, limit.log, amount);
             }),
             Operation::Repay { limit: index, amount } => self.write(|limit| {
                 if limit.index == usize::from(index) {
-                    limit.charge(amount.min(MAX_SIZE));
+                    limit.spec.charge(limit.usage, limit.log, amount.min(MAX_SIZE));
                 }
             }),
             // The bucket that paid is gone.

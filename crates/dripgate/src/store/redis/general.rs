@@ -4,7 +4,7 @@
 use redis::Value;
 use smallvec::SmallVec;
 
-use super::job::Task;
+use super::job::{Obstacle, Task};
 use super::plan::ScriptCall;
 use super::replay::{Found, Reading};
 use crate::algorithm::{Kind, MAX_USED};
@@ -51,7 +51,7 @@ pub(super) fn read(call: &ScriptCall<'_>, reply: &[Value]) -> Option<Reading> {
         let Task { key, policy, .. } = bucket.task;
         let (value, is_abridged) = match value {
             Value::Nil => return Found::default(),
-            Value::Int(instant) => return Found::needing_window(*instant as Micros),
+            Value::Int(instant) => return Found::left(Obstacle::NeedsWindow(*instant as Micros)),
             Value::BulkString(value) => (value, false),
             Value::Array(wrapped) if let [Value::BulkString(value)] = &wrapped[..] => (value, true),
             _ => return Found::unreadable(codec::foreign(key)),

@@ -86,7 +86,7 @@ impl RedisStore {
         &self,
         call: Call<'_>,
         hints: &RetryHints,
-        node: Option<Arc<Node>>,
+        node: Option<&Node>,
     ) -> Result<Option<Sent>> {
         let mut tasks = SmallVec::<[_; 1]>::with_capacity(call.steps.len());
         for step @ &Step { policy, operation, .. } in call.steps {
@@ -105,8 +105,8 @@ impl RedisStore {
         let (done, result) = oneshot::channel();
         let clock = call.clock.manual().map(|clock| clock.micros());
         let job = Job { tasks, script, clock, slot, hints, done };
-        self.topology.submit(job, node.as_deref())?;
-        Ok(Some(Sent { result, node, slot }))
+        self.topology.submit(job, node)?;
+        Ok(Some(Sent { result, slot }))
     }
 }
 
@@ -125,7 +125,6 @@ async fn yield_once() {
 
 struct Sent {
     result: oneshot::Receiver<JobResult>,
-    node: Option<Arc<Node>>,
     slot: Option<u16>,
 }
 
@@ -136,7 +135,8 @@ impl Store for RedisStore {
             if attempt >= QUICK_ATTEMPTS {
                 runtime::sleep(ATTEMPT_PAUSE).await;
             }
-            let Sent { result, node, slot } = match self.send(call, &hints, target.take()) {
+            let node = target.take();
+            let Sent { result, slot } = match self.send(call, &hints, node.as_deref()) {
                 Ok(Some(sent)) => sent,
                 Ok(None) => return Ok(Reply(Response::Split)),
                 Err(error) => {

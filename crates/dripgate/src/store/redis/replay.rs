@@ -31,9 +31,8 @@ pub(super) struct Found {
 
 enum Fault {
     Unreadable(Error),
-    /// It is left for the general script.
-    Unread,
-    NeedsWindow(Micros),
+    /// It is left for the general script, or for a call that brings its window.
+    Left(Obstacle),
 }
 
 impl Found {
@@ -47,16 +46,12 @@ impl Found {
         }
     }
 
-    pub(super) fn unread() -> Self {
-        Self { fault: Some(Fault::Unread.into()), ..Self::default() }
-    }
-
     pub(super) fn unreadable(error: Error) -> Self {
         Self { fault: Some(Fault::Unreadable(error).into()), ..Self::default() }
     }
 
-    pub(super) fn needing_window(instant: Micros) -> Self {
-        Self { fault: Some(Fault::NeedsWindow(instant).into()), ..Self::default() }
+    pub(super) fn left(obstacle: Obstacle) -> Self {
+        Self { fault: Some(Fault::Left(obstacle).into()), ..Self::default() }
     }
 }
 
@@ -92,8 +87,7 @@ impl Reading {
             member.buckets.iter().find_map(|&it| self.buckets[usize::from(it)].fault.as_deref());
         match fault {
             Some(Fault::Unreadable(error)) => JobResult::Failed(error.clone()),
-            Some(Fault::Unread) => JobResult::NotRun(Obstacle::NeedsGeneralScript),
-            Some(Fault::NeedsWindow(instant)) => JobResult::NotRun(Obstacle::NeedsWindow(*instant)),
+            Some(Fault::Left(obstacle)) => JobResult::NotRun(obstacle.clone()),
             None => {
                 let mut answer = Box::<Answer>::default();
                 // The other scripts read only what the caller's own policy wrote last.

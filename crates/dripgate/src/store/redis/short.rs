@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::job::Task;
+use super::job::{Obstacle, Task};
 use super::plan::{KeyOrder, ScriptCall};
 use super::replay::{Found, Reading};
 use super::script::Script;
@@ -220,7 +220,7 @@ pub(super) fn read(call: &ScriptCall<'_>, reply: &[u8]) -> Option<Reading> {
         }
         buckets[bucket] = match mark {
             MISSING => continue,
-            UNREAD => Found::unread(),
+            UNREAD => Found::left(Obstacle::NeedsGeneralScript),
             FOREIGN => Found::unreadable(codec::foreign(key)),
             _ => {
                 let length = packed(policy).size + codec::records_size(reader.0, policy.specs())?;
