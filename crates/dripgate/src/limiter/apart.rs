@@ -78,8 +78,7 @@ impl Remote {
         // On a task of its own, the refund outlives a caller who is out of time.
         let (remote, policy, key) = (self.clone(), step.policy.clone(), step.key.clone());
         let refund = runtime::spawn(async move {
-            let step = Step { policy: &policy, key: &key, operation };
-            let _ = remote.together(&[step], &mut remote.deadline(), None).await;
+            remote.tell(&[Step { policy: &policy, key: &key, operation }]).await;
         });
         let refunded = deadline.wait_for(refund);
         match callers_hurry() {

@@ -8,6 +8,7 @@ use super::blocking::Blocking;
 use super::in_flight::refuse_slots;
 use super::permit::Permit;
 use super::reservation::{Receipt, Reservation};
+use super::waiting::Depth;
 use crate::decision::Decision;
 use crate::engine::{Operation, Outcomes, Step};
 use crate::error::{Error, Result};
@@ -149,7 +150,7 @@ impl<'a> Buckets<'a> {
     /// wait, at an instant at which every bucket has room.
     pub async fn queue(&self, cost: u64) -> Result<Reservation> {
         let steps = self.steps(cost, Operation::queue_or_take)?;
-        let (outcomes, place) = self.limiter.join(&steps).await?;
+        let (outcomes, place) = self.limiter.join(&steps, Depth::OfItsLimit).await?;
         Ok(Reservation { place, ..self.reservation(outcomes) })
     }
 

@@ -153,7 +153,7 @@ impl RateLimiter {
         self.run(&steps).await.map(drop)
     }
 
-    pub(super) fn has_fallback(&self, step: &Step<'_>) -> bool {
+    fn has_fallback(&self, step: &Step<'_>) -> bool {
         matches!(&self.0.backend, Backend::Remote(it) if it.known.has_fallback(step, self.0.clock.now()))
     }
 

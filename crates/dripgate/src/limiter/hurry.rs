@@ -93,9 +93,7 @@ impl OwnedCall {
     async fn pay(&self, step: &Step<'_>, cost: u64) {
         for (limit, spec) in (0..).zip(step.policy.specs()) {
             let operation = Operation::Repay { limit, amount: spec.amount(cost) };
-            let payment = &[Step { operation, ..*step }];
-            let answer = self.remote.ask_in_time(payment, &mut self.remote.deadline()).await;
-            let _ = self.remote.conclude(payment, answer);
+            self.remote.tell(&[Step { operation, ..*step }]).await;
         }
     }
 
@@ -113,8 +111,7 @@ impl OwnedCall {
                         .map(|(step, it)| Step { operation: it.cancellation(), ..*step })
                         .collect();
                     if !refunds.is_empty() {
-                        let answer = remote.ask_in_time(&refunds, &mut remote.deadline()).await;
-                        let _ = remote.conclude(&refunds, answer);
+                        remote.tell(&refunds).await;
                     }
                 } else if let Some(given) = given.filter(|_| !was_refused && !all_pass(&outcomes)) {
                     // The store took nothing for a call that was admitted here.

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::RateLimiter;
@@ -38,8 +37,6 @@ pub(super) struct Leases {
     /// The latest release of each key that nobody awaits. It is set when it has been tried.
     releasing: HashMap<Key, Arc<SetOnce<()>>>,
 }
-
-pub(super) type SharedLeases = Mutex<Leases>;
 
 struct Lease {
     limiter: RateLimiter,

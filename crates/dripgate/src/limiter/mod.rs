@@ -36,7 +36,7 @@ pub use self::buckets::Buckets;
 pub(crate) use self::buckets::check_group;
 pub use self::health::Health;
 use self::last_known::FloodRule;
-use self::leases::SharedLeases;
+use self::leases::Leases;
 #[cfg(feature = "http")]
 pub(crate) use self::leases::Slot;
 pub use self::permit::Permit;
@@ -76,7 +76,7 @@ struct Shared {
     backend: Backend,
     clock: Clock,
     waiting: Waiting,
-    leases: SharedLeases,
+    leases: parking_lot::Mutex<Leases>,
     /// Each detached call holds a receiver until it is over.
     detached: tokio::sync::watch::Sender<()>,
     /// The exceptions, whose type belongs to a layer above this one.
@@ -106,7 +106,7 @@ impl RateLimiter {
             backend,
             clock,
             waiting: Waiting::new(),
-            leases: SharedLeases::default(),
+            leases: Default::default(),
             detached: Default::default(),
             #[cfg(feature = "http")]
             attached: std::sync::OnceLock::new(),

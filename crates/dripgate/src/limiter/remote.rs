@@ -127,6 +127,11 @@ impl Remote {
         }
     }
 
+    /// One atomic call with a deadline of its own, whose outcomes nobody needs.
+    pub(super) async fn tell(&self, steps: &[Step<'_>]) {
+        let _ = self.conclude(steps, self.ask_in_time(steps, &mut self.deadline()).await);
+    }
+
     /// The outcomes that follow from the store's answer, or from the lack of one.
     #[inline]
     pub(super) fn conclude(

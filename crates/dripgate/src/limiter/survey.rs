@@ -47,15 +47,15 @@ impl<'a> Survey<'a> {
     /// Starts at a [`cursor`](Self::cursor), or from the beginning if that is empty.
     pub fn new(limiter: &'a RateLimiter, policy: &'a Policy, cursor: &str) -> Result<Self> {
         let source = match &limiter.0.backend {
-            Backend::Memory(memory) => Some(Source::Memory(memory.clone())),
+            Backend::Memory(memory) => Source::Memory(memory.clone()),
             #[cfg(feature = "redis")]
-            Backend::Remote(remote) => {
-                remote.redis().cloned().map(crate::store::RedisListing::new).map(Source::Redis)
+            Backend::Remote(remote) if let Some(redis) = remote.redis() => {
+                Source::Redis(crate::store::RedisListing::new(redis.clone()))
             }
-            #[cfg(not(feature = "redis"))]
-            Backend::Remote(_) => None,
+            Backend::Remote(_) => {
+                return Err(Error::invalid("a custom store cannot list its buckets"));
+            }
         };
-        let source = source.ok_or(Error::invalid("a custom store cannot list its buckets"))?;
         let limits = policy.limits().iter().zip(policy.specs());
         let ids = limits.map(|(limit, spec)| limit.ids().chain([spec.shape.id]).collect());
         let (clock, position) = (limiter.clock(), cursor.parse()?);

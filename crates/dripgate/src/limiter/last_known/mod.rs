@@ -52,6 +52,10 @@ impl Note {
     fn fallback(&self) -> Option<&Fallback> {
         self.trouble.as_ref()?.fallback.as_deref()
     }
+
+    fn fallback_mut(&mut self) -> Option<&mut Fallback> {
+        self.trouble.as_mut()?.fallback.as_deref_mut()
+    }
 }
 
 impl LastKnown {

@@ -114,8 +114,7 @@ impl LastKnown {
     /// Owes the store a `cost` that was applied here as one that may have landed, and has not.
     pub(crate) fn owe(&self, step: &Step<'_>, cost: u64, now: Micros) {
         self.buckets.with(step, now, |bucket| {
-            let fallback = bucket.note.trouble.as_mut().and_then(|it| it.fallback.as_mut());
-            let Some(fallback) = fallback else { return };
+            let Some(fallback) = bucket.note.fallback_mut() else { return };
             for (limit, spec) in (0..).zip(step.policy.specs()) {
                 if step.operation.charges() || !spec.counts_calls {
                     fallback.settled.give_back(step.policy.local_share(), limit, spec.amount(cost));
@@ -132,7 +131,7 @@ impl LastKnown {
     ) -> Option<(Paid, Option<(Policy, Debt)>)> {
         self.buckets.with(step, now, |bucket| {
             let now = bucket.note.time(now);
-            let fallback = bucket.note.trouble.as_mut()?.fallback.as_mut()?;
+            let fallback = bucket.note.fallback_mut()?;
             if let Some(paid) = &fallback.payment {
                 return Some((paid.clone(), None));
             }
@@ -146,7 +145,7 @@ impl LastKnown {
     /// Ends a payment. What is `unpaid` did not reach the store, and is owed again.
     pub(crate) fn end_payment(&self, step: &Step<'_>, unpaid: &[Operation], now: Micros) {
         self.buckets.with(step, now, |bucket| {
-            let fallback = bucket.note.trouble.as_mut().and_then(|it| it.fallback.as_mut());
+            let fallback = bucket.note.fallback_mut();
             let Some(fallback) = fallback.filter(|it| it.payment.is_some()) else { return };
             fallback.payment = None;
             for operation in unpaid {

@@ -128,7 +128,7 @@ async fn enter(buckets: Arc<Buckets<'static>>, cost: u64, max_wait: Micros) -> R
     buckets.refuse_slots()?;
     let steps = buckets.waiting_steps(cost, max_wait)?;
     // A stream that has begun cannot be turned away, and takes one place however long it is.
-    Ok(match buckets.limiter.join_to_depth(&steps, Depth::Any).await? {
+    Ok(match buckets.limiter.join(&steps, Depth::Any).await? {
         (_, Some(place)) => Entry::Waiting(place),
         (outcomes, None) => {
             Entry::Answered(Credit::new(buckets.reservation(outcomes), cost).into())

@@ -96,7 +96,7 @@ impl RateLimiter {
         max_wait: Micros,
     ) -> Result<Outcomes> {
         let (clock, arrived) = (self.clock(), self.clock().now());
-        let (outcomes, place) = self.join(steps).await?;
+        let (outcomes, place) = self.join(steps, Depth::OfItsLimit).await?;
         let Some(place) = place else { return Ok(outcomes) };
         let mut outcomes = place.wait(Patience::Until(arrived + max_wait)).await?;
         if all_pass(&outcomes) {
@@ -112,14 +112,7 @@ impl RateLimiter {
 
     /// Charges a call now, refuses it, or gives it a place to wait in and a forecast. Its steps are
     /// `Wait`s, or else `Queue`s and `Take`s.
-    pub(crate) fn join(
-        &self,
-        steps: &[Step<'_>],
-    ) -> impl Future<Output = Result<(Outcomes, Option<Place>)>> {
-        self.join_to_depth(steps, Depth::OfItsLimit)
-    }
-
-    pub(super) async fn join_to_depth(
+    pub(super) async fn join(
         &self,
         steps: &[Step<'_>],
         depth: Depth,
