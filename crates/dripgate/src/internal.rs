@@ -16,6 +16,7 @@ pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::openai::OpenAiError;
 pub use crate::http::verdict::{base_costs, take_reservations, wait_or_reject_by};
 pub use crate::key::shown::key_shown_as;
+pub use crate::limiter::calls::finish_detached_calls;
 pub use crate::limiter::hurry::{answer_by, report_usage_by};
 pub use crate::limiter::inspection::Inspection;
 pub use crate::limiter::leases::release_all_slots;
@@ -28,16 +29,11 @@ pub use crate::rules::warnings::warnings_for_use_by_name;
 use crate::rules::{KeyPart, Rule};
 pub use crate::store::listing::Progress;
 pub use crate::store::memory::listing::listable_memory;
-use crate::{Buckets, Key, RateLimiter, Reservation, Result};
+use crate::{Buckets, Key, Reservation, Result};
 
 /// As [`Buckets::queue`], for a call that nobody waits for: it is charged at once.
 pub async fn rehearse(buckets: &Buckets<'_>, cost: u64) -> Result<Reservation> {
     buckets.hold(cost, Operation::queue_or_take).await
-}
-
-/// Waits for the corrections that go on in the background, for a process that is about to end.
-pub async fn finish_detached_calls(limiter: &RateLimiter) {
-    limiter.detached_calls().await;
 }
 
 /// Checks all that an import will, whatever the rules are.

@@ -182,12 +182,6 @@ impl RateLimiter {
         }
     }
 
-    /// Waits until no detached call is left.
-    #[cfg(feature = "http")]
-    pub(crate) async fn detached_calls(&self) {
-        self.0.detached.closed().await;
-    }
-
     /// A limiter in memory must not start the library's thread for a call that cannot wait.
     #[inline(always)]
     pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
@@ -200,4 +194,10 @@ impl RateLimiter {
         }
         runtime::block_on(future)
     }
+}
+
+/// Waits for the corrections that go on in the background, for a process that is about to end.
+#[cfg(feature = "http")]
+pub async fn finish_detached_calls(limiter: &RateLimiter) {
+    limiter.0.detached.closed().await;
 }

@@ -2,7 +2,7 @@ mod apart;
 mod blocking;
 mod bucket;
 mod buckets;
-mod calls;
+pub(crate) mod calls;
 mod health;
 #[cfg_attr(not(feature = "http"), allow(dead_code, unreachable_pub))]
 pub(crate) mod hurry;
