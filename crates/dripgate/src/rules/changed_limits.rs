@@ -6,9 +6,8 @@ use toml::de::DeTable;
 
 use super::field::fields_of;
 use super::read::is_unlimited;
-use super::read_limit::{self, Written};
-use super::variants::build_policy;
-use super::{KeyPart, Result, Rule, RulesError};
+use super::variants::{build_policy, position_of_limit};
+use super::{KeyPart, Result, Rule, RulesError, read_limit};
 use crate::error::quoted;
 use crate::{DAY, Limit, Policy};
 
@@ -101,9 +100,7 @@ impl Rule {
 
     /// `None` if the limit is lifted.
     fn read_change(&self, listed: &[Limit], name: &str, text: &str) -> Result<Option<Limit>> {
-        let replaced = listed.iter().find(|limit| limit.name() == name).ok_or_else(|| {
-            RulesError::unknown("limit", name, &Vec::from_iter(listed.iter().map(Limit::name)))
-        })?;
+        let replaced = &listed[position_of_limit(listed, name)?];
         let is_toml = text.trim_start().starts_with(['{', '"', '\'']);
         let line = if is_toml { format!("limit = {text}") } else { format!("limit = '{text}'") };
         let unreadable = || {
@@ -116,7 +113,7 @@ impl Rule {
             return Ok(None);
         }
         field.name = name;
-        let limit = read_limit::read(&field, Some(&Written::of(replaced)))?.limit;
+        let limit = read_limit::read(&field, Some(replaced))?;
         let flaw = match limit.settings() {
             _ if limit.slots().is_some() != replaced.slots().is_some() => {
                 if limit.slots().is_some() { "needs a rate" } else { "needs a number of calls" }

@@ -8,12 +8,12 @@ use toml::Spanned;
 use toml::de::DeTable;
 
 use super::field::{Field, fields_of};
-use super::read_limit::{self, Written};
-use super::variants::{Changes, Override};
+use super::variants::{Changes, Override, position_of_limit};
 use super::{
     ErrorStyle, HeaderStyle, Preflights, Result, Rule, RuleBuilder, Rules, RulesBuilder,
-    RulesError, read_policy,
+    RulesError, read_limit, read_policy,
 };
+use crate::Limit;
 
 pub(super) const SECTIONS: [&str; 3] = ["rule", "client_ip", "response"];
 
@@ -148,14 +148,12 @@ fn rule(table: &Field<'_>) -> Result<(RuleBuilder, OverrideReader)> {
     }
 
     let inner = |name, example| named(name).map_or(Ok(Vec::new()), |field| field.fields(example));
-    let mut base = Vec::new();
     for field in inner("limits", "limits.minute = \"100/min\"")? {
-        let written = read_limit::read(&field, None)?;
-        rule.limits.push(written.limit.clone());
-        base.push(written);
+        rule.limits.push(read_limit::read(&field, None)?);
     }
     // Each tier and override searches the limits, so too many of those are refused first.
     rule.base_policy()?;
+    let base = rule.limits.clone();
     for tier in inner("tiers", "tiers.premium.minute = \"1000/min\"")? {
         rule.tiers.push((tier.name_text(), changes(&tier, &base)?));
     }
@@ -166,7 +164,7 @@ fn rule(table: &Field<'_>) -> Result<(RuleBuilder, OverrideReader)> {
 
 /// Reads the overrides of one rule, and keeps equal changes once.
 pub(super) struct OverrideReader {
-    base: Vec<Written>,
+    base: Vec<Limit>,
     pub(super) key_parts: usize,
     seen: HashSet<Arc<Changes>>,
 }
@@ -218,26 +216,24 @@ impl OverrideReader {
     }
 }
 
-fn changes(field: &Field<'_>, base: &[Written]) -> Result<Changes> {
+fn changes(field: &Field<'_>, base: &[Limit]) -> Result<Changes> {
     if is_unlimited(field) {
         return Ok(Changes::Unlimited);
     }
     if field.choice(&[("blocked", ())]).is_ok() {
         return Ok(Changes::Blocked);
     }
-    let first = base.first().map_or("minute", |written| written.limit.name());
+    let first = base.first().map_or("minute", Limit::name);
     let change = |limit: &Field<'_>| {
-        let Some(replaced) = base.iter().find(|written| written.limit.name() == limit.name) else {
-            let names: Vec<_> = base.iter().map(|written| written.limit.name()).collect();
-            let error = RulesError::unknown("limit", limit.name, &names);
+        let position = position_of_limit(base, limit.name).map_err(|error| {
             // An unquoted address falls apart at its dots, and its second piece ends up here.
             let help =
                 format!("{} (a key with dots in it needs quotes)", error.help().unwrap_or(""));
             let error = if limit.is_table() { error.with_help(help) } else { error };
-            return Err(error.spanning(limit.name_span.clone()));
-        };
-        let written = (!is_unlimited(limit)).then(|| read_limit::read(limit, Some(replaced)));
-        Ok((limit.name_text(), written.transpose()?.map(|written| written.limit)))
+            error.spanning(limit.name_span.clone())
+        })?;
+        let read = (!is_unlimited(limit)).then(|| read_limit::read(limit, Some(&base[position])));
+        Ok((limit.name_text(), read.transpose()?))
     };
     let example = format!("{}.{first} = \"1000/min\", or \"unlimited\" or \"blocked\"", field.name);
     let limits = field.fields(&example)?;

@@ -3,7 +3,7 @@
 use super::field::{Field, Text, parse};
 use super::{Result, RulesError};
 use crate::rate::read_rate;
-use crate::{Algorithm, Limit, Rate};
+use crate::{Algorithm, Limit, LimitSettings, Rate};
 
 const FIELDS: [&str; 9] = [
     "rate",
@@ -25,14 +25,9 @@ const ALGORITHMS: [Algorithm; 5] = [
     Algorithm::LeakyBucket,
 ];
 
-/// A limit, and the settings that a tier or an override of it inherits.
-pub(super) struct Written {
-    pub(super) limit: Limit,
-    kind: Kind,
-}
-
-/// All but the sizes. Usage is kept by algorithm, so a caller who changes tier keeps its history.
-#[derive(Clone, Default)]
+/// What a tier or an override inherits of a limit: all but the sizes. Usage is kept by algorithm, so
+/// a caller who changes tier keeps its history.
+#[derive(Default)]
 struct Kind {
     algorithm: Algorithm,
     refills_by_interval: bool,
@@ -40,9 +35,9 @@ struct Kind {
     time_zone: Option<Text>,
 }
 
-impl Written {
-    pub(super) fn of(limit: &Limit) -> Self {
-        let kind = limit.settings().map(|settings| Kind {
+impl Kind {
+    fn of(settings: LimitSettings) -> Self {
+        Self {
             algorithm: settings.algorithm,
             refills_by_interval: settings.refills_by_interval,
             counts_calls: settings.counts_calls,
@@ -50,21 +45,20 @@ impl Written {
             time_zone: settings.calendar.map(|(_, zone)| super::field::unplaced(zone)),
             #[cfg(not(feature = "calendar"))]
             time_zone: None,
-        });
-        Self { limit: limit.clone(), kind: kind.unwrap_or_default() }
+        }
     }
 }
 
-pub(super) fn read(field: &Field<'_>, replaced: Option<&Written>) -> Result<Written> {
+pub(super) fn read(field: &Field<'_>, replaced: Option<&Limit>) -> Result<Limit> {
     let settings = if field.is_table() { field.fields("")? } else { Vec::new() };
     let named = |name| settings.iter().find(|setting| setting.name == name);
     // A tier may give just the number, and `limits.in_flight = 5` can mean nothing else.
-    let takes_slots = replaced.map_or(field.name == "in_flight", |it| it.limit.slots().is_some());
+    let takes_slots = replaced.map_or(field.name == "in_flight", |it| it.slots().is_some());
     let bare_number = Some(field).filter(|it| takes_slots && it.number::<u64>().is_ok());
     if let Some(slots) = named("in_flight").or(bare_number) {
         return read_in_flight(field.name, slots, &settings);
     }
-    let mut kind = replaced.map(|written| written.kind.clone()).unwrap_or_default();
+    let mut kind = replaced.and_then(Limit::settings).map(Kind::of).unwrap_or_default();
     if let Some(algorithm) = named("algorithm") {
         let algorithm = algorithm.choice(&ALGORITHMS.map(|choice| (choice.name(), choice)))?;
         if algorithm != kind.algorithm {
@@ -121,10 +115,10 @@ pub(super) fn read(field: &Field<'_>, replaced: Option<&Written>) -> Result<Writ
             check(&limit, size.span())?;
         }
     }
-    Ok(Written { limit, kind })
+    Ok(limit)
 }
 
-fn read_in_flight(name: &str, slots: &Field<'_>, settings: &[Field<'_>]) -> Result<Written> {
+fn read_in_flight(name: &str, slots: &Field<'_>, settings: &[Field<'_>]) -> Result<Limit> {
     if let Some(other) = settings.iter().find(|setting| setting.name != "in_flight") {
         let message = format!("a limit with in_flight cannot have {:?} too", other.name);
         return Err(RulesError::at(other.name_span.clone(), message)
@@ -132,7 +126,7 @@ fn read_in_flight(name: &str, slots: &Field<'_>, settings: &[Field<'_>]) -> Resu
     }
     let limit = Limit::in_flight(name, slots.number()?.into_inner());
     check(&limit, slots.span())?;
-    Ok(Written { limit, kind: Kind::default() })
+    Ok(limit)
 }
 
 fn check(limit: &Limit, span: std::ops::Range<usize>) -> Result<()> {

@@ -36,11 +36,8 @@ impl Changes {
         let mut limits = base.to_vec();
         for (name, limit) in changes {
             // A new name is likelier a misspelling than a new limit, and would leave the old one in force.
-            let position = listed.iter().position(|known| known.name() == name.get_ref());
-            let position = position.ok_or_else(|| {
-                let names: Vec<_> = listed.iter().map(Limit::name).collect();
-                RulesError::unknown("limit", name.get_ref(), &names).spanning(name.span())
-            })?;
+            let position = position_of_limit(listed, name.get_ref())
+                .map_err(|error| error.spanning(name.span()))?;
             let has_slots = listed[position].slots().is_some();
             if limit.as_ref().is_some_and(|limit| limit.slots().is_some() != has_slots) {
                 let kind = if has_slots { "in_flight" } else { "a rate" };
@@ -183,6 +180,12 @@ impl Variants {
         overrides.sort();
         overrides.into_iter().map(|(key, row)| (Key::from_bytes(key), self.policy(self.rows[*row])))
     }
+}
+
+pub(super) fn position_of_limit(listed: &[Limit], name: &str) -> Result<usize> {
+    let names = || listed.iter().map(Limit::name);
+    let position = names().position(|known| known == name);
+    position.ok_or_else(|| RulesError::unknown("limit", name, &Vec::from_iter(names())))
 }
 
 pub(super) fn build_policy(

@@ -25,7 +25,7 @@ impl<'de> Deserialize<'de> for Rate {
         read(input, |value| {
             let field = Field::new("rate", &value);
             field.text()?;
-            let settings = read_limit::read(&field, None)?.limit.settings();
+            let settings = read_limit::read(&field, None)?.settings();
             Ok(settings.expect("text is a rate").rate)
         })
     }
@@ -41,7 +41,7 @@ impl<'de> Deserialize<'de> for Limit {
             };
             let name = name.map(|name| Field::new("name", &name).text()).transpose()?;
             let field = Field::new(name.as_ref().map_or("limit", |name| name.get_ref()), &value);
-            let limit = read_limit::read(&field, None)?.limit;
+            let limit = read_limit::read(&field, None)?;
             Ok(if name.is_some() { limit } else { named_for_its_period(limit) })
         })
     }
@@ -80,7 +80,7 @@ fn policy(fields: &[Field<'_>]) -> Result<Policy> {
         named(fields, name).ok_or_else(|| RulesError::new(format!("the policy has no {name}")))
     };
     let limits = needed("limits")?.fields("limits.minute = \"100/min\"")?;
-    let limits = limits.iter().map(|field| Ok(read_limit::read(field, None)?.limit));
+    let limits = limits.iter().map(|field| read_limit::read(field, None));
     let mut policy =
         Policy::builder(needed("name")?.text()?.get_ref(), limits.collect::<Result<Vec<_>>>()?);
     if let Some(ban) = named(fields, "ban") {
