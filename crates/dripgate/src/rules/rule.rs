@@ -55,33 +55,6 @@ pub(crate) struct Checked {
     pub(crate) is_shadow: bool,
 }
 
-impl Checked {
-    /// A rule with nothing set but its key and its policies.
-    pub(super) fn new(recipe: KeyRecipe, variants: Variants) -> Self {
-        Self {
-            patterns: Vec::new(),
-            exceptions: Vec::new(),
-            hosts: Vec::new(),
-            recipe,
-            guard: None,
-            trusted_headers: Vec::new(),
-            variants,
-            tier_order: Vec::new(),
-            changed_policies: ChangedPolicies::default(),
-            allow: CallerList::default(),
-            deny: CallerList::default(),
-            preflights: Preflights::default(),
-            preflight_tier: None,
-            cost: 1,
-            cost_header: None,
-            cost_body: None,
-            is_cost_reported: false,
-            refund_on: Vec::new(),
-            is_shadow: false,
-        }
-    }
-}
-
 impl Rule {
     /// Starts a rule in code. Its buckets are kept under `name`.
     pub fn builder(name: impl Into<String>) -> RuleBuilder {
@@ -201,7 +174,8 @@ impl Rule {
     /// An override goes on top of the tier. A tier that the rule does not list has the base limits.
     /// A caller whom the rule [`blocks`](Self::blocks) has a policy too.
     pub fn policy(&self, tier: Option<&str>, key: &Key) -> Option<&Policy> {
-        self.0.variants.policy(self.0.variants.choose(tier, key))
+        let variants = &self.0.variants;
+        variants.policy(variants.choose_at(variants.tier_position(tier), key))
     }
 
     /// Whether this tier, or the override for this key, is `"blocked"`.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use toml::Spanned;
 
 use super::allow::CallerList;
+use super::changed_limits::ChangedPolicies;
 use super::cost_body::CostBody;
 use super::field::{Text, parse, parse_each, unplaced, unplaced_texts};
 use super::key_part::{KeyRecipe, check_ipv6_prefix};
@@ -218,6 +219,15 @@ impl RuleBuilder {
     }
 
     pub(super) fn check(&self, default_ipv6_prefix: u8) -> Result<Rule> {
+        self.check_with(default_ipv6_prefix, || self.base_policy())
+    }
+
+    /// As [`check`](Self::check), with a base policy that need not come from these settings.
+    pub(super) fn check_with(
+        &self,
+        default_ipv6_prefix: u8,
+        base: impl FnOnce() -> Result<Policy>,
+    ) -> Result<Rule> {
         let ipv6_prefix =
             self.ipv6_prefix.as_ref().map_or(Ok(default_ipv6_prefix), check_ipv6_prefix)?;
         let parts = match &self.supplied_key {
@@ -228,7 +238,7 @@ impl RuleBuilder {
         let mut deny = CallerList::default();
         parse_each(&self.deny, |entry| deny.add_denied(entry, ipv6_prefix))?;
         let tiers = self.tiers_with_blocked(&deny.tiers);
-        let variants = Variants::new(self.base_policy()?, &tiers, &self.overrides, &recipe)?;
+        let variants = Variants::new(base()?, &tiers, &self.overrides, &recipe)?;
         let cost_header = self.cost_header.as_ref().map(|name| parse(name, parse_header_name));
         let cost_body = self.cost_body.as_ref().map(|source| parse(source, CostBody::parse));
         let mut rule = Checked {
@@ -246,8 +256,11 @@ impl RuleBuilder {
             is_cost_reported: self.is_cost_reported,
             refund_on: parse_each(&self.refund_on, parse_statuses)?,
             is_shadow: self.is_shadow,
+            changed_policies: ChangedPolicies::default(),
+            allow: CallerList::default(),
             deny,
-            ..Checked::new(recipe, variants)
+            recipe,
+            variants,
         };
         parse_each(&self.allow, |entry| rule.allow.add(entry))?;
         if let (Some(narrowing), []) =

@@ -7,11 +7,8 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::key_part::KeyRecipe;
 use super::network::ClientIp;
-use super::rule::Checked;
-use super::variants::Variants;
-use super::{KeyPart, Pattern, Result, Rule, RulesBuilder, RulesError, RulesFile};
+use super::{Pattern, Result, Rule, RulesBuilder, RulesError, RulesFile};
 use crate::key::address::IPV6_PREFIX;
 use crate::{OnOutage, Policy};
 
@@ -126,10 +123,9 @@ impl Rules {
             }
             _ => policy,
         };
-        let recipe = KeyRecipe::new(vec![KeyPart::Ip], IPV6_PREFIX);
-        let patterns = vec![Pattern::parse("/**").expect("the pattern is valid")];
-        let rule = Checked { patterns, ..Checked::new(recipe, Variants::only(policy)) };
-        Self(Arc::new(Set::of(vec![Rule(Arc::new(rule))])))
+        let settings = Rule::builder(policy.name()).matching(["/**"]);
+        let rule = settings.check_with(IPV6_PREFIX, || Ok(policy));
+        Self(Arc::new(Set::of(vec![rule.expect("the defaults suit any policy")])))
     }
 
     /// Also trusts the proxies at these addresses or ranges, such as `10.0.0.0/8`, to name a

@@ -69,12 +69,6 @@ pub(crate) struct Variants {
 }
 
 impl Variants {
-    pub(super) fn only(policy: Policy) -> Self {
-        let (tiers, overrides, blocked_tiers, blocked_keys) = Default::default();
-        let (policies, rows) = (vec![policy], vec![Some(0)]);
-        Self { policies, tiers, rows, overrides, blocked_tiers, blocked_keys }
-    }
-
     /// Whether every caller has the base policy.
     #[cfg(feature = "tower")]
     pub(crate) fn is_uniform(&self) -> bool {
@@ -87,7 +81,14 @@ impl Variants {
         overrides: &[Override],
         recipe: &KeyRecipe,
     ) -> Result<Self> {
-        let mut variants = Self::only(base.clone());
+        let mut variants = Self {
+            policies: vec![base.clone()],
+            tiers: Vec::new(),
+            rows: vec![Some(0)],
+            overrides: IndexMap::default(),
+            blocked_tiers: Vec::new(),
+            blocked_keys: HashSet::default(),
+        };
         let mut tier_limits = vec![base.limits().iter().cloned().map(Some).collect::<Vec<_>>()];
         let mut known = IndexSet::from([base.limits().to_vec()]);
         for (tier, changes) in tiers {
@@ -153,11 +154,6 @@ impl Variants {
 
     pub(crate) fn tier_at(&self, position: usize) -> &str {
         &self.tiers[position]
-    }
-
-    #[inline]
-    pub(crate) fn choose(&self, tier: Option<&str>, key: &Key) -> Variant {
-        self.choose_at(self.tier_position(tier), key)
     }
 
     #[inline]
