@@ -1,6 +1,5 @@
 //! Finds the exceptions for an address or a name, in a time that does not grow with their number.
 
-use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -73,12 +72,12 @@ impl Index {
     }
 
     pub(super) fn remove(&mut self, exception: &Arc<Exception>) {
-        let was_here = Cell::new(false);
+        let mut was_here = false;
         self.edit(exception, |list| {
-            was_here.update(|was| was || list.iter().any(|it| Arc::ptr_eq(it, exception)));
+            was_here |= list.iter().any(|it| Arc::ptr_eq(it, exception));
             list.retain(|it| !Arc::ptr_eq(it, exception));
         });
-        if was_here.get() {
+        if was_here {
             self.secrets -= usize::from(exception.caller.is_secret());
             self.permanent -= usize::from(!matches!(exception.expiry, Expiry::At(_)));
         }
@@ -87,7 +86,11 @@ impl Index {
         }
     }
 
-    fn edit(&mut self, exception: &Exception, edit: impl Fn(&mut SmallVec<[Arc<Exception>; 1]>)) {
+    fn edit(
+        &mut self,
+        exception: &Exception,
+        mut edit: impl FnMut(&mut SmallVec<[Arc<Exception>; 1]>),
+    ) {
         let caller = &exception.caller;
         match &caller.who {
             Who::Network(IpNet::V4(range)) => {
@@ -101,7 +104,7 @@ impl Index {
                 let in_header = caller.as_name().map(|name| Key::digest(fold(name).as_bytes()));
                 let others = caller.spellings.iter().map(|it| &**it);
                 for spelling in others.chain(in_header.as_ref().map(Key::as_bytes)) {
-                    self.names.edit(spelling.into(), &edit);
+                    self.names.edit(spelling.into(), &mut edit);
                 }
                 self.names.edit(bytes.clone(), edit);
             }

@@ -158,12 +158,17 @@ impl<'a> Request<'a> {
             }
             None => (None, target),
         };
+        Self { host, path, query, ..Self::bare(method, client) }
+    }
+
+    #[inline]
+    fn bare(method: &'a str, client: Client) -> Self {
         const NO_HEADERS: &[(&str, &str); 0] = &[];
         Self {
             method,
-            host,
-            path,
-            query,
+            host: None,
+            path: "",
+            query: "",
             headers: NO_HEADERS,
             client,
             identity: None,
@@ -183,18 +188,7 @@ impl<'a> Request<'a> {
     ) -> Self {
         let host = uri.authority().map(|authority| authority.as_str());
         let (path, query) = (uri.path(), uri.query().unwrap_or_default());
-        Self {
-            method: method.as_str(),
-            host,
-            path,
-            query,
-            headers,
-            client,
-            identity: None,
-            supplied: None,
-            has_body: false,
-            content: Content::Unread,
-        }
+        Self { host, path, query, headers, ..Self::bare(method.as_str(), client) }
     }
 
     /// Gives the request its headers.

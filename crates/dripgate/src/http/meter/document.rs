@@ -35,9 +35,9 @@ pub(super) struct Document {
     path: Vec<Step>,
     /// The usage object that is being read.
     usage: Usage,
-    is_json: bool,
-    has_reported: bool,
-    length: u64,
+    pub(super) is_json: bool,
+    pub(super) has_reported: bool,
+    pub(super) length: u64,
 }
 
 impl Document {
@@ -56,18 +56,6 @@ impl Document {
             has_reported: false,
             length: 0,
         }
-    }
-
-    pub(super) fn is_json(&self) -> bool {
-        self.is_json
-    }
-
-    pub(super) fn has_reported(&self) -> bool {
-        self.has_reported
-    }
-
-    pub(super) fn length(&self) -> u64 {
-        self.length
     }
 
     /// The bytes of its strings, or all its bytes if it has turned out to be no JSON.

@@ -115,8 +115,8 @@ impl Events {
         let is_repeat = std::mem::take(&mut self.is_repeat);
         let data = self.data.trim_ascii();
         if let Some(document) = self.long_data.take() {
-            self.was_json = document.is_json();
-            if !document.has_reported() {
+            self.was_json = document.is_json;
+            if !document.has_reported {
                 tally.add_event(if is_repeat { 0 } else { document.text_bytes() });
             }
         } else if data.is_empty() {

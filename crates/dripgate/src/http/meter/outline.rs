@@ -14,6 +14,7 @@ const CLIPPED: u8 = b'?';
 /// The field in which OpenAI's API sends a picture, whose size says nothing of tokens.
 const IMAGE_FIELD: &[u8] = b"b64_json";
 
+#[derive(Default)]
 pub(super) struct Outline {
     output: VecDeque<u8>,
     max_depth: usize,
@@ -28,8 +29,9 @@ pub(super) struct Outline {
     pub(super) string_bytes: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Place {
+    #[default]
     Outside,
     InString,
     AfterBackslash,
@@ -37,17 +39,7 @@ enum Place {
 
 impl Outline {
     pub(super) fn new(max_depth: usize) -> Self {
-        let (output, place) = (VecDeque::new(), Place::Outside);
-        Self {
-            output,
-            max_depth,
-            depth: 0,
-            place,
-            room: MAX_NAME_BYTES,
-            image_field_rest: None,
-            is_image: false,
-            string_bytes: 0,
-        }
+        Self { max_depth, room: MAX_NAME_BYTES, ..Self::default() }
     }
 
     pub(super) fn push(&mut self, mut bytes: &[u8]) {

@@ -165,7 +165,7 @@ impl Meter {
                 if stated.is_some() {
                     telemetry::report_unreadable(rule, "content-type", "not JSON");
                 }
-                let by_size = Tally::default().estimate(prompt, document.length() + undecoded);
+                let by_size = Tally::default().estimate(prompt, document.length + undecoded);
                 return Cost::Estimate(by_size.max(stated.unwrap_or(0)));
             }
             Format::Media => 0,
