@@ -41,16 +41,9 @@ impl RouteLimit {
         self,
         look_up: impl FnOnce(HttpRequest) -> F + Clone + Send + Sync + 'static,
     ) -> Result<RateLimit, RulesError> {
-        self.build(
-            |rule| rule.keyed_by(KeyPart::Quota),
-            |rule| {
-                let policies = Arc::new(QuotaPolicies::new(rule));
-                Some(Supplier::Quota(Arc::new(move |request: &ServiceRequest| {
-                    let (policies, found) =
-                        (Arc::clone(&policies), look_up.clone()(request.request().clone()));
-                    found.map(move |found| policies.supply(found)).boxed_local()
-                })))
-            },
-        )
+        self.build_with_quotas(move |request, policies| {
+            let found = look_up.clone()(request.request().clone());
+            found.map(move |found| policies.supply(found)).boxed_local()
+        })
     }
 }

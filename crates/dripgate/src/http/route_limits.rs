@@ -157,6 +157,19 @@ macro_rules! route_limits {
                 self.build(|rule| rule.keyed_by(KeyPart::Function), |_| Some(Supplier::Key(key)))
             }
 
+            /// `look_up` starts a request's look-up, and gives its result to the rule's policies.
+            fn build_with_quotas(
+                self,
+                look_up: impl Fn(&$Request, Arc<QuotaPolicies>) -> Lookup + Send + Sync + 'static,
+            ) -> Result<$Adapter, RulesError> {
+                let supplier = |rule: &$crate::rules::Rule| {
+                    let policies = Arc::new(QuotaPolicies::new(rule));
+                    let start = move |request: &$Request| look_up(request, Arc::clone(&policies));
+                    Some(Supplier::Quota(Arc::new(start)))
+                };
+                self.build(|rule| rule.keyed_by(KeyPart::Quota), supplier)
+            }
+
             fn build(
                 self,
                 keyed: impl FnOnce(RuleBuilder) -> RuleBuilder,

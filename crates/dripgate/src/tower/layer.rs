@@ -5,9 +5,7 @@ use std::net::SocketAddr;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Extensions, Uri};
-use tower_layer::Layer;
 
-use super::RateLimit;
 use crate::http::adapter::adapter;
 use crate::http::supplied::Supplied;
 use crate::http::{Client, Gate, Identity, Request};
@@ -89,13 +87,5 @@ fn whole_uri<B>(request: &http::Request<B>) -> &Uri {
 impl From<Gate> for RateLimitLayer {
     fn from(gate: Gate) -> Self {
         Self::of(gate)
-    }
-}
-
-impl<S> Layer<S> for RateLimitLayer {
-    type Service = RateLimit<S>;
-
-    fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit::new(inner, self.clone())
     }
 }

@@ -39,17 +39,8 @@ impl RouteLimit {
         self,
         look_up: impl FnOnce(Parts) -> F + Clone + Send + Sync + 'static,
     ) -> Result<RateLimitLayer, RulesError> {
-        self.build(
-            |rule| rule.keyed_by(KeyPart::Quota),
-            |rule| {
-                let policies = Arc::new(QuotaPolicies::new(rule));
-                Some(Supplier::Quota(Arc::new(move |request: &Parts| {
-                    let policies = Arc::clone(&policies);
-                    look_up.clone()(request.clone())
-                        .map(move |found| policies.supply(found))
-                        .boxed()
-                })))
-            },
-        )
+        self.build_with_quotas(move |request, policies| {
+            look_up.clone()(request.clone()).map(move |found| policies.supply(found)).boxed()
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, Waker};
 
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
+use tower_layer::Layer;
 use tower_service::Service;
 
 use super::future::{ResponseBody, own_response};
@@ -22,9 +23,11 @@ pub struct RateLimit<S> {
     layer: Arc<RateLimitLayer>,
 }
 
-impl<S> RateLimit<S> {
-    pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
-        Self { inner, layer: Arc::new(layer) }
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, layer: Arc::new(self.clone()) }
     }
 }
 
