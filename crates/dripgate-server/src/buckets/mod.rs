@@ -13,15 +13,14 @@ use dripgate::http::Identity;
 use dripgate::internal::{is_allow_listed, key_shown_as, terms_for};
 use dripgate::rules::{Rule, Rules};
 use http::StatusCode;
-use report::BucketReport;
-pub(crate) use report::{CallerReport, LimitReport};
+pub(crate) use report::LimitReport;
+use report::{BucketReport, CallerReport};
 use search::{FoundBucket, Search};
 pub(crate) use search::{MAX_KEY_VALUES, find_rule, key_from_values};
 use serde::{Deserialize, Serialize};
 pub(crate) use tier::Tier;
 
-use crate::config::OpenStore;
-use crate::exceptions::{Record, in_words};
+use crate::exceptions::{Context, Record, in_words};
 use crate::identity::Identities;
 use crate::key_text::{Word, words};
 use crate::problem::Problem;
@@ -67,9 +66,7 @@ impl Caller {
     pub(crate) async fn act(
         &self,
         action: Action,
-        rules: &Rules,
-        identities: &Identities,
-        store: &OpenStore,
+        Context { rules, identities, store }: Context<'_>,
     ) -> Result<CallerReport, Problem> {
         let limiter = &store.limiter;
         self.check_tier_is_known(rules)?;

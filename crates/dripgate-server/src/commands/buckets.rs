@@ -6,8 +6,7 @@ use clap::ArgMatches;
 use super::block_on;
 use super::destination::DestinationOptions;
 use super::output::{Table, print_json};
-use crate::buckets::{Action, Caller, CallerReport};
-use crate::exceptions::Context;
+use crate::buckets::{Action, Caller};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -47,7 +46,11 @@ pub(crate) struct BucketOptions {
 
 impl BucketOptions {
     pub(super) fn run(self, action: Action, arguments: &ArgMatches) -> Result<()> {
-        let report = block_on(self.act(action, arguments))?;
+        let report = block_on(async {
+            let destination = self.destination.open(arguments).await?;
+            let caller = &self.caller;
+            destination.ask(action.path(), caller, async |it| caller.act(action, it).await).await
+        })?;
         if self.json {
             return print_json(&report);
         }
@@ -66,12 +69,5 @@ impl BucketOptions {
             bucket.notes.iter().for_each(|note| table.line(format!("  ({note})")));
         }
         table.print()
-    }
-
-    async fn act(&self, action: Action, arguments: &ArgMatches) -> Result<CallerReport> {
-        let act = async |it: Context<'_>| {
-            self.caller.act(action, it.rules, it.identities, it.store).await
-        };
-        self.destination.open(arguments).await?.ask(action.path(), &self.caller, act).await
     }
 }

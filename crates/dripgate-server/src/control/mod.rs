@@ -28,7 +28,7 @@ use crate::identity::Access;
 use crate::net::{Client, Handler, RequestBody};
 use crate::problem::Problem;
 use crate::reply::{self, Reply};
-use crate::state::{Config, ConfigCache, Server};
+use crate::state::{ConfigCache, Server};
 use crate::usage;
 
 #[derive(Clone, Copy)]
@@ -126,6 +126,8 @@ impl Control {
         };
         let read_body =
             || body::read(&head.headers, body, max_bytes, server.options.timeouts.client);
+        let context =
+            Context { rules: &config.rules, identities: &config.identities, store: &server.store };
         Ok(match route {
             Route::Api(endpoint) => api::answer(endpoint, config, &read_body().await?).await?,
             // Boxed, so that their larger state does not slow the decision API.
@@ -146,20 +148,15 @@ impl Control {
             Route::StatusState => Box::pin(status::state(server, config, &head)).await,
             Route::Buckets(action) => {
                 let caller: Caller = body::parse(&read_body().await?)?;
-                let report =
-                    Box::pin(caller.act(action, &config.rules, &config.identities, &server.store))
-                        .await?;
-                reply::json(StatusCode::OK, &report)
+                reply::json(StatusCode::OK, &Box::pin(caller.act(action, context)).await?)
             }
             Route::Usage => {
                 let query: usage::Query = body::parse(&read_body().await?)?;
-                let report = query.run(&config.rules, &config.identities, &server.store);
+                let report = query.run(context);
                 // Readers take turns, so one who has left would slow the others.
                 reply::json(StatusCode::OK, &client.unless_hung_up(Box::pin(report)).await?)
             }
             Route::Exceptions(endpoint) => {
-                let Config { rules, identities, .. } = config;
-                let context = Context { rules, identities, store: &server.store };
                 Box::pin(endpoint.answer(&head.uri, read_body(), context)).await?
             }
             Route::Health => reply::json(StatusCode::OK, &json!({"status": "ok"})),

@@ -14,7 +14,7 @@ pub(crate) use record::{Limits, Record, Values, in_words};
 use crate::config::OpenStore;
 use crate::identity::Identities;
 
-/// What a call on the exceptions is judged by, and where it goes.
+/// What a call on exceptions, buckets or usage is judged by, and where it goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub(crate) rules: &'a Rules,

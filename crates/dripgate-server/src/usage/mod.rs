@@ -5,7 +5,6 @@ mod ranking;
 use std::time::{Duration, Instant};
 
 use dripgate::internal::{Survey, Used};
-use dripgate::rules::Rules;
 use http::StatusCode;
 use indicatif::HumanCount;
 pub(crate) use ranking::{CallerUsage, Ranking};
@@ -13,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use crate::buckets::find_rule;
-use crate::config::OpenStore;
+use crate::exceptions::Context;
 use crate::identity::Identities;
 use crate::key_text::{LONG_KEY, masked, name_of};
 use crate::problem::Problem;
@@ -61,12 +60,8 @@ pub(crate) struct Next {
 }
 
 impl Query {
-    pub(crate) async fn run(
-        &self,
-        rules: &Rules,
-        identities: &Identities,
-        store: &OpenStore,
-    ) -> Result<Report, Problem> {
+    pub(crate) async fn run(&self, context: Context<'_>) -> Result<Report, Problem> {
+        let Context { rules, identities, store } = context;
         let rule = find_rule(self.rule.as_deref(), rules).map_err(|it| it.at("rule"))?;
         let top = self.top.unwrap_or(DEFAULT_TOP);
         if !(1..=MAX_TOP).contains(&top) {

@@ -10,7 +10,6 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use super::block_on;
 use super::destination::{Destination, DestinationOptions};
 use super::output::{Table, print, print_json, warn};
-use crate::exceptions::Context;
 use crate::text::counted;
 use crate::usage::{CallerUsage, DEFAULT_TOP, MAX_TOP, PATH, Query, Ranking, Report};
 
@@ -63,8 +62,7 @@ impl Usage {
         let (rule, top) = (Some(self.rule.clone()), Some(self.top));
         let (mut query, mut so_far) = (Query { rule, top, cursor: Some(String::new()) }, None);
         loop {
-            let run = async |it: Context<'_>| query.run(it.rules, it.identities, it.store).await;
-            let mut report = destination.ask(PATH, &query, run).await?;
+            let mut report = destination.ask(PATH, &query, async |it| query.run(it).await).await?;
             if let Some(earlier) = so_far {
                 report.merge(earlier, self.top);
             }
