@@ -4,9 +4,8 @@
 //! stands for one key only, and [`words`] reads both.
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use sha2::{Digest, Sha256};
 
-use crate::identity::Identities;
+use crate::identity::{Identities, digest};
 use crate::text::listed;
 
 const MASK: &str = "(API-key:";
@@ -23,7 +22,7 @@ pub(crate) fn is_stand_in(values: &[String]) -> bool {
 pub(crate) fn masked(logged: &str, identities: &Identities) -> String {
     let mask = |part: &str| match percent_decode_str(part).decode_utf8_lossy() {
         text if identities.is_api_key(&text) => {
-            format!("{MASK}{})", hex::encode(&Sha256::digest(&*text)[..6]))
+            format!("{MASK}{})", hex::encode(&digest(text.as_bytes())[..6]))
         }
         _ => part.to_owned(),
     };

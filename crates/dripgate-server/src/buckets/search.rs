@@ -11,6 +11,7 @@ use percent_encoding::percent_decode_str;
 use crate::identity::{Identities, key_of};
 use crate::key_text::is_stand_in;
 use crate::problem::Problem;
+use crate::text::listed;
 
 pub(crate) const MAX_KEY_VALUES: usize = 16;
 
@@ -166,9 +167,8 @@ pub(crate) fn key_from_values(
         && !parts.is_empty()
         && (values.is_empty() || rules.judges_requests(rule))
     {
-        let parts: Vec<_> = parts.iter().map(ToString::to_string).collect();
         let detail =
-            format!("give one value for each part of the rule's key: {}", parts.join(", "));
+            format!("give one value for each part of the rule's key: {}", listed(parts, ", "));
         return Err(Problem::bad_request(detail).at("key"));
     }
     Ok(rule.key(values))

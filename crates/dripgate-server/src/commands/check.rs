@@ -78,12 +78,7 @@ impl Check {
 
         let mut table = Table::default();
         document.rules.iter().for_each(|rule| describe(rule, &mut table));
-        table.line(format!(
-            "{} is valid: {}, {}.",
-            path.display(),
-            counted(document.rules.iter().len() as u64, "rule"),
-            counted(warnings.len() as u64, "warning"),
-        ));
+        table.line(summary(path, document.rules.iter().len(), "rule", &warnings));
         let names_secrets = document.sections.jwt.is_some() || document.sections.api_keys.is_some();
         if names_secrets && !self.secrets {
             table.line("Its keys and secrets were not read; --secrets reads them.");
@@ -103,25 +98,21 @@ fn check_envoy(path: &Path, envoy: &EnvoyConfig) -> Result<bool> {
             None => "  unlimited".to_owned(),
             Some(Counted { rule, count, unit }) => {
                 let mode = if rule.is_shadow() { "shadow rule" } else { "rule" };
-                format!(
-                    "  {} per {}, as {mode} {}",
-                    HumanCount((*count).into()),
-                    unit.name,
-                    rule.name()
-                )
+                let count = HumanCount((*count).into());
+                format!("  {count} per {}, as {mode} {}", unit.name, rule.name())
             }
         });
     }
     table.line("");
-    table.line(format!(
-        "{} is valid: {}, {}.",
-        path.display(),
-        counted(envoy.listed.len() as u64, "limit"),
-        counted(envoy.warnings.len() as u64, "warning"),
-    ));
+    table.line(summary(path, envoy.listed.len(), "limit", &envoy.warnings));
     table.print()?;
     envoy.warnings.iter().for_each(warn);
     Ok(envoy.warnings.is_empty())
+}
+
+fn summary(path: &Path, count: usize, noun: &str, warnings: &[String]) -> String {
+    let warnings = counted(warnings.len() as u64, "warning");
+    format!("{} is valid: {}, {warnings}.", path.display(), counted(count as u64, noun))
 }
 
 fn describe(rule: &Rule, table: &mut Table) {
@@ -138,11 +129,11 @@ fn describe(rule: &Rule, table: &mut Table) {
         let Some(policy) = policy else {
             return table.row(&[&format!("  {whose}all"), &"unlimited"]);
         };
-        for (position, limit) in base.limits().iter().enumerate() {
+        for limit in base.limits() {
             let name = format!("  {whose}{}", limit.name());
             match policy.limits().iter().find(|it| it.name() == limit.name()) {
                 None => table.row(&[&name, &"unlimited"]),
-                Some(same) if !whose.is_empty() && *same == base.limits()[position] => {}
+                Some(same) if !whose.is_empty() && same == limit => {}
                 Some(limit) if limit.slots().is_some() => {
                     table.row(&[&name, &text::allowance(limit)])
                 }

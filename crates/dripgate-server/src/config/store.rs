@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -10,6 +10,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use dripgate::RateLimiter;
 use dripgate::internal::listable_memory;
 use dripgate::store::{Credentials, RedisStore, RedisStoreBuilder};
+use parking_lot::Mutex;
 
 use crate::files::Files;
 
@@ -64,7 +65,7 @@ struct UrlFile {
 impl UrlFile {
     /// While the file is missing or half written, the last login is the best there is.
     fn credentials(&self) -> Credentials {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last.lock();
         let url = Files::default().read(&self.path);
         match url.and_then(|url| Ok(self.builder.credentials_in(&url)?)) {
             Ok(credentials) => *last = (credentials, true),

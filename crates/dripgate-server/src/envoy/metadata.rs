@@ -1,7 +1,7 @@
 //! The dynamic metadata of an answer, with the fields that envoyproxy/ratelimit gives it.
 
 use prost_types::value::Kind;
-use prost_types::{ListValue, Struct, Value};
+use prost_types::{Struct, Value};
 use serde_json::{Map, Value as Json, json};
 
 use super::descriptor::{Found, MODEL_KEYS, model_of};
@@ -68,14 +68,12 @@ fn to_struct(object: Object) -> Struct {
 }
 
 fn to_value(json: Json) -> Value {
-    Value::from(match json {
-        Json::Null => Kind::NullValue(0),
-        Json::Bool(value) => Kind::BoolValue(value),
-        Json::Number(value) => Kind::NumberValue(value.as_f64().unwrap_or_default()),
-        Json::String(value) => Kind::StringValue(value),
-        Json::Array(values) => {
-            Kind::ListValue(ListValue { values: values.into_iter().map(to_value).collect() })
-        }
-        Json::Object(object) => Kind::StructValue(to_struct(object)),
-    })
+    match json {
+        Json::Null => Kind::NullValue(0).into(),
+        Json::Bool(value) => value.into(),
+        Json::Number(value) => value.as_f64().unwrap_or_default().into(),
+        Json::String(value) => value.into(),
+        Json::Array(values) => Vec::from_iter(values.into_iter().map(to_value)).into(),
+        Json::Object(object) => Kind::StructValue(to_struct(object)).into(),
+    }
 }

@@ -5,9 +5,8 @@ use clap::ArgMatches;
 use dripgate::exceptions::Kind;
 use jiff::Timestamp;
 
-use super::warn_of;
 use crate::commands::destination::DestinationOptions;
-use crate::commands::output::{Table, print_json};
+use crate::commands::output::{Table, print_json, warn};
 use crate::commands::{block_on, parse_pair};
 use crate::exceptions::{Change, ChangeReport, Limits, Values, Verb};
 
@@ -164,7 +163,7 @@ impl Common {
             let destination = self.destination.open(arguments).await?;
             destination.ask(verb.path(), &change, async |it| change.make(verb, it).await).await
         })?;
-        warn_of(&report.notes);
+        report.notes.iter().for_each(warn);
         let Some(record) = &report.exception else {
             bail!("there is no such exception; `dripgate exceptions` lists those in force");
         };

@@ -8,13 +8,12 @@ use clap::ArgMatches;
 use indicatif::{HumanCount, ProgressBar};
 use jiff::Timestamp;
 
-use super::warn_of;
 use crate::commands::block_on;
 use crate::commands::destination::{Destination, DestinationOptions};
-use crate::commands::output::{Table, plain, print_json};
+use crate::commands::output::{Table, plain, print_json, warn};
 use crate::exceptions::{Context, IMPORT_PATH, Import, ImportReport, Listing, Query};
 use crate::reply::json_line;
-use crate::text::counted;
+use crate::text::{counted, listed};
 
 /// A server takes a body of 256 KiB.
 const PAGE_BYTES: usize = 200 * 1024;
@@ -69,7 +68,7 @@ pub(crate) async fn fetch(destination: &Destination, query: &Query) -> Result<Li
             query.run(Context { rules, identities, store }).await.map_err(plain)?
         }
     };
-    warn_of(&listing.notes);
+    listing.notes.iter().for_each(warn);
     ensure!(listing.current || listing.total > 0, "the exceptions cannot be read");
     Ok(listing)
 }
@@ -105,7 +104,7 @@ fn show(listing: &Listing) -> Result<()> {
     }
     for record in &listing.exceptions {
         let problem = record.problem.as_ref().map(|it| format!("(does not fit the rules: {it})"));
-        let remarks = Vec::from_iter(record.reason.clone().into_iter().chain(problem)).join(" ");
+        let remarks = listed(record.reason.iter().chain(&problem), " ");
         table.row(&[&record.summary, &time(record.made_at), &time(record.expires_at), &remarks]);
     }
     match listing.total - listing.exceptions.len() {
@@ -157,7 +156,7 @@ async fn import(all: Import, destination: &Destination) -> Result<()> {
         progress.inc(page.exceptions.len() as u64);
     }
     progress.finish_and_clear();
-    warn_of(&sum.notes);
+    sum.notes.iter().for_each(warn);
     let mut table = Table::default();
     table.line(format!("Imported {}.", counted(sum.imported as u64, "exception")));
     if let others @ 1.. = total - sum.imported {

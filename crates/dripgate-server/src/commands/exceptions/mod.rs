@@ -5,9 +5,3 @@ mod list;
 
 pub(super) use change::{Block, Override, Removal, SetTier};
 pub(super) use list::{List, fetch};
-
-use super::output::warn;
-
-fn warn_of(notes: &[String]) {
-    notes.iter().for_each(warn);
-}

@@ -11,7 +11,7 @@ use crate::line_writer::{self, LineWriter};
 use crate::logging::Format;
 use crate::net::reachable;
 use crate::state::Server;
-use crate::text::{allowance, settings, worst_burst};
+use crate::text::{allowance, listed, settings, worst_burst};
 
 pub(super) fn announce(
     server: &Server,
@@ -44,8 +44,8 @@ pub(super) fn announce(
     lines.extend(limits.map(|limits| format!("Limits:  {limits}")));
     lines.push(format!("Control: http://{control}"));
     if let Some(gateway) = gateway {
-        let upstreams: Vec<_> = config.upstreams.iter().map(|it| it.origin.to_string()).collect();
-        lines.push(format!("Gateway: {gateway} -> {}", upstreams.join(", ")));
+        let upstreams = listed(config.upstreams.iter().map(|it| &it.origin), ", ");
+        lines.push(format!("Gateway: {gateway} -> {upstreams}"));
     }
     lines.extend(envoy.map(|envoy| format!("Envoy:   {envoy}")));
     let is_undivided =
