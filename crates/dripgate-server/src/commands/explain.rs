@@ -92,13 +92,13 @@ impl Explain {
         let Document { rules, sections, .. } = Document::read(&self.rules, &mut Files::default())?;
         let rules = self.trusted_proxies.add_to(rules)?;
         let key_header = sections.api_keys.as_ref().and_then(|it| it.header.as_ref());
-        let key_header = key_header.map_or("X-API-Key", |it| it.get_ref());
-        for credential in ["Authorization", key_header] {
-            if self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(credential)) {
+        let credentials = ["Authorization", key_header.map_or("X-API-Key", |it| it.get_ref())];
+        for credential in credentials {
+            if self.has_header(credential) {
                 warn(format!("{credential} was not checked: --identity and --tier say who calls"));
             }
         }
-        let identity = self.identity(&rules, key_header);
+        let identity = self.identity(&rules, credentials);
         let request = Request::new(self.method.as_str(), &self.path, Client::Peer(self.ip))
             .with_headers(&self.headers)
             .with_content(Content::Whole(self.body.as_deref().unwrap_or_default().as_bytes()))
@@ -122,8 +122,7 @@ impl Explain {
             table.line(format!("The path reads as {}.", canonical_path(path)));
         }
         let header = rules.client_ip_header();
-        let names_a_client = self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(header));
-        if names_a_client && !rules.trusts(self.ip) {
+        if self.has_header(header) && !rules.trusts(self.ip) {
             table.line(format!("{header} is ignored, since {} is no trusted proxy.", self.ip));
         }
         let reads_the_body = |it: &Explanation| {
@@ -145,6 +144,10 @@ impl Explain {
         table.print()
     }
 
+    fn has_header(&self, wanted: &str) -> bool {
+        self.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(wanted))
+    }
+
     async fn copy_exceptions(&self, gate: &Gate, arguments: &ArgMatches) -> Result<()> {
         let rules = names_redis(arguments).then_some(&*self.rules);
         let source = self.addresses.open(rules, arguments).await?;
@@ -153,7 +156,7 @@ impl Explain {
         Ok(gate.limiter().exceptions().import(all).await.map(drop)?)
     }
 
-    fn identity(&self, rules: &Rules, key_header: &str) -> Option<Identity> {
+    fn identity(&self, rules: &Rules, credentials: [&str; 2]) -> Option<Identity> {
         let fields = self.fields.iter();
         let identity = fields.fold(Identity::new(), |it, (name, value)| it.with(name, value));
         for tier in &self.tiers {
@@ -163,9 +166,7 @@ impl Explain {
             }
         }
         // The key is not looked up, but an exception may be for it.
-        let is_key = |name: &str| {
-            name.eq_ignore_ascii_case(key_header) || name.eq_ignore_ascii_case("authorization")
-        };
+        let is_key = |name: &str| credentials.iter().any(|it| it.eq_ignore_ascii_case(name));
         let keys = self.headers.iter().filter(|(name, _)| is_key(name));
         let keys = keys.filter_map(|(_, value)| value.split_whitespace().last());
         let identity = keys.fold(identity, Identity::with_api_key);

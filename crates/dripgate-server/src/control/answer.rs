@@ -16,6 +16,7 @@ use crate::reply::{self, Reply};
 use crate::text::milliseconds;
 
 const BLOCKED: &str = "blocked";
+const STORE_UNAVAILABLE: &str = "store_unavailable";
 
 /// What is not known is null, as when a rule is unlimited or `on_outage` is `allow` or `deny`.
 #[derive(Default, Serialize)]
@@ -41,8 +42,6 @@ pub(super) struct Answer<'a> {
     reservation: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     expires_at: Option<Timestamp>,
-    #[serde(skip)]
-    refusal: Option<Refusal>,
 }
 
 impl<'a> Answer<'a> {
@@ -86,10 +85,9 @@ impl<'a> Answer<'a> {
             reason: decision.refusal().map(|refusal| match refusal {
                 Refusal::Banned => "banned",
                 Refusal::TooCostly => "too_costly",
-                Refusal::StoreUnavailable => "store_unavailable",
+                Refusal::StoreUnavailable => STORE_UNAVAILABLE,
                 _ => "exhausted",
             }),
-            refusal: decision.refusal(),
             tier,
             ..Self::default()
         }
@@ -105,7 +103,7 @@ impl<'a> Answer<'a> {
 
     /// For a call that takes no tokens: an empty bucket is still a 200.
     pub(super) fn query_reply(&self) -> Reply {
-        let unknown = self.refusal == Some(Refusal::StoreUnavailable);
+        let unknown = self.reason == Some(STORE_UNAVAILABLE);
         reply::json(if unknown { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, self)
     }
 

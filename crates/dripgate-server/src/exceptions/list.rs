@@ -1,7 +1,5 @@
 //! Lists the exceptions, and takes a list back in.
 
-use std::sync::Arc;
-
 use dripgate::exceptions::{Caller, Exception};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -85,7 +83,7 @@ impl Query {
     }
 }
 
-fn fits(exception: &Arc<Exception>, text: &str, callers: &[Option<Caller>]) -> bool {
+fn fits(exception: &Exception, text: &str, callers: &[Option<Caller>]) -> bool {
     let (own, reason) = (exception.caller(), exception.reason().unwrap_or_default());
     callers.iter().flatten().any(|caller| own.covers(caller) || caller.covers(own))
         || format!("{exception} {reason}").to_lowercase().contains(text)

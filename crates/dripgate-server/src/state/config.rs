@@ -45,14 +45,13 @@ impl Config {
         files: &mut Files,
     ) -> Result<Self> {
         let document = options.rules.as_ref().map(|it| Document::read(it, files)).transpose()?;
-        let rules = match &document {
-            Some(document) => document.rules.clone(),
-            None if options.limit().is_none() => joined_rules(None, [])?,
-            None => {
-                let rule = Rule::builder("default").matching(["/**"]);
-                let rule = options.limit().into_iter().fold(rule, |rule, it| rule.limit(it));
+        let rules = match (&document, options.limit()) {
+            (Some(document), _) => document.rules.clone(),
+            (None, Some(limit)) => {
+                let rule = Rule::builder("default").matching(["/**"]).limit(limit);
                 Rules::builder().rule(rule).build()?
             }
+            (None, None) => joined_rules(None, [])?,
         };
         let rules = options.trusted_proxies.add_to(rules)?;
         let tokens = ControlTokens::load(&options.control, files)?;

@@ -9,6 +9,7 @@ use metrics::{
     Counter, CounterFn, Gauge, Histogram, HistogramFn, Key, KeyName, Metadata, Recorder,
     SharedString, Unit,
 };
+use metrics_exporter_prometheus::PrometheusRecorder;
 use parking_lot::Mutex;
 
 use super::per_thread::PerThread;
@@ -17,8 +18,8 @@ use super::per_thread::PerThread;
 const BUFFERED_COUNTERS: [&str; 2] = ["dripgate_requests_total", "dripgate_degraded_total"];
 
 /// Stands before the exporter's recorder.
-pub(super) struct BufferingRecorder<R> {
-    pub(super) exporter: R,
+pub(super) struct BufferingRecorder {
+    pub(super) exporter: PrometheusRecorder,
     pub(super) buffers: Arc<Buffers>,
 }
 
@@ -80,13 +81,13 @@ impl HistogramFn for Handle {
     }
 }
 
-impl<R> BufferingRecorder<R> {
+impl BufferingRecorder {
     fn handle(&self, position: usize) -> Arc<Handle> {
         Arc::new(Handle { buffers: Arc::clone(&self.buffers), position })
     }
 }
 
-impl<R: Recorder> Recorder for BufferingRecorder<R> {
+impl Recorder for BufferingRecorder {
     fn describe_counter(&self, name: KeyName, unit: Option<Unit>, help: SharedString) {
         self.exporter.describe_counter(name, unit, help);
     }

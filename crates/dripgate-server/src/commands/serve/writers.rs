@@ -46,8 +46,7 @@ impl Writers {
             // a container tells only of itself.
             let directory = file.parent().unwrap_or(&file).to_owned();
             let of_directory = WRITES | REPLACEMENTS | WatchFlags::EXCL_UNLINK;
-            let is_mounted = |_: &_| is_mounted_alone(&file);
-            let own = Some((file.clone(), WRITES)).filter(is_mounted);
+            let own = is_mounted_alone(&file).then_some((file, WRITES));
             for (path, events) in own.into_iter().chain([(directory, of_directory)]) {
                 let inotify = self.inotify.as_ref().map_err(|error| *error);
                 match inotify.and_then(|it| inotify::add_watch(it, &path, events)) {
