@@ -25,18 +25,22 @@ impl Frames {
     /// Takes the next bytes from the client, and says how many of them belong to bodies.
     pub(super) fn scan(&mut self, mut bytes: &[u8]) -> usize {
         let mut body_bytes = 0;
-        while let Some((&byte, rest)) = bytes.split_first() {
+        while !bytes.is_empty() {
             if self.payload_left > 0 {
                 let payload = self.payload_left.min(bytes.len());
                 self.payload_left -= payload;
                 body_bytes += if self.is_data { payload } else { 0 };
                 bytes = &bytes[payload..];
             } else {
-                self.header[self.header_bytes] = byte;
-                self.header_bytes = (self.header_bytes + 1) % self.header.len();
-                bytes = rest;
-                if self.header_bytes > 0 {
-                    continue;
+                // A read seldom cuts a frame's header.
+                if let (0, Some((header, rest))) = (self.header_bytes, bytes.split_first_chunk()) {
+                    (self.header, bytes) = (*header, rest);
+                } else {
+                    (self.header[self.header_bytes], bytes) = (bytes[0], &bytes[1..]);
+                    self.header_bytes = (self.header_bytes + 1) % self.header.len();
+                    if self.header_bytes > 0 {
+                        continue;
+                    }
                 }
                 let [high, middle, low, kind, ..] = self.header;
                 self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
@@ -49,5 +53,24 @@ impl Frames {
             }
         }
         body_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_are_followed_wherever_reads_cut_them() {
+        let frame = |kind, flags, length: u8| {
+            [vec![0, 0, length, kind, flags, 0, 0, 0, 1], vec![DATA; length.into()]].concat()
+        };
+        let frames = [frame(HEADERS, END_HEADERS, 3), frame(DATA, 0, 20), frame(HEADERS, 0, 0)];
+        let bytes = [vec![0; PREFACE_BYTES], frames.concat()].concat();
+        for size in 1..=bytes.len() {
+            let mut frames = Frames::new();
+            let body_bytes: usize = bytes.chunks(size).map(|read| frames.scan(read)).sum();
+            assert_eq!((body_bytes, frames.are_headers_unfinished), (20, true), "{size}");
+        }
     }
 }

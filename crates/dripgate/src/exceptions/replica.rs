@@ -42,7 +42,7 @@ impl Replica {
     }
 
     #[inline]
-    fn has_any(&self) -> bool {
+    pub(crate) fn has_any(&self) -> bool {
         match self.last_end.load(Acquire) {
             0 => false,
             end => end == Micros::MAX || self.now() < end,

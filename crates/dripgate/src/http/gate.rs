@@ -57,6 +57,9 @@ pub fn blocks_any<'a>(
     mut fields: impl Iterator<Item = (&'a [u8], &'a [u8])>,
     address_field: &str,
 ) -> bool {
+    if !gate.limiter.exceptions().replica.has_any() {
+        return false;
+    }
     let active = gate.active.load();
     let whom = active.charger.look_up(
         || crate::exceptions::Facts::BY_NAME,

@@ -155,10 +155,12 @@ impl Remote {
         deadline: &mut Deadline,
         whole: Option<&LateParts>,
     ) -> Result<Option<Outcomes>> {
-        let mut owned = SmallVec::with_capacity(steps.len());
-        steps.iter().for_each(|it| owned.push((it.policy.clone(), it.key.clone(), it.operation)));
-        let (call, mut left) =
-            (OwnedCall { remote: self.clone(), steps: owned }, deadline.waking_at(hurry.until));
+        // Boxed, since it is moved in and out of the future.
+        let mut call = Box::new(OwnedCall { remote: self.clone(), steps: SmallVec::new() });
+        steps
+            .iter()
+            .for_each(|it| call.steps.push((it.policy.clone(), it.key.clone(), it.operation)));
+        let mut left = deadline.waking_at(hurry.until);
         let mut asking = runtime::boxed(|| async move {
             let answer = call.remote.ask_in_time(&call.steps(), &mut left).await;
             (call, answer, left)
