@@ -241,7 +241,8 @@ fn visit_callers<'a>(
         is_named |= !named.is_empty();
         named.iter().filter(fits).for_each(&mut visit);
         if index.has_secrets() && is_secret_name(field) {
-            index.named(Key::digest(value.as_bytes()).as_bytes()).iter().for_each(&mut visit);
+            let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
+            named.filter(|it| it.caller.is_secret()).for_each(&mut visit);
         }
     }
     for digest in facts.credentials.api_keys {

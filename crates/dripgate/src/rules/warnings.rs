@@ -1,5 +1,7 @@
 //! Settings that are valid, but unlikely to do what was meant.
 
+use std::collections::BTreeSet;
+
 use super::{KeyPart, Rule, Rules};
 
 /// A name that ends so may be a credential's. Digesting it would move the buckets that are stored under it.
@@ -42,18 +44,23 @@ pub fn warnings_for_use_by_name(rules: &Rules) -> Vec<String> {
         if rule.key_parts().is_empty() && rule.ban().is_some() {
             warn("all callers share its bucket, so any one of them can get everybody banned");
         }
-        for part in rule.key_parts().iter().filter(|part| may_be_a_plain_credential(part)) {
+        for part in doubtful_names(rule) {
             warn(&format!(
-                "{part} is stored and logged as it is; if it is a credential, put \"token\" in its name"
+                "{part} is logged as it is; if it is a credential, put \"token\" in its name"
             ));
         }
     }
     warnings
 }
 
-fn may_be_a_plain_credential(part: &KeyPart) -> bool {
-    let name = part.to_string().to_ascii_lowercase();
-    !part.is_secret() && DOUBTFUL_ENDINGS.iter().any(|ending| name.ends_with(ending))
+/// The key's parts and the patterns' captures that may be credentials, and are not taken for any.
+fn doubtful_names(rule: &Rule) -> BTreeSet<String> {
+    let segments = rule.patterns().iter().chain(rule.exceptions()).flat_map(|it| &it.segments);
+    let captures = segments.filter_map(|it| Some(KeyPart::Path(it.capture_name()?.to_owned())));
+    let parts = rule.key_parts().iter().cloned().chain(captures).filter(|it| !it.is_secret());
+    let is_doubtful =
+        |name: &String| DOUBTFUL_ENDINGS.iter().any(|it| name.to_lowercase().ends_with(it));
+    parts.map(|part| part.to_string()).filter(is_doubtful).collect()
 }
 
 fn about(rule: &Rule, what: &str) -> String {

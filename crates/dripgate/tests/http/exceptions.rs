@@ -247,6 +247,16 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
 }
 
 #[test]
+fn a_names_override_goes_by_the_key_alone_beside_a_credentials_block() {
+    let gate = gate(API);
+    set(&gate, limits(&gate, "acme", &[("minute", "9/min")]).unwrap());
+    set(&gate, Exception::block(caller("api-key=another")));
+    let quotas = |identity| quotas(&gate, request("GET", "/api/x"), &identity);
+    assert_eq!(quotas(user("eve").with("key_name", "acme")), quotas(user("bob")));
+    assert_ne!(quotas(user("acme")), quotas(user("bob")));
+}
+
+#[test]
 fn a_caller_is_read_back_from_how_it_is_written() {
     let digest = "#ba7816bf8f01cfea414140de5dae2223";
     for (text, shown) in [

@@ -115,6 +115,25 @@ fn a_queued_request_is_rejected_at_its_turn_if_a_ban_or_another_limit_then_says_
 }
 
 #[test]
+fn another_rules_short_ban_rejects_a_queued_request_that_a_limit_would_only_delay() {
+    let clock = ManualClock::new();
+    let rules = rule("match = '/**'").replace("\"1/min\"", LEAKY)
+        + "\n[[rule]]\nname = 'strict'\nmatch = '/**'\nlimits.day = '99/day'\n\
+           [[rule]]\nname = 'site'\nmatch = '/**'\nkey = []\n\
+           limits.log = { rate = '2/3s', algorithm = 'sliding-log' }";
+    let gate =
+        Gate::new(RateLimiter::in_memory().with_clock(clock.clone()), rules.parse().unwrap());
+    let [_, mut queued] = [(); 2].map(|()| check(&gate, request("GET", "/")));
+    let other = Request::new("GET", "/", Client::Known(Ipv4Addr::new(10, 0, 0, 1).into()));
+    assert!(queued.rejection().is_none() && check(&gate, other).rejection().is_none());
+    let policy = gate.rules().get("strict").unwrap().base_policy().clone();
+    block_on(gate.limiter().bucket(&policy, CLIENT).hold_off(2 * SECOND)).unwrap();
+    clock.advance(SECOND);
+    queued.wait_or_reject().now_or_never().expect("it does not wait the ban out");
+    assert_eq!(queued.response().unwrap().status(), 429);
+}
+
+#[test]
 fn a_shadow_rules_queue_does_not_make_a_request_wait_longer() {
     let clock = ManualClock::new();
     let slow = "[[rule]]\nname = 'slow'\nmatch = '/**'\nshadow = true\n\

@@ -161,11 +161,9 @@ fn settings_that_can_have_no_effect_are_warned_of() {
         ("match = 'GET /a/'", Some("\"GET /a/**\"")),
         ("match = '/'", Some("\"/**\"")),
         ("match = '/a'\nkey = []\nban = '1h'", Some("everybody banned")),
-        (
-            "match = '/a'\nkey = 'identity.Bearer'",
-            Some("identity.Bearer is stored and logged as it is"),
-        ),
+        ("match = '/a'\nkey = 'identity.Bearer'", Some("identity.Bearer is logged as it is")),
         ("match = '/a'\nkey = ['identity.author', 'identity.token_auth']", None),
+        ("match = ['/verify/{jwt}', '/v2/verify/{jwt}']", Some("path.jwt is logged")),
         ("match = ['GET /', '/$metadata', '/Products(1)', '/c++']", None),
         ("match = '/a'\nkey = 'header.u'\ntrusted_headers = 'u'", Some("no proxy is trusted")),
         ("match = '/a/**'\nexcept = ['GET /a/**', '/a/*']", None),

@@ -70,6 +70,8 @@ function timeLeft({ expires_at }) {
 function isFor(exception, { name, whom }) {
   const bare = (value = "") => value.replace(/^name=|(?<=^#\w+),.*/, "");
   const written = (values) => [values].flat().map(bare).join(" ");
+  // The page never learns the digest of an API key that was looked up.
+  if (whom.typed) return written(exception.caller).includes("#");
   return [name, written(whom.caller)].includes(written(exception.caller));
 }
 
