@@ -240,9 +240,12 @@ fn visit_callers<'a>(
         };
         is_named |= !named.is_empty();
         named.iter().filter(fits).for_each(&mut visit);
+        // Such an exception has lost its field, so what it grants goes by a rule's key alone.
         if index.has_secrets() && is_secret_name(field) {
             let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            named.filter(|it| it.caller.is_secret()).for_each(&mut visit);
+            named
+                .filter(|it| it.caller.is_secret() && it.kind() == Kind::Block)
+                .for_each(&mut visit);
         }
     }
     for digest in facts.credentials.api_keys {

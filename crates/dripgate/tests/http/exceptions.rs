@@ -247,10 +247,11 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
 }
 
 #[test]
-fn a_names_override_goes_by_the_key_alone_beside_a_credentials_block() {
+fn a_secret_field_gets_nothing_that_was_granted_to_its_value_elsewhere() {
     let gate = gate(API);
     set(&gate, limits(&gate, "acme", &[("minute", "9/min")]).unwrap());
-    set(&gate, Exception::block(caller("api-key=another")));
+    set(&gate, limits(&gate, "identity.key_owner=acme", &[("minute", "8/min")]).unwrap());
+    set(&gate, Exception::tier(caller("identity.key_owner=acme"), "premium"));
     let quotas = |identity| quotas(&gate, request("GET", "/api/x"), &identity);
     assert_eq!(quotas(user("eve").with("key_name", "acme")), quotas(user("bob")));
     assert_ne!(quotas(user("acme")), quotas(user("bob")));

@@ -71,7 +71,8 @@ function isFor(exception, { name, whom }) {
   const bare = (value = "") => value.replace(/^name=|(?<=^#\w+),.*/, "");
   const written = (values) => [values].flat().map(bare).join(" ");
   // The page never learns the digest of an API key that was looked up.
-  if (whom.typed) return written(exception.caller).includes("#");
+  const hasAsMany = [exception.caller].flat().length === whom.typed?.length;
+  if (whom.typed) return hasAsMany && written(exception.caller).includes("#");
   return [name, written(whom.caller)].includes(written(exception.caller));
 }
 
