@@ -128,6 +128,11 @@ impl Caller {
         matches!(self.who, Who::Key(_, None)) && self.as_name().is_none() && !self.is_whole_key()
     }
 
+    /// Whether only a value's digest finds it: it is a credential, or a field that is named like one.
+    pub(super) fn is_digested(&self) -> bool {
+        self.is_secret() || self.field().is_some_and(is_secret_name)
+    }
+
     /// Whether it is a whole key that only a rule gives a meaning: several parts, or none.
     pub(super) fn is_whole_key(&self) -> bool {
         let Who::Key(bytes, _) = &self.who else { return false };
@@ -206,14 +211,11 @@ impl Caller {
         if field.is_empty() || field.len() > MAX_FIELD_BYTES || value.is_empty() {
             return Err(Error::invalid("write a field and its value, as in identity.user=alice"));
         }
-        Ok(match (Key::from_shown_digest(value), is_secret_name(field)) {
-            (Some(digest), true) => Self::of_key(&digest),
-            (None, true) => Self::api_key(value),
-            (digest, false) => {
-                let value = digest.unwrap_or_else(|| value.into());
-                Self::of(Who::Key(value.as_bytes().into(), Some(field.into())))
-            }
-        })
+        let value = Key::from_shown_digest(value).unwrap_or_else(|| match is_secret_name(field) {
+            true => Key::digest(value.as_bytes()),
+            false => value.into(),
+        });
+        Ok(Self::of(Who::Key(value.as_bytes().into(), Some(field.into()))))
     }
 }
 

@@ -67,7 +67,7 @@ impl Index {
             Expiry::At(end) => self.last_expiry = self.last_expiry.max(end),
             _ => self.permanent += 1,
         }
-        self.secrets += usize::from(exception.caller.is_secret());
+        self.secrets += usize::from(exception.caller.is_digested());
         self.edit(exception, |list| list.push(Arc::clone(exception)));
     }
 
@@ -78,7 +78,7 @@ impl Index {
             list.retain(|it| !Arc::ptr_eq(it, exception));
         });
         if was_here {
-            self.secrets -= usize::from(exception.caller.is_secret());
+            self.secrets -= usize::from(exception.caller.is_digested());
             self.permanent -= usize::from(!matches!(exception.expiry, Expiry::At(_)));
         }
         if self.names.is_empty() && self.ipv4.is_empty() && self.ipv6.is_empty() {

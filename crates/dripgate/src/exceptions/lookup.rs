@@ -138,7 +138,9 @@ impl<'a> Lookup<'a> {
         }
         if index.has_secrets() {
             let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            named.filter(|it| it.caller.is_secret()).for_each(&mut offer);
+            let fits =
+                |it: &&Arc<Exception>| it.caller.is_secret() || it.caller.field() == Some(field);
+            named.filter(fits).for_each(&mut offer);
         }
         block
     }
@@ -240,12 +242,14 @@ fn visit_callers<'a>(
         };
         is_named |= !named.is_empty();
         named.iter().filter(fits).for_each(&mut visit);
-        // Such an exception has lost its field, so what it grants goes by a rule's key alone.
         if index.has_secrets() && is_secret_name(field) {
-            let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            named
-                .filter(|it| it.caller.is_secret() && it.kind() == Kind::Block)
-                .for_each(&mut visit);
+            // A bare digest may be another field's, so it can block but grants nothing here.
+            let fits = |it: &&Arc<Exception>| match it.caller.field() {
+                Some(only) => only == field,
+                None => it.caller.is_secret() && it.kind() == Kind::Block,
+            };
+            let named = index.named(Key::digest(value.as_bytes()).as_bytes());
+            named.iter().filter(fits).for_each(&mut visit);
         }
     }
     for digest in facts.credentials.api_keys {

@@ -226,7 +226,8 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
         (user("a").with_api_key("Sk_Live_1"), "403"),
         (user("a").with_api_key("Sk_Live_2"), ""),
         (user("a").with("session", "Sk_Live_3"), "403"),
-        (user("Sk_Live_3"), ""),
+        (user("Sk_Live_3").with("token", "Sk_Live_3"), ""),
+        (user("a").with("token", "Sk_Live_1"), "403"),
     ] {
         assert_eq!(quotas(&gate, request("GET", "/"), &identity), expected, "{identity:?}");
     }
@@ -247,14 +248,20 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
 }
 
 #[test]
-fn a_secret_field_gets_nothing_that_was_granted_to_its_value_elsewhere() {
+fn a_grant_to_a_secret_field_holds_for_that_field_alone() {
     let gate = gate(API);
     set(&gate, limits(&gate, "acme", &[("minute", "9/min")]).unwrap());
-    set(&gate, limits(&gate, "identity.key_owner=acme", &[("minute", "8/min")]).unwrap());
     set(&gate, Exception::tier(caller("identity.key_owner=acme"), "premium"));
     let quotas = |identity| quotas(&gate, request("GET", "/api/x"), &identity);
     assert_eq!(quotas(user("eve").with("key_name", "acme")), quotas(user("bob")));
-    assert_ne!(quotas(user("acme")), quotas(user("bob")));
+    assert_eq!(
+        quotas(user("al").with("key_owner", "acme")),
+        quotas(user("pam").with_tier("premium"))
+    );
+    assert_ne!(quotas(user("pam").with_tier("premium")), quotas(user("bob")));
+    let by_name =
+        gate.limiter().exceptions().terms(gate.rules().get("api").unwrap(), &"acme".into(), None);
+    assert_eq!((by_name.tier, by_name.exceptions.len()), (None, 1));
 }
 
 #[test]
@@ -265,7 +272,7 @@ fn a_caller_is_read_back_from_how_it_is_written() {
         ("name=10.0.0.1", "name=10.0.0.1"),
         ("name= a\n", r#""name= a\n""#),
         ("identity.user = a=b", "identity.user=a=b"),
-        ("identity.token=abc", digest),
+        ("identity.token=abc", &format!("identity.token={digest}")),
         ("api-key=Bearer abc", digest),
         ("sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad", digest),
         ("2001:db8::7/128", "2001:db8::7/128"),

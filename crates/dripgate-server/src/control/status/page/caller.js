@@ -25,6 +25,7 @@ function addressIn(parts, kinds) {
 export function callerOf({ key, name }, { key_parts: kinds, ipv6_prefix }, typed) {
   if (key === "(the API key)") {
     const words = typed.trim().split(/\s+/);
+    if (kinds.length === 1 && /^bearer$/i.test(words[0])) words.shift();
     return { name: key, whom: { typed: words }, isOfRule: words.length > 1 };
   }
   const parts = key.split(" ");
