@@ -10,7 +10,7 @@ use dripgate::store::RedisStore;
 use dripgate::{MINUTE, RateLimiter};
 use futures_util::future::join;
 use fuzz::state::{Case, KEY};
-use redis::Connection;
+use redis::{Connection, FromRedisValue, Pipeline};
 use testkit::Redis;
 
 struct Server {
@@ -26,11 +26,16 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
     Mutex::new(Server { limiter, connection: redis.connection(), _redis: redis })
 });
 
+/// On a thread of its own, since libFuzzer's alarm interrupts a read on this one.
+fn send<T: FromRedisValue + Send>(commands: &Pipeline, connection: &mut Connection) -> T {
+    std::thread::scope(|scope| scope.spawn(|| commands.query(connection).unwrap()).join().unwrap())
+}
+
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let Server { limiter, connection, .. } = &mut *SERVER.lock().unwrap();
     let (value, clock) = case.stored();
     let name = format!("rl:{{{KEY}}}:api");
-    redis::pipe().flushdb().set(&name, &value).exec(connection).unwrap();
+    let () = send(redis::pipe().flushdb().ignore().set(&name, &value).ignore(), connection);
 
     let limiter = limiter.clone().with_clock(clock.clone());
     for (index, (step, policy)) in case.steps(&clock).enumerate() {
@@ -43,7 +48,6 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
             assert!(error.is_unreadable() && error.to_string().contains(&name), "{error}");
         }
     }
-    let (now, ttl): (Option<Vec<u8>>, i64) =
-        redis::pipe().get(&name).pttl(&name).query(connection).unwrap();
+    let (now, ttl): (Option<Vec<u8>>, i64) = send(redis::pipe().get(&name).pttl(&name), connection);
     assert!(now.is_none_or(|now| now == value || ttl > 0), "it was rewritten with no TTL");
 });
