@@ -96,7 +96,9 @@ fn key_part(key: &str) -> String {
     match key {
         ADDRESS_KEY => "ip".to_owned(),
         "generic_key" => "identity.generic".to_owned(),
-        _ if is_credential_header(key) => format!("identity.{}_secret", key.escape_debug()),
+        _ if is_credential_header(key) && !is_secret_name(key) => {
+            format!("identity.{}_secret", key.escape_debug())
+        }
         _ => format!("identity.{}", key.escape_debug()),
     }
 }

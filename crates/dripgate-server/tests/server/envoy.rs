@@ -182,6 +182,23 @@ fn a_caller_who_is_blocked_pays_for_a_stream_and_drains_no_shared_bucket() {
 }
 
 #[test]
+fn a_block_on_a_secret_entry_holds_for_that_entry_alone() {
+    let limit = "rate_limit: {unit: day, requests_per_unit: 9}";
+    let shop = Service::start(with_yaml(&format!(
+        "domain: shop\ndescriptors: [{{key: session_cookie, {limit}}}]"
+    )));
+    for block in [
+        json!({"caller": "identity.api_key=k1"}),
+        json!({"caller": "identity.session_cookie=s1", "rule": "shop-session_cookie"}),
+    ] {
+        assert_eq!(shop.server.api("block", block).status, 200);
+    }
+    let is_over = |entry| shop.send([descriptor(entry)]).starts_with("OVER");
+    let entries = ["api_key=k1", "session_cookie=s1", "token=k1", "session_cookie=k1"];
+    assert_eq!(entries.map(is_over), [true, true, false, false]);
+}
+
+#[test]
 fn a_block_drops_no_refund_and_is_counted_once() {
     on_each_store(|shop| {
         let both = || ["tokens=u", "tokens=t"].map(descriptor);

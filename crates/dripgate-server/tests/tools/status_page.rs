@@ -181,6 +181,8 @@ fn set_and_remove_exceptions(browser: &mut Browser, server: &Dripgate) {
         browser.press("#confirm", "Block");
         browser.wait_for("#buckets", "blocked, by an exception");
         assert_eq!(consume(server, call.clone()), [403]);
+        let listed = server.control("/v1/exceptions").bearer("mend").send().json().to_string();
+        assert_eq!(listed.contains("identity.token=#ba78"), name == "abc", "{listed}");
         browser.press("#buckets", "Unblock");
         browser.press("#confirm", "Remove");
         browser.wait_for("#change-note", "The exception was removed.");

@@ -138,8 +138,9 @@ impl<'a> Lookup<'a> {
         }
         if index.has_secrets() {
             let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            let fits =
-                |it: &&Arc<Exception>| it.caller.is_secret() || it.caller.field() == Some(field);
+            let fits = |it: &&Arc<Exception>| {
+                it.caller.is_secret() || (it.caller.field() == Some(field) && is_secret_name(field))
+            };
             named.filter(fits).for_each(&mut offer);
         }
         block
@@ -253,7 +254,9 @@ fn visit_callers<'a>(
         }
     }
     for digest in facts.credentials.api_keys {
-        index.named(Key::of_digest(digest).as_bytes()).iter().for_each(&mut visit);
+        // A block on a field such as `identity.api_key` may well mean the key itself.
+        let fits = |it: &&Arc<Exception>| it.caller.field().is_none() || it.kind() == Kind::Block;
+        index.named(Key::of_digest(digest).as_bytes()).iter().filter(fits).for_each(&mut visit);
     }
     is_named
 }

@@ -252,12 +252,15 @@ fn a_grant_to_a_secret_field_holds_for_that_field_alone() {
     let gate = gate(API);
     set(&gate, limits(&gate, "acme", &[("minute", "9/min")]).unwrap());
     set(&gate, Exception::tier(caller("identity.key_owner=acme"), "premium"));
+    set(&gate, Exception::tier(caller("identity.key_owner=k1"), "premium"));
+    set(&gate, limits(&gate, "identity.key_owner=k1", &[("minute", "8/min")]).unwrap());
     let quotas = |identity| quotas(&gate, request("GET", "/api/x"), &identity);
     assert_eq!(quotas(user("eve").with("key_name", "acme")), quotas(user("bob")));
     assert_eq!(
         quotas(user("al").with("key_owner", "acme")),
         quotas(user("pam").with_tier("premium"))
     );
+    assert_eq!(quotas(user("mal").with_api_key("k1")), quotas(user("bob")));
     assert_ne!(quotas(user("pam").with_tier("premium")), quotas(user("bob")));
     let by_name =
         gate.limiter().exceptions().terms(gate.rules().get("api").unwrap(), &"acme".into(), None);

@@ -25,7 +25,7 @@ function addressIn(parts, kinds) {
 export function callerOf({ key, name }, { key_parts: kinds, ipv6_prefix }, typed) {
   if (key === "(the API key)") {
     const words = typed.trim().split(/\s+/);
-    if (kinds.length === 1 && /^bearer$/i.test(words[0])) words.shift();
+    if (kinds.length === 1 && words.length > 1 && /^bearer$/i.test(words[0])) words.shift();
     return { name: key, whom: { typed: words }, isOfRule: words.length > 1 };
   }
   const parts = key.split(" ");
@@ -39,6 +39,6 @@ export function callerOf({ key, name }, { key_parts: kinds, ipv6_prefix }, typed
     return { name, whom: { caller: values }, isOfRule: true };
   }
   // A user may have the name of a tenant. A name in quotes may not survive in this form.
-  const isField = kind.startsWith("identity.") && !/^["#]/.test(name);
+  const isField = kind.startsWith("identity.") && !name.startsWith('"');
   return { name, whom: { caller: isField ? `${kind}=${name}` : values } };
 }
