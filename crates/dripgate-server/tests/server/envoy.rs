@@ -189,6 +189,8 @@ fn a_block_on_a_secret_entry_holds_for_that_entry_alone() {
     )));
     for block in [
         json!({"caller": "identity.api_key=k1"}),
+        json!({"caller": "identity.authorization_secret=t1"}),
+        json!({"caller": "identity.cookie=#ba7816bf8f01cfea414140de5dae2223"}),
         json!({"caller": "identity.session_cookie=s1", "rule": "shop-session_cookie"}),
     ] {
         assert_eq!(shop.server.api("block", block).status, 200);
@@ -196,6 +198,7 @@ fn a_block_on_a_secret_entry_holds_for_that_entry_alone() {
     let is_over = |entry| shop.send([descriptor(entry)]).starts_with("OVER");
     let entries = ["api_key=k1", "session_cookie=s1", "token=k1", "session_cookie=k1"];
     assert_eq!(entries.map(is_over), [true, true, false, false]);
+    assert_eq!(["authorization=t1", "cookie=abc", "cookie=t1"].map(is_over), [true, true, false]);
 }
 
 #[test]

@@ -128,9 +128,10 @@ impl Caller {
         matches!(self.who, Who::Key(_, None)) && self.as_name().is_none() && !self.is_whole_key()
     }
 
-    /// Whether only a value's digest finds it: it is a credential, or a field that is named like one.
+    /// Whether only a value's digest finds it, be it a credential or one field's value.
     pub(super) fn is_digested(&self) -> bool {
-        self.is_secret() || self.field().is_some_and(is_secret_name)
+        self.is_secret()
+            || matches!(&self.who, Who::Key(it, Some(_)) if str::from_utf8(it).is_err())
     }
 
     /// Whether it is a whole key that only a rule gives a meaning: several parts, or none.

@@ -138,9 +138,10 @@ impl<'a> Lookup<'a> {
         }
         if index.has_secrets() {
             let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            let fits = |it: &&Arc<Exception>| {
-                it.caller.is_secret() || (it.caller.field() == Some(field) && is_secret_name(field))
-            };
+            // A rule that is made from Envoy's files has `authorization_secret` for `authorization`.
+            let is_field = |only: &str| matches!(only.strip_prefix(field), Some("" | "_secret"));
+            let fits =
+                |it: &&Arc<Exception>| it.caller.field().map_or(it.caller.is_secret(), is_field);
             named.filter(fits).for_each(&mut offer);
         }
         block

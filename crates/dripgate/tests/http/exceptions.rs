@@ -228,6 +228,7 @@ fn a_name_fits_who_calls_and_not_what_is_asked_for() {
         (user("a").with("session", "Sk_Live_3"), "403"),
         (user("Sk_Live_3").with("token", "Sk_Live_3"), ""),
         (user("a").with("token", "Sk_Live_1"), "403"),
+        (user("a").with_api_key("Sk_Live_3"), "403"),
     ] {
         assert_eq!(quotas(&gate, request("GET", "/"), &identity), expected, "{identity:?}");
     }
