@@ -23,7 +23,7 @@ pub use crate::limiter::leases::release_all_slots;
 pub use crate::limiter::settlement::settle_ticket;
 pub use crate::limiter::survey::{Survey, Used};
 pub use crate::rules::error::closest;
-pub use crate::rules::key_part::is_secret_name;
+pub use crate::rules::key_part::{is_secret_name, needs_secret_suffix};
 pub use crate::rules::set::joined_rules;
 pub use crate::rules::warnings::warnings_for_use_by_name;
 use crate::rules::{KeyPart, Rule};

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use dripgate::internal::is_secret_name;
+use dripgate::internal::{is_secret_name, needs_secret_suffix};
 use dripgate::rules::{Rule, RuleBuilder, Rules};
 use dripgate::{Key, Limit, OnOutage};
 use sha2::{Digest, Sha256};
@@ -48,12 +48,7 @@ pub(super) fn logged(value: &str, is_secret: bool) -> String {
 /// Whether an entry's value is a credential, which no log or Redis key may show.
 pub(crate) fn holds_secret(key: &str) -> bool {
     // It is the default key of the action of that name, whose values are constants.
-    key != "generic_key" && (is_secret_name(key) || is_credential_header(key))
-}
-
-fn is_credential_header(key: &str) -> bool {
-    let key = key.to_ascii_lowercase();
-    key.contains("authorization") || key.contains("cookie")
+    key != "generic_key" && (is_secret_name(key) || needs_secret_suffix(key))
 }
 
 /// Such as `shop: plan=free, user`.
@@ -96,7 +91,7 @@ fn key_part(key: &str) -> String {
     match key {
         ADDRESS_KEY => "ip".to_owned(),
         "generic_key" => "identity.generic".to_owned(),
-        _ if is_credential_header(key) && !is_secret_name(key) => {
+        _ if needs_secret_suffix(key) => {
             format!("identity.{}_secret", key.escape_debug())
         }
         _ => format!("identity.{}", key.escape_debug()),

@@ -187,18 +187,21 @@ fn a_block_on_a_secret_entry_holds_for_that_entry_alone() {
     let shop = Service::start(with_yaml(&format!(
         "domain: shop\ndescriptors: [{{key: session_cookie, {limit}}}]"
     )));
-    for block in [
-        json!({"caller": "identity.api_key=k1"}),
-        json!({"caller": "identity.authorization_secret=t1"}),
-        json!({"caller": "identity.cookie=#ba7816bf8f01cfea414140de5dae2223"}),
-        json!({"caller": "identity.session_cookie=s1", "rule": "shop-session_cookie"}),
-    ] {
-        assert_eq!(shop.server.api("block", block).status, 200);
-    }
     let is_over = |entry| shop.send([descriptor(entry)]).starts_with("OVER");
-    let entries = ["api_key=k1", "session_cookie=s1", "token=k1", "session_cookie=k1"];
-    assert_eq!(entries.map(is_over), [true, true, false, false]);
-    assert_eq!(["authorization=t1", "cookie=abc", "cookie=t1"].map(is_over), [true, true, false]);
+    for (caller, rule, blocked, spared) in [
+        ("identity.cookie=#ba7816bf8f01cfea414140de5dae2223", None, "cookie=abc", "token=abc"),
+        ("identity.authorization_secret=t1", None, "authorization=t1", "cookie=t1"),
+        ("identity.client_secret=k1", None, "client_secret=k1", "client=k1"),
+        (
+            "identity.session_cookie=s1",
+            Some("shop-session_cookie"),
+            "session_cookie=s1",
+            "token=s1",
+        ),
+    ] {
+        assert_eq!(shop.server.api("block", json!({"caller": caller, "rule": rule})).status, 200);
+        assert_eq!([blocked, spared].map(is_over), [true, false], "{caller}");
+    }
 }
 
 #[test]

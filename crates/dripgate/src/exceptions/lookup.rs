@@ -11,7 +11,7 @@ use super::index::Index;
 use super::replica::Replica;
 use super::{Effect, Exception, Kind};
 use crate::key::{Digest, LONGEST_PART};
-use crate::rules::key_part::{ANONYMOUS, is_secret_name};
+use crate::rules::key_part::{ANONYMOUS, is_secret_name, needs_secret_suffix};
 use crate::rules::{KeyPart, Rule, Rules};
 use crate::{Key, Policy};
 
@@ -138,8 +138,10 @@ impl<'a> Lookup<'a> {
         }
         if index.has_secrets() {
             let named = index.named(Key::digest(value.as_bytes()).as_bytes()).iter();
-            // A rule that is made from Envoy's files has `authorization_secret` for `authorization`.
-            let is_field = |only: &str| matches!(only.strip_prefix(field), Some("" | "_secret"));
+            let is_field = |only: &str| {
+                only == field
+                    || (only.strip_suffix("_secret") == Some(field) && needs_secret_suffix(field))
+            };
             let fits =
                 |it: &&Arc<Exception>| it.caller.field().map_or(it.caller.is_secret(), is_field);
             named.filter(fits).for_each(&mut offer);

@@ -36,6 +36,13 @@ pub fn is_secret_name(name: &str) -> bool {
     SECRET_WORDS.iter().any(|word| name.contains(word))
 }
 
+/// Whether an entry of Envoy's is a credential's header, whose field is secret only with `_secret` added.
+#[cfg(feature = "http")]
+pub fn needs_secret_suffix(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    (name.contains("authorization") || name.contains("cookie")) && !is_secret_name(&name)
+}
+
 pub(super) fn check_ipv6_prefix(bits: &Spanned<u8>) -> Result<u8> {
     match *bits.get_ref() {
         prefix @ 16..=128 => Ok(prefix),
