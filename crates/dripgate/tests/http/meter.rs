@@ -115,6 +115,8 @@ fn samples() -> Vec<(&'static str, Lines, String, u64)> {
         (MODEL, JSON, r#"{"data":[{"b64_json":"iVBORw0K\/GgoAAAA","b64":"words"}]}"#.into(), 105),
         (MODEL, JSON, r#"{"a":[{"tool":{"b64_json":"Good morning"}}]}"#.into(), 107),
         (MODEL, JSON, "plain words!".into(), 103),
+        // Its third byte is that of a byte order mark.
+        (MODEL, JSON, r#""¿Eh?""#.into(), 102),
         (MODEL, &[("content-type", "audio/mpeg")], "ID3".repeat(50), 100),
         ("cost", JSON, r#"{"cost":"9"}"#.into(), 102),
         ("cost", JSON, r#"{"cost":-9}"#.into(), 101),

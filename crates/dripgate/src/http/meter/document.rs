@@ -9,7 +9,6 @@ use super::tally::{Tally, Usage};
 use crate::http::correction::parse_cost;
 use crate::rules::cost_body::CostBody;
 
-pub(super) const BYTE_ORDER_MARK: [u8; 3] = [0xEF, 0xBB, 0xBF];
 /// That of `response.usage.total_tokens`. Embeddings lie deeper, and so are never parsed.
 const USAGE_DEPTH: usize = 3;
 /// Bounds the outline that waits for the parser.
@@ -64,10 +63,7 @@ impl Document {
     }
 
     pub(super) fn read(&mut self, bytes: &[u8], source: &CostBody, tally: &mut Tally) {
-        let read_before = self.length as usize;
         self.length += bytes.len() as u64;
-        let mark = bytes.iter().zip(BYTE_ORDER_MARK.iter().skip(read_before));
-        let bytes = &bytes[mark.take_while(|(byte, of_mark)| byte == of_mark).count()..];
         for piece in bytes.chunks(PIECE_BYTES) {
             if !self.is_json {
                 return;

@@ -2,7 +2,8 @@
 
 use memchr::{memchr, memchr2, memmem};
 
-use super::document::{BYTE_ORDER_MARK, Document};
+use super::document::Document;
+use super::outline::BYTE_ORDER_MARK;
 use super::tally::Tally;
 use crate::rules::cost_body::CostBody;
 

@@ -9,6 +9,7 @@ use memchr::memchr2;
 
 use crate::rules::cost_body::MAX_NAME_BYTES;
 
+pub(super) const BYTE_ORDER_MARK: [u8; 3] = [0xEF, 0xBB, 0xBF];
 /// Stands for the rest of a string. No path has it, so a clipped name matches none.
 const CLIPPED: u8 = b'?';
 /// The field in which OpenAI's API sends a picture, whose size says nothing of tokens.
@@ -75,6 +76,7 @@ impl Outline {
             b'{' | b'[' => self.depth += 1,
             b'}' | b']' => self.depth = self.depth.saturating_sub(1),
             b',' | b':' | b' ' | b'\t' | b'\r' | b'\n' => {}
+            _ if self.depth == 0 && BYTE_ORDER_MARK.contains(&byte) => return skipped + 1,
             // Python writes `NaN` and `Infinity`, which are no JSON. They become a number that is no cost.
             b'N' | b'I' if self.depth > 0 && self.room > 0 => {
                 self.output.extend(if self.room > MAX_NAME_BYTES { &b"-1"[..] } else { b"1" });
