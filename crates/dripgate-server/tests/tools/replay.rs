@@ -308,6 +308,18 @@ fn a_file_of_empty_connections_is_skipped_and_no_sample_shows_a_query() {
 }
 
 #[test]
+fn no_sample_shows_a_query_that_has_a_field_of_its_own() {
+    let log = hit(0, ALICE)
+        + "{\"method\":\"GET\",\"uri\":\"/a\",\"args\":\"key=hush&b=hush\"}\n"
+        + "#Fields: date time cs-method cs-uri-stem cs-uri-query c-ip sc-status\n"
+        + "2026-03-01 12:00:00 GET /a key=hush - 200\n";
+    let report = replay(&rule("1/s"), log, "");
+    let sample = |kind: usize| report["skipped_lines"][kind]["samples"][0]["text"].clone();
+    assert_eq!(sample(0), r#"{"method":"GET","uri":"/a","args":"key="}"#);
+    assert_eq!(sample(1), "2026-03-01 12:00:00 GET /a key= - 200");
+}
+
+#[test]
 fn a_forwarded_address_counts_only_from_a_trusted_proxy() {
     let log =
         [ALICE, BOB].map(|it| hit(0, "10.0.0.1").replace('\n', &format!(" \"{it}\"\n"))).concat();

@@ -130,13 +130,14 @@ impl Skipped {
     }
 }
 
-/// A query may hold a credential.
+/// A query may hold a credential. Some logs give it a field of its own, where only `=` marks it.
 fn without_queries(line: &str) -> String {
-    let mut pieces = line.split('?');
-    let start = pieces.next().unwrap_or_default().to_owned();
-    let after_query = |piece: &str| {
-        let is_end = |&(at, it): &(usize, &str)| it != "\"" || !piece[..at].ends_with('\\');
-        piece.match_indices([' ', '\t', '"']).find(is_end).map_or(piece.len(), |(at, _)| at)
-    };
-    pieces.fold(start, |kept, piece| kept + &piece[after_query(piece)..])
+    let (mut kept, mut rest) = (String::new(), line);
+    while let Some(mark) = rest.find(['?', '=']) {
+        kept += rest[..=mark].trim_end_matches('?');
+        let is_end =
+            |&(at, it): &(usize, &str)| at > mark && (it != "\"" || !rest[..at].ends_with('\\'));
+        rest = rest.match_indices([' ', '\t', '"']).find(is_end).map_or("", |(at, _)| &rest[at..]);
+    }
+    kept + rest
 }
