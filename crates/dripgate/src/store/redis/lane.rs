@@ -29,6 +29,9 @@ const MAX_BATCH: usize = 1024;
 /// So many calls may go to an idle server in two halves, so that it and the callers each work on one.
 /// A Cluster's nodes overlap without that.
 const SMALLEST_SPLIT: usize = 32;
+/// So many calls do not wait for the runtime to poll its sockets for more. Whatever that woke would run
+/// before their batch is written, while Redis stands idle.
+const WORTH_SENDING: usize = 16;
 /// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
 const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
 /// A node that has taken no write is probed this often, so that no call has to find out how it is.
@@ -174,7 +177,7 @@ impl Driver {
                 count = self.queue.recv_many(&mut traffic.gathered, room), if is_open && room > 0 => {
                     if count == 0 {
                         ending = Some(Ending::Retired);
-                    } else if traffic.is_crowded {
+                    } else if traffic.is_crowded && traffic.gathered.len() < WORTH_SENDING {
                         yield_now().await;
                         let more = std::iter::from_fn(|| self.queue.try_recv().ok());
                         traffic.gathered.extend(more.take(room - count));
