@@ -297,7 +297,7 @@ fn a_file_of_empty_connections_is_skipped_and_no_sample_shows_a_query() {
         .file("log.1", line(0, BOB, "\\x16\\x03", 400));
     let report = folder.run("replay limits.toml log log.1 --json").json();
     assert_eq!(totals(&report), [1, 0, 2]);
-    assert_says(&report.to_string(), "GET /a HTTP");
+    assert_says(&report.to_string(), "GET /a?… HTTP");
     assert_says(&folder.run("replay limits.toml log.1").exits(1), "Line 1 holds no HTTP request");
 
     let quoted = hit(900, ALICE)
@@ -315,8 +315,8 @@ fn no_sample_shows_a_query_that_has_a_field_of_its_own() {
         + "2026-03-01 12:00:00 GET /a key=hush - 200\n";
     let report = replay(&rule("1/s"), log, "");
     let sample = |kind: usize| report["skipped_lines"][kind]["samples"][0]["text"].clone();
-    assert_eq!(sample(0), r#"{"method":"GET","uri":"/a","args":"key="}"#);
-    assert_eq!(sample(1), "2026-03-01 12:00:00 GET /a key= - 200");
+    assert_eq!(sample(0), r#"{"method":"GET","uri":"/a","args":"key=…"}"#);
+    assert_eq!(sample(1), "2026-03-01 12:00:00 GET /a key=… - 200");
 }
 
 #[test]

@@ -130,11 +130,12 @@ impl Skipped {
     }
 }
 
-/// A query may hold a credential. Some logs give it a field of its own, where only `=` marks it.
+/// A query may hold a credential. Some logs give it a field of its own, with no `?` before it.
 fn without_queries(line: &str) -> String {
     let (mut kept, mut rest) = (String::new(), line);
     while let Some(mark) = rest.find(['?', '=']) {
-        kept += rest[..=mark].trim_end_matches('?');
+        kept += &rest[..=mark];
+        kept += "…";
         let is_end =
             |&(at, it): &(usize, &str)| at > mark && (it != "\"" || !rest[..at].ends_with('\\'));
         rest = rest.match_indices([' ', '\t', '"']).find(is_end).map_or("", |(at, _)| &rest[at..]);

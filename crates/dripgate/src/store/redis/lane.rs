@@ -29,8 +29,8 @@ const MAX_BATCH: usize = 1024;
 /// So many calls may go to an idle server in two halves, so that it and the callers each work on one.
 /// A Cluster's nodes overlap without that.
 const SMALLEST_SPLIT: usize = 32;
-/// So many calls do not wait for the runtime to poll its sockets for more. Whatever that woke would run
-/// before their batch is written, while Redis stands idle.
+/// With so many calls, the lane does not yield to gather more. Whatever the runtime woke meanwhile would
+/// run before their batch is written, while Redis stands idle.
 const WORTH_SENDING: usize = 16;
 /// Calls in flight beyond this would only wait in Redis, where their callers cannot withdraw them.
 const MAX_IN_FLIGHT: usize = 2 * MAX_BATCH;
@@ -183,7 +183,7 @@ impl Driver {
                         traffic.gathered.extend(more.take(room - count));
                     }
                 }
-                // By then the first half has been written.
+                // Lets the first half be written before the second follows.
                 () = yield_now(), if is_open && traffic.is_due() => {}
                 _ = heartbeat.tick(), if is_open && batches.is_empty() => {
                     let breaker = &self.peer.breaker;
