@@ -312,11 +312,16 @@ fn no_sample_shows_a_query_that_has_a_field_of_its_own() {
     let log = hit(0, ALICE)
         + "{\"method\":\"GET\",\"uri\":\"/a\",\"args\":\"key=hush&b=hush\"}\n"
         + "#Fields: date time cs-method cs-uri-stem cs-uri-query c-ip sc-status\n"
-        + "2026-03-01 12:00:00 GET /a key=hush - 200\n";
+        + "2026-03-01 12:00:00 GET /a key=hush - 200\n"
+        + &format!("2026-03-01 12:00:00 GET /a key={} - 200\n", "hush".repeat(100));
     let report = replay(&rule("1/s"), log, "");
     let sample = |kind: usize| report["skipped_lines"][kind]["samples"][0]["text"].clone();
     assert_eq!(sample(0), r#"{"method":"GET","uri":"/a","args":"key=…"}"#);
     assert_eq!(sample(1), "2026-03-01 12:00:00 GET /a key=… - 200");
+    assert_eq!(
+        report["skipped_lines"][1]["samples"][1]["text"],
+        "2026-03-01 12:00:00 GET /a key=…"
+    );
 }
 
 #[test]

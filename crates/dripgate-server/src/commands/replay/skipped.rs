@@ -105,7 +105,9 @@ impl Skipped {
         if lines.samples.len() < SAMPLES_KEPT {
             let text = text();
             let kept = &text[..text.floor_char_boundary(SAMPLE_BYTES)];
-            let text = without_queries(kept) + if kept.len() < text.len() { "…" } else { "" };
+            let shown = without_queries(kept);
+            let lacks_mark = kept.len() < text.len() && !shown.ends_with('…');
+            let text = shown + if lacks_mark { "…" } else { "" };
             lines.samples.push(Sample { file: String::new(), line, text });
         }
     }
