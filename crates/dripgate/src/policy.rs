@@ -147,13 +147,6 @@ impl Policy {
         }
     }
 
-    /// A builder with this policy's settings, for making a variant of it.
-    #[cfg(feature = "rules")]
-    pub(crate) fn to_builder(&self) -> PolicyBuilder {
-        let builder = Self::builder(self.name(), self.limits().iter().cloned());
-        PolicyBuilder { ban: self.ban(), on_outage: self.on_outage(), ..builder }
-    }
-
     /// The policy's name.
     pub fn name(&self) -> &str {
         &self.0.name

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::network::ClientIp;
+use super::variants::build_policy;
 use super::{Pattern, Result, Rule, RulesBuilder, RulesError, RulesFile};
 use crate::key::address::IPV6_PREFIX;
 use crate::{OnOutage, Policy};
@@ -118,8 +119,8 @@ impl Rules {
     pub fn per_address(policy: Policy) -> Self {
         let policy = match policy.on_outage() {
             OnOutage::Error => {
-                let local = policy.to_builder().on_outage(OnOutage::Local { instances: 1 });
-                local.build().unwrap_or(policy)
+                let local = OnOutage::Local { instances: 1 };
+                build_policy(policy.name(), policy.limits(), policy.ban(), local).unwrap_or(policy)
             }
             _ => policy,
         };
