@@ -12,7 +12,8 @@ const MAX_INTERNED: usize = 4096;
 
 pub(crate) struct Interner<T: 'static>(Mutex<Option<HashSet<&'static T>>>);
 
-#[derive(Clone, Debug)]
+/// An interner gives equal values the same variant, since it forgets none and stays full.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Interned<T: 'static> {
     Static(&'static T),
     Counted(Arc<T>),
@@ -49,14 +50,6 @@ impl<T> Deref for Interned<T> {
         }
     }
 }
-
-impl<T: PartialEq> PartialEq for Interned<T> {
-    fn eq(&self, other: &Self) -> bool {
-        **self == **other
-    }
-}
-
-impl<T: Eq> Eq for Interned<T> {}
 
 #[cfg(test)]
 mod tests {
