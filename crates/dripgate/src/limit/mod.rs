@@ -34,6 +34,15 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
+    #[cfg(feature = "rules")]
+    pub(crate) const ALL: [Self; 5] = [
+        Self::TokenBucket,
+        Self::FixedWindow,
+        Self::SlidingLog,
+        Self::SlidingCounter,
+        Self::LeakyBucket,
+    ];
+
     /// Its name in a rules file, such as `token-bucket`.
     pub fn name(self) -> &'static str {
         match self {
@@ -307,9 +316,7 @@ impl Limit {
     /// The id that a limit of this name has under each algorithm.
     #[cfg(feature = "http")]
     pub(crate) fn ids(&self) -> impl Iterator<Item = u64> {
-        use Algorithm::{FixedWindow, LeakyBucket, SlidingCounter, SlidingLog, TokenBucket};
-        let all = [TokenBucket, FixedWindow, SlidingLog, SlidingCounter, LeakyBucket];
-        all.into_iter().map(|algorithm| Self { algorithm, ..self.clone() }.id())
+        Algorithm::ALL.into_iter().map(|algorithm| Self { algorithm, ..self.clone() }.id())
     }
 
     /// 48 bits, which Lua holds exactly.

@@ -17,14 +17,6 @@ const FIELDS: [&str; 9] = [
     "in_flight",
 ];
 
-const ALGORITHMS: [Algorithm; 5] = [
-    Algorithm::TokenBucket,
-    Algorithm::FixedWindow,
-    Algorithm::SlidingLog,
-    Algorithm::SlidingCounter,
-    Algorithm::LeakyBucket,
-];
-
 /// What a tier or an override inherits of a limit: all but the sizes. Usage is kept by algorithm, so
 /// a caller who changes tier keeps its history.
 #[derive(Default)]
@@ -60,7 +52,7 @@ pub(super) fn read(field: &Field<'_>, replaced: Option<&Limit>) -> Result<Limit>
     }
     let mut kind = replaced.and_then(Limit::settings).map(Kind::of).unwrap_or_default();
     if let Some(algorithm) = named("algorithm") {
-        let algorithm = algorithm.choice(&ALGORITHMS.map(|choice| (choice.name(), choice)))?;
+        let algorithm = algorithm.choice(&Algorithm::ALL.map(|choice| (choice.name(), choice)))?;
         if algorithm != kind.algorithm {
             kind = Kind { algorithm, counts_calls: kind.counts_calls, ..Kind::default() };
         }
