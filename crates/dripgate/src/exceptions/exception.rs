@@ -280,8 +280,7 @@ impl Exception {
 }
 
 fn invalid(error: RulesError) -> Error {
-    let help = error.help().map(|help| format!("; {help}")).unwrap_or_default();
-    Error::invalid(format!("{}{help}", error.message()))
+    Error::invalid(error.line_of_text())
 }
 
 impl fmt::Display for Exception {

@@ -136,8 +136,7 @@ impl RulesError {
     }
 
     /// What is wrong and the way out, for a report that gives the place itself.
-    #[cfg(feature = "serde")]
-    pub(super) fn line_of_text(&self) -> String {
+    pub(crate) fn line_of_text(&self) -> String {
         let help = self.help().map(|help| format!("; {help}")).unwrap_or_default();
         printable(self.message().chars().take(MESSAGE_CHARS).chain(help.chars()))
     }
