@@ -8,7 +8,7 @@ use dripgate::RateLimiter;
 use tokio::runtime::Handle;
 use tokio::signal::unix::Signal;
 
-use super::rule_changes::RuleChanges;
+use super::rule_changes::log_reload;
 use super::writers::Writers;
 use crate::config::ServeOptions;
 use crate::files::Files;
@@ -85,10 +85,7 @@ impl Loader {
             Ok(config) => {
                 server.config.store(Arc::clone(&config));
                 server.reloaded.send_replace(());
-                let RuleChanges { added, changed, removed } =
-                    RuleChanges::between(&previous.rules, &config.rules);
-                let rules = config.rules.iter().count();
-                tracing::info!(rules, added, changed, removed, "reloaded");
+                log_reload(&previous.rules, &config.rules);
             }
             Err(error) => tracing::error!("not reloaded, so the old rules stay: {error:#}"),
         }
