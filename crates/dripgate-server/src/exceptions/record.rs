@@ -33,9 +33,10 @@ pub(crate) enum Limits {
     Each(BTreeMap<String, Word>),
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum RecordKind {
+/// How JSON spells a [`Kind`].
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Kind", rename_all = "snake_case")]
+enum KindName {
     Block,
     Tier,
     Override,
@@ -44,7 +45,8 @@ enum RecordKind {
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Record {
-    kind: RecordKind,
+    #[serde(with = "KindName")]
+    kind: Kind,
     caller: Values,
     #[serde(skip_serializing_if = "Option::is_none")]
     rule: Option<String>,
@@ -120,11 +122,7 @@ impl Record {
         };
         let timestamp = |time: Option<SystemTime>| time?.try_into().ok();
         Self {
-            kind: match exception.kind() {
-                Kind::Block => RecordKind::Block,
-                Kind::Tier => RecordKind::Tier,
-                Kind::Override => RecordKind::Override,
-            },
+            kind: exception.kind(),
             caller: Values::of(written(exception.caller())),
             rule: exception.rule().map(str::to_owned),
             tier,
@@ -143,9 +141,9 @@ impl Record {
         read_caller: impl Fn(&[String], Option<&str>) -> Result<Caller, Problem>,
     ) -> Result<Exception, Problem> {
         let effect = match (self.kind, &self.tier, &self.limits) {
-            (RecordKind::Block, None, None) => Effect::Block,
-            (RecordKind::Tier, Some(tier), None) => Effect::Tier(tier.clone()),
-            (RecordKind::Override, None, Some(limits)) => limits.effect()?,
+            (Kind::Block, None, None) => Effect::Block,
+            (Kind::Tier, Some(tier), None) => Effect::Tier(tier.clone()),
+            (Kind::Override, None, Some(limits)) => limits.effect()?,
             _ => {
                 let detail = "a tier has `tier`, an override has `limits`, and a block has neither";
                 return Err(Problem::bad_request(detail).at("kind"));
