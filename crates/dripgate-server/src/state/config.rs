@@ -87,9 +87,10 @@ impl Config {
         let gate = observed_gate(limiter.clone(), counted, observe, mask, identities.clone());
         let trusted = rules.iter().flat_map(Rule::trusted_headers).cloned();
         let proxy_headers = trusted.chain([rules.client_ip_header().to_owned()]).collect();
-        let config = Self {
+        log_warnings(&rules, &identities, gateway.listen.is_some());
+        Ok(Self {
             gate,
-            rules,
+            rules: shown,
             identities,
             proxy_headers,
             upstreams,
@@ -97,9 +98,7 @@ impl Config {
             tokens,
             envoy,
             has_own_rules,
-        };
-        config.log_warnings(gateway.listen.is_some());
-        Ok(Self { rules: shown, ..config })
+        })
     }
 
     /// What the gate gives a caller who is named by a key alone.
@@ -107,26 +106,26 @@ impl Config {
         let owner = self.identities.shared_by_owners(rule, key);
         terms_for(self.gate.limiter().exceptions(), Some(&owner), rule, key, tier)
     }
+}
 
-    fn log_warnings(&self, has_gateway: bool) {
-        let of_rules = match has_gateway {
-            true => self.rules.warnings(),
-            false => warnings_for_use_by_name(&self.rules),
-        };
-        for warning in of_rules.into_iter().chain(self.identities.warnings(&self.rules)) {
-            tracing::warn!("{warning}");
+fn log_warnings(rules: &Rules, identities: &Identities, has_gateway: bool) {
+    let of_rules = match has_gateway {
+        true => rules.warnings(),
+        false => warnings_for_use_by_name(rules),
+    };
+    for warning in of_rules.into_iter().chain(identities.warnings(rules)) {
+        tracing::warn!("{warning}");
+    }
+    if has_gateway && rules.needs_identity() && identities.are_unset() {
+        tracing::warn!("with no [jwt] or [api_keys] section, every caller is keyed by address");
+    }
+    if !has_gateway {
+        let on_paths = || rules.iter().filter(|rule| !rule.patterns().is_empty());
+        for rule in on_paths().filter(|rule| rule.needs_content()) {
+            tracing::warn!("{}", crate::text::needs_the_body(rule));
         }
-        if has_gateway && self.rules.needs_identity() && self.identities.are_unset() {
-            tracing::warn!("with no [jwt] or [api_keys] section, every caller is keyed by address");
-        }
-        if !has_gateway {
-            let on_paths = || self.rules.iter().filter(|rule| !rule.patterns().is_empty());
-            for rule in on_paths().filter(|rule| rule.needs_content()) {
-                tracing::warn!("{}", crate::text::needs_the_body(rule));
-            }
-            for rule in on_paths().filter(|rule| rule.needs_response()) {
-                tracing::warn!("{}", crate::text::needs_a_response(rule));
-            }
+        for rule in on_paths().filter(|rule| rule.needs_response()) {
+            tracing::warn!("{}", crate::text::needs_a_response(rule));
         }
     }
 }
