@@ -13,11 +13,11 @@ use crate::text::listed;
 /// The tier whose limits apply, and how it is known.
 #[derive(Clone, Copy)]
 pub(crate) enum Tier<'a> {
+    /// By the call, or by an exception.
     Given(Option<&'a str>),
     FromKeyFile(Option<&'a str>),
     /// It is the one whose limits the stored usage was last counted under.
     LastCharged(&'a str),
-    SetByException(&'a str),
     /// The rule has tiers, and the store does not know a caller's.
     Unknown,
 }
@@ -49,7 +49,7 @@ impl<'a> Tier<'a> {
 
     pub(crate) fn unless_set_in(self, terms: &'a Terms) -> Self {
         let set = terms.exceptions.iter().find_map(|exception| match exception.effect() {
-            Effect::Tier(tier) => Some(Self::SetByException(tier)),
+            Effect::Tier(tier) => Some(Self::Given(Some(tier.as_str()))),
             _ => None,
         });
         set.unwrap_or(self)
@@ -58,7 +58,7 @@ impl<'a> Tier<'a> {
     pub(super) fn name(self) -> Option<&'a str> {
         match self {
             Self::Given(name) | Self::FromKeyFile(name) => name,
-            Self::LastCharged(name) | Self::SetByException(name) => Some(name),
+            Self::LastCharged(name) => Some(name),
             Self::Unknown => None,
         }
     }
@@ -89,7 +89,7 @@ impl<'a> Tier<'a> {
 
     pub(super) fn note(self, rule: &Rule) -> Option<String> {
         match self {
-            Self::Given(_) | Self::SetByException(_) => None,
+            Self::Given(_) => None,
             Self::FromKeyFile(None) => Some("no tier, as in the key file".to_owned()),
             Self::FromKeyFile(Some(name)) => Some(format!("tier {name}, as in the key file")),
             Self::LastCharged(name) => Some(format!("tier {name}, as last charged")),
