@@ -2,10 +2,10 @@
 
 use crate::config::ServeOptions;
 
-const DEFAULT_MAX_CONNECTIONS: u64 = 10_000;
+const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
 /// For Redis, reloads, name lookups, and connections on their way out.
-const RESERVED_FILES: u64 = 768;
-const FILES_PER_THREAD: u64 = 4;
+const RESERVED_FILES: usize = 768;
+const FILES_PER_THREAD: usize = 4;
 
 /// The most connections on each address.
 pub(super) struct MaxConnections {
@@ -18,10 +18,10 @@ pub(super) struct MaxConnections {
 impl MaxConnections {
     /// Raises the limit as far as it goes, and keeps the caps within it.
     pub(super) fn new(options: &ServeOptions) -> Self {
-        let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
-        let reserved = RESERVED_FILES + FILES_PER_THREAD * options.threads() as u64;
+        let files = rlimit::increase_nofile_limit(u64::MAX).map_or(usize::MAX, |it| it as usize);
+        let reserved = RESERVED_FILES + FILES_PER_THREAD * options.threads();
         let room = files.saturating_sub(reserved).max(files / 4);
-        let wanted = options.max_connections.map(u64::from);
+        let wanted = options.max_connections.map(|it| it as usize);
         let max = wanted.unwrap_or(DEFAULT_MAX_CONNECTIONS);
         // The control address keeps at least a sixteenth.
         let gateway = options.gateway.listen.map(|_| max.min((room - room / 16) / 2));
@@ -32,10 +32,6 @@ impl MaxConnections {
         if fitted < wanted.unwrap_or(DEFAULT_MAX_CONNECTIONS / 2) {
             tracing::warn!("the limit of {files} open files leaves room for {fitted} connections");
         }
-        Self {
-            control: control as usize,
-            gateway: gateway.unwrap_or(0) as usize,
-            envoy: envoy as usize,
-        }
+        Self { control, gateway: gateway.unwrap_or(0), envoy }
     }
 }
