@@ -119,7 +119,7 @@ impl Report {
             for (key, limit, used, capacity, banned) in found {
                 let key = key.map(|key| masked(&key.to_string(), identities));
                 let name = key.as_deref().map_or(LONG_KEY.to_owned(), name_of);
-                self.limits[limit].add([CallerUsage { key, name, used, capacity, banned }], top);
+                self.limits[limit].add(CallerUsage { key, name, used, capacity, banned }, top);
             }
             self.skipped += progress.skipped;
             if progress.is_done || started.elapsed() > WORK {

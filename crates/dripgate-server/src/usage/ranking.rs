@@ -35,8 +35,8 @@ impl Ranking {
         used > self.floor
     }
 
-    pub(super) fn add(&mut self, callers: impl IntoIterator<Item = CallerUsage>, top: usize) {
-        self.top.extend(callers);
+    pub(super) fn add(&mut self, caller: CallerUsage, top: usize) {
+        self.top.push(caller);
         if self.top.len() >= 2 * top {
             self.trim(top);
         }
@@ -69,7 +69,7 @@ mod tests {
         for (key, used) in [("a", 9), ("a", 8), ("a", 9), ("a", 9), ("b", 1), ("c", 2), ("d", 1)] {
             let (key, name) = (Some(key.to_owned()), key.to_owned());
             if ranking.count(used) {
-                ranking.add([CallerUsage { key, name, used, capacity: 9, banned: false }], 2);
+                ranking.add(CallerUsage { key, name, used, capacity: 9, banned: false }, 2);
             }
         }
         ranking.trim(2);
