@@ -164,8 +164,8 @@ pub(crate) fn scope(rule: &Rule, quote: fn(&dyn Display) -> String) -> String {
 /// What else bears on a caller: costs, refunds, bodies and bans.
 pub(crate) fn terms(rule: &Rule) -> Vec<String> {
     let mut terms = Vec::new();
+    let cost = counted(rule.cost(), "token");
     if let Some(source) = rule.cost_body() {
-        let cost = counted(rule.cost(), "token");
         let stated = match source {
             "model-usage" => "the tokens that the model reports".to_owned(),
             path => format!("the number at {path} in its response"),
@@ -173,10 +173,9 @@ pub(crate) fn terms(rule: &Rule) -> Vec<String> {
         terms.push(format!("A request takes {cost} at first, and then {stated}."));
         terms.push(format!("Without that figure it costs an estimate, of at least {cost}."));
     } else if rule.cost_header().is_some() {
-        let cost = counted(rule.cost(), "token");
         terms.push(format!("A request takes {cost} at first, and then what it really cost."));
     } else if rule.cost() != 1 {
-        terms.push(format!("A request costs {}.", counted(rule.cost(), "token")));
+        terms.push(format!("A request costs {cost}."));
     }
     let refunded = (1..=9).flat_map(|class| {
         let statuses =
