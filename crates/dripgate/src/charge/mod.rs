@@ -24,7 +24,7 @@ use crate::time::Micros;
 use crate::{Decision, Policy, Reservation, Result};
 
 /// What to do to the targets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Verb {
     /// Says what `Consume` would. Nothing is charged or counted.
     Estimate,
@@ -33,6 +33,7 @@ pub enum Verb {
     /// Takes the costs now, and holds every charge for the caller to settle.
     Reserve,
     /// For a request that is served: it may wait in a queue, and its response may correct it.
+    #[default]
     Serve,
     /// As `Serve`, but nobody waits, so a queue charges it at once.
     Rehearse,
@@ -49,11 +50,10 @@ type Group = SmallVec<[usize; 4]>;
 /// One call's way from its targets to its last correction.
 #[derive(Default)]
 pub(crate) struct Charge {
+    pub(crate) verb: Verb,
     pub(crate) parts: SmallVec<[RuleCharge; 1]>,
     /// If this is set, nothing is charged.
     pub(crate) block: Option<Box<Block>>,
-    /// Whether a caller who is blocked is charged like any other.
-    pub(crate) ignores_blocks: bool,
     /// The decision over the enforced rules, where there are several.
     combined: Option<Box<Decision>>,
     /// The enforced rules' reservation, while the call waits in a queue.
@@ -65,6 +65,11 @@ pub(crate) struct Charge {
 }
 
 impl Charge {
+    #[inline]
+    pub(crate) fn new(verb: Verb) -> Self {
+        Self { verb, ..Self::default() }
+    }
+
     /// Adds a target under the rule at `position`, unless the caller is unlimited or blocked.
     #[inline]
     pub(crate) fn add(&mut self, position: usize, target: Target<'_>, lookup: Option<&Lookup<'_>>) {
@@ -74,7 +79,7 @@ impl Charge {
         if let Some(ruling) = lookup.map(|lookup| lookup.ruling(rule, &key, tier)) {
             let quota = given.as_ref().and_then(Option::as_ref);
             (tier, given) = (ruling.tier, ruling.overridden(rule, &key, quota).or(given));
-            if ruling.is_blocked && !self.ignores_blocks {
+            if ruling.is_blocked && !matches!(self.verb, Verb::Refund | Verb::Surcharge) {
                 let position = Some(position).filter(|_| !ruling.is_blocked_everywhere());
                 if !rule.is_shadow() || position.is_none() {
                     // The key may be the very credential that is blocked.
@@ -111,7 +116,8 @@ impl Charge {
     }
 
     #[inline]
-    pub(crate) async fn run(&mut self, charger: &Charger, verb: Verb) -> Result<()> {
+    pub(crate) async fn run(&mut self, charger: &Charger) -> Result<()> {
+        let verb = self.verb;
         if let Some(block) = &self.block {
             self.parts.clear();
             if verb != Verb::Estimate {
@@ -128,21 +134,22 @@ impl Charge {
         }
         let started = telemetry::start_timing(charger.limiter.answers_at_once());
         let is_final = |part: &RuleCharge| match &part.policy {
+            _ if part.is_shadow => false,
             _ if !matches!(verb, Verb::Serve | Verb::Rehearse) => verb == Verb::Consume,
             PolicySource::Given(it) if it.has_queue() || it.split().is_some() => false,
             _ => !charger.states[part.rule].needs_reservation,
         };
-        let asked = match &mut *self.parts {
-            [only] if is_final(only) && !only.is_shadow => {
-                let operation = Operation::Take { cost: only.cost };
-                let step = Step { policy: only.policy(&charger.rules), key: &only.key, operation };
-                charger.limiter.decide(step).await.map(|decision| only.decision = Some(decision))
-            }
-            // Boxed, so that the plain call above does not carry their state.
-            parts @ [_, _, ..] if parts.iter().all(|it| is_final(it) && !it.is_shadow) => {
-                boxed(|| self.take_all(charger)).await
-            }
-            _ => Box::pin(self.ask_all(charger, verb)).await,
+        // Both other ways are boxed, so that a call in memory does not carry their state.
+        let asked = if self.parts.is_empty() || !self.parts.iter().all(is_final) {
+            Box::pin(self.ask_all(charger, verb)).await
+        } else if let [only] = &mut *self.parts
+            && let step = only.take(&charger.rules)
+            && let Some(outcome) = charger.limiter.run_at_once(step)
+        {
+            only.decision = Some(Decision::new(step.policy, &outcome));
+            Ok(())
+        } else {
+            boxed(|| self.take_all(charger)).await
         };
         if verb == Verb::Estimate || asked.as_ref().is_err_and(|error| error.is_invalid()) {
             return asked;
@@ -167,14 +174,12 @@ impl Charge {
         asked
     }
 
-    /// Charges several enforced rules for good, which needs no reservation.
+    /// Charges enforced rules for good, which needs no reservation.
     async fn take_all(&mut self, charger: &Charger) -> Result<()> {
         let mut steps = SmallVec::<[_; 4]>::new();
-        for part @ RuleCharge { key, cost, .. } in &self.parts {
-            let (policy, operation) =
-                (part.policy(&charger.rules), Operation::Take { cost: *cost });
-            refuse_slots(policy)?;
-            steps.push(Step { policy, key, operation });
+        for step in self.parts.iter().map(|part| part.take(&charger.rules)) {
+            refuse_slots(step.policy)?;
+            steps.push(step);
         }
         check_group(&steps)?;
         let outcomes = charger.limiter.run(&steps).await?;
@@ -183,7 +188,8 @@ impl Charge {
             part.decision = Some(Decision::new(part.policy(&charger.rules), outcome));
         }
         let decisions = self.parts.iter().filter_map(|part| part.decision.clone());
-        self.combined = Some(Box::new(Decision::combine(decisions, charger.limiter.clock())));
+        let combine = || Box::new(Decision::combine(decisions, charger.limiter.clock()));
+        self.combined = (self.parts.len() > 1).then(combine);
         Ok(())
     }
 

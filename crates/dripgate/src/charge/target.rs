@@ -1,6 +1,7 @@
 //! What a call asks to have charged, and each bucket's part in the charge.
 
 use super::telemetry::Outcome;
+use crate::engine::{Operation, Step};
 use crate::rules::{Rule, Rules};
 use crate::{Decision, Key, Policy};
 
@@ -58,5 +59,11 @@ impl RuleCharge {
             PolicySource::Listed(variant) => &rules.at(self.rule).0.variants.policies[*variant],
             PolicySource::Given(policy) => policy,
         }
+    }
+
+    #[inline]
+    pub(super) fn take<'a>(&'a self, rules: &'a Rules) -> Step<'a> {
+        let operation = Operation::Take { cost: self.cost };
+        Step { policy: self.policy(rules), key: &self.key, operation }
     }
 }

@@ -36,7 +36,6 @@ use crate::{Decision, Error, Reservation, Result};
 pub struct Verdict {
     // A guard spares all threads a shared count.
     active: Guard<Arc<Active>>,
-    verb: Verb,
     charge: Charge,
     rejection: Option<Rejection>,
     cors: Cors,
@@ -82,8 +81,7 @@ impl Verdict {
     pub(super) fn new(active: Guard<Arc<Active>>, verb: Verb) -> Self {
         Self {
             active,
-            verb,
-            charge: Charge::default(),
+            charge: Charge::new(verb),
             rejection: None,
             cors: Cors::Off,
             is_head: false,
@@ -129,11 +127,11 @@ impl Verdict {
         if let Err(reason) =
             self.active.routes.plan(&self.active.charger, request, &mut self.charge)
         {
-            self.charge = Charge::default();
+            self.charge = Charge::new(self.charge.verb);
             self.reject(reason, request.supplied.and_then(Supplied::failure));
         }
         self.active.audit.watch(&self.active.routes, request);
-        if self.verb == Verb::Serve && self.metered_rules().next().is_some() {
+        if self.charge.verb == Verb::Serve && self.metered_rules().next().is_some() {
             self.meter = Some(Box::new(Meter::new(request.headers)));
         }
     }
@@ -148,7 +146,7 @@ impl Verdict {
     #[cfg(feature = "tower")]
     pub(crate) fn require_length(&mut self) {
         if self.metered_rules().any(|rule| !rule.is_shadow()) {
-            self.charge = Charge::default();
+            self.charge = Charge::new(self.charge.verb);
             self.reject(Reason::LengthRequired, None);
         }
     }
@@ -158,7 +156,6 @@ impl Verdict {
         let name = target.rule.name();
         let unknown = || Error::invalid(format!("no rule in force is named {name:?}"));
         let position = self.active.charger.rules.position(name).ok_or_else(unknown)?;
-        self.charge.ignores_blocks = matches!(self.verb, Verb::Surcharge | Verb::Refund);
         let charger = &self.active.charger;
         let facts = || charger.facts_by_name(target.rule, &target.key);
         charger.look_up(facts, |lookup| self.charge.add(position, target.clone(), lookup));
@@ -177,7 +174,7 @@ impl Verdict {
 
     #[inline]
     pub(super) async fn try_decide(&mut self) -> Result<()> {
-        self.charge.run(&self.active.charger, self.verb).await?;
+        self.charge.run(&self.active.charger).await?;
         self.rejection = match self.charge.block {
             Some(_) => Some(Rejection::new(Reason::Blocked)),
             None => self.decision().and_then(Rejection::of),
