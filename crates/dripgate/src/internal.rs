@@ -10,7 +10,9 @@ pub use crate::http::address::{check_trusted_proxies, has_trusted_proxies, parse
 pub use crate::http::correction::parse_cost;
 pub use crate::http::cors::Cors;
 pub use crate::http::explain::terms_for;
-pub use crate::http::gate::{blocks_any, charge, observed_gate, untrusted_proxies};
+pub use crate::http::gate::{
+    blank_verdict, blocks_any, charge, check_in_place, observed_gate, untrusted_proxies,
+};
 pub use crate::http::identity::{with_key_digest, with_second_identity};
 pub use crate::http::masking::{masked_field, masked_path};
 pub use crate::http::openai::OpenAiError;

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use dripgate::http::{self as gate, VerdictBody};
-use dripgate::internal::Cors;
+use dripgate::internal::{Cors, Verb, blank_verdict, check_in_place};
 use forward::Forwarder;
 use headers::Peer;
 use http::header::{EXPECT, HOST};
@@ -105,7 +105,8 @@ impl Handler for Gateway {
             }
             None => body.into(),
         };
-        let mut verdict = gate.check(&request.with_content(body.content())).await;
+        let mut verdict = blank_verdict(gate, Verb::Serve);
+        check_in_place(&mut verdict, &request.with_content(body.content())).await;
         client.unless_hung_up(verdict.wait_or_reject()).await;
         entry.judged(identity.as_deref(), &verdict);
         if let Some(refusal) = verdict.response_for(&head.headers) {

@@ -40,10 +40,26 @@ pub fn untrusted_proxies(gate: &Gate) -> Vec<IpAddr> {
     gate.active.load().untrusted.proxies(std::time::Instant::now())
 }
 
+/// A verdict for [`check_in_place`].
+#[inline]
+pub fn blank_verdict(gate: &Gate, verb: Verb) -> Verdict {
+    Verdict::new(gate.active.load(), verb)
+}
+
+/// As [`Gate::check`], whose verdict is copied several times on its way out.
+#[inline]
+pub fn check_in_place<'a>(
+    verdict: &'a mut Verdict,
+    request: &Request<'_>,
+) -> impl Future<Output = ()> + use<'a> {
+    verdict.plan(request);
+    verdict.decide()
+}
+
 /// Charges targets that were found by other means than matching a request.
 #[inline]
 pub async fn charge(gate: &Gate, targets: &[Target<'_>], verb: Verb) -> Result<Verdict> {
-    let mut verdict = Verdict::new(gate.active.load(), verb);
+    let mut verdict = blank_verdict(gate, verb);
     targets.iter().try_for_each(|target| verdict.add(target))?;
     verdict.try_decide().await?;
     Ok(verdict)
@@ -174,7 +190,7 @@ impl Gate {
     /// As [`check`](Self::check), for a request that is not served, such as one from a log. Nobody
     /// waits for it, so a queue charges it at once and holds its place until its turn.
     pub fn rehearse(&self, request: &Request<'_>) -> impl Future<Output = Verdict> + Send + use<> {
-        Self::judge(Verdict::new(self.active.load(), Verb::Rehearse), request)
+        Self::judge(blank_verdict(self, Verb::Rehearse), request)
     }
 
     #[inline]
@@ -192,7 +208,7 @@ impl Gate {
     /// A verdict that is yet to be planned and decided, under the rules now in force.
     #[inline]
     pub(crate) fn begin(&self) -> Verdict {
-        Verdict::new(self.active.load(), Verb::Serve)
+        blank_verdict(self, Verb::Serve)
     }
 
     /// What each rule makes of a request, in the rules' order. No bucket is touched.

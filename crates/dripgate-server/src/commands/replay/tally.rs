@@ -3,7 +3,7 @@
 use anyhow::Result;
 use dripgate::Key;
 use dripgate::http::{Client, Content, Gate, Outcome, Request, RuleOutcome};
-use dripgate::internal::{base_costs, parse_cost};
+use dripgate::internal::{Verb, base_costs, blank_verdict, check_in_place, parse_cost};
 use dripgate::rules::{Rule, Rules};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -98,7 +98,8 @@ impl Tally {
         let request = Request::new(&entry.method, &entry.target, client)
             .with_headers(&headers)
             .with_content(Content::Whole(&[]));
-        let mut verdict = self.gate.rehearse(&request.with_identity(identity.as_ref())).await;
+        let mut verdict = blank_verdict(&self.gate, Verb::Rehearse);
+        check_in_place(&mut verdict, &request.with_identity(identity.as_ref())).await;
         let response = self.details.view(entry, Kind::ResponseHeader);
         if verdict.needs_response() {
             verdict.finish(entry.status, &response).await;
