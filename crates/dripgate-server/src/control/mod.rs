@@ -107,7 +107,7 @@ impl Control {
             let detail = "there is nothing here; /v1/openapi.json describes the API";
             return Err(Problem::new(StatusCode::NOT_FOUND, detail));
         };
-        let (server, loaded) = (&*self.server, self.cache.get(&self.server));
+        let (server, loaded) = (&*self.server, self.cache.get());
         let config = &*loaded.config;
         match (config.tokens.admit(&head, access), route) {
             (Err(problem), Route::StatusPage) => return Ok(status::page(Err(problem))),

@@ -45,7 +45,7 @@ impl Envoy {
     }
 
     async fn should_rate_limit(&self, head: &Parts, body: RequestBody) -> Result<Reply, Failure> {
-        let (loaded, options) = (self.cache.get(&self.server), &self.server.options);
+        let (loaded, options) = (self.cache.get(), &self.server.options);
         if loaded.config.tokens.guards_every_call() && !options.envoy.envoy_no_token {
             let admission = loaded.config.tokens.admit(head, Access::Caller);
             admission.map_err(|it| Code::Unauthenticated.because(it.detail().to_owned()))?;

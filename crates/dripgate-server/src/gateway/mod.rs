@@ -72,7 +72,7 @@ impl Handler for Gateway {
 
     async fn answer(&self, request: Request<RequestBody>, client: &Rc<Client>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let loaded = self.cache.get(&self.server);
+        let loaded = self.cache.get();
         let route = headers::normalize_target(&mut head).and_then(|()| self.route(&loaded, &head));
         let Config { gate, rules, identities, proxy_headers, .. } = &*loaded.config;
         let source = gate::Client::Peer(client.address);

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use tokio::sync::watch::Receiver;
+
 use super::{Config, Server};
 
 /// A configuration, and what this thread has made for it. A request keeps one from start to end.
@@ -14,36 +16,38 @@ pub(crate) struct ThreadConfig<T> {
 
 /// Hands the configuration to requests without touching a count that threads share.
 pub(crate) struct ConfigCache<T> {
+    latest: RefCell<Receiver<Arc<Config>>>,
     loaded: RefCell<Rc<ThreadConfig<T>>>,
     prepare: Box<dyn Fn(&Config) -> T>,
 }
 
 impl<T: 'static> ConfigCache<T> {
-    pub(crate) fn new(server: &Arc<Server>, prepare: impl Fn(&Config) -> T + 'static) -> Rc<Self> {
-        let mut reloads = server.reloaded.subscribe();
-        let cache = Rc::new(Self {
-            loaded: Self::load(server, &prepare).into(),
-            prepare: Box::new(prepare),
-        });
+    pub(crate) fn new(server: &Server, prepare: impl Fn(&Config) -> T + 'static) -> Rc<Self> {
+        let [mut latest, mut reloads] = [(); 2].map(|()| server.config.subscribe());
+        let loaded = Self::load(&mut latest, &prepare).into();
+        let cache = Rc::new(Self { latest: latest.into(), loaded, prepare: Box::new(prepare) });
         // Otherwise an idle thread would keep the old configuration, which polls its `jwks_url`.
-        let (refreshed, server) = (Rc::clone(&cache), Arc::clone(server));
+        let refreshed = Rc::clone(&cache);
         tokio::task::spawn_local(async move {
             while reloads.changed().await.is_ok() {
-                refreshed.get(&server);
+                refreshed.get();
             }
         });
         cache
     }
 
-    pub(crate) fn get(&self, server: &Server) -> Rc<ThreadConfig<T>> {
-        if !Arc::ptr_eq(&self.loaded.borrow().config, &server.config.load()) {
-            self.loaded.replace(Self::load(server, &self.prepare));
+    pub(crate) fn get(&self) -> Rc<ThreadConfig<T>> {
+        if self.latest.borrow().has_changed().is_ok_and(|it| it) {
+            self.loaded.replace(Self::load(&mut self.latest.borrow_mut(), &self.prepare));
         }
         Rc::clone(&self.loaded.borrow())
     }
 
-    fn load(server: &Server, prepare: impl Fn(&Config) -> T) -> Rc<ThreadConfig<T>> {
-        let config = server.config.load_full();
+    fn load(
+        latest: &mut Receiver<Arc<Config>>,
+        prepare: impl Fn(&Config) -> T,
+    ) -> Rc<ThreadConfig<T>> {
+        let config = Arc::clone(&latest.borrow_and_update());
         Rc::new(ThreadConfig { local: prepare(&config), config })
     }
 }

@@ -7,9 +7,9 @@ mod most_refused;
 mod per_thread;
 mod recorder;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use arc_swap::ArcSwap;
 pub(crate) use cache::{ConfigCache, ThreadConfig};
 pub(crate) use config::Config;
 use dripgate::RateLimiter;
@@ -20,8 +20,7 @@ use crate::config::{OpenStore, ServeOptions};
 
 pub(crate) struct Server {
     pub(crate) options: ServeOptions,
-    pub(crate) config: ArcSwap<Config>,
-    pub(crate) reloaded: tokio::sync::watch::Sender<()>,
+    pub(crate) config: tokio::sync::watch::Sender<Arc<Config>>,
     /// Why the last reload failed, if it did.
     pub(crate) reload_error: parking_lot::Mutex<Option<String>>,
     pub(crate) store: OpenStore,

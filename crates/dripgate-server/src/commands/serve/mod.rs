@@ -17,7 +17,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use arc_swap::ArcSwap;
 use dripgate::RateLimiter;
 use dripgate::internal::{finish_detached_calls, release_all_slots};
 use open_files::MaxConnections;
@@ -65,10 +64,9 @@ async fn serve(options: ServeOptions) -> Result<()> {
         .map(|it| bind("envoy", "--envoy-listen", it, budget(max_connections.envoy)))
         .transpose()?;
     let mut stop = StopSignals::new()?;
-    let config = ArcSwap::from_pointee(config);
-    let (reloaded, reload_error, stopping) = Default::default();
-    let server =
-        Arc::new(Server { options, config, reloaded, reload_error, store, metrics, stopping });
+    let config = tokio::sync::watch::Sender::new(Arc::new(config));
+    let (reload_error, stopping) = Default::default();
+    let server = Arc::new(Server { options, config, reload_error, store, metrics, stopping });
     let draining = CancellationToken::new();
     let workers = Workers::start(&server, &Quota::new(max_connections.gateway), &draining)?;
     loader.keep_reloading(Arc::clone(&server), hangups)?;

@@ -75,7 +75,7 @@ impl Loader {
     }
 
     async fn reload(&mut self, server: &Server) {
-        let previous = server.config.load_full();
+        let previous = server.config.borrow().clone();
         let loaded = self.load(&server.options, server.limiter(), Some(&previous)).await;
         let outcome = if loaded.is_ok() { "ok" } else { "failed" };
         metrics::counter!("dripgate_reloads_total", "outcome" => outcome).increment(1);
@@ -83,8 +83,7 @@ impl Loader {
         *server.reload_error.lock() = loaded.as_ref().err().map(|error| format!("{error:#}"));
         match loaded.map(Arc::new) {
             Ok(config) => {
-                server.config.store(Arc::clone(&config));
-                server.reloaded.send_replace(());
+                server.config.send_replace(Arc::clone(&config));
                 log_reload(&previous.rules, &config.rules);
             }
             Err(error) => tracing::error!("not reloaded, so the old rules stay: {error:#}"),
