@@ -40,15 +40,15 @@ pub(crate) struct Client {
     pub(super) waker: OnceCell<Waker>,
     /// Grows whenever a request begins or a response moves on.
     pub(super) progress: Cell<u64>,
-    pub(super) open_requests: Cell<usize>,
+    pub(super) open_requests: Rc<Cell<usize>>,
     /// Open requests whose response has begun.
-    pub(super) open_responses: Cell<usize>,
+    pub(super) open_responses: Rc<Cell<usize>>,
     /// HTTP/1 responses that have more to give, once the client has read what it was sent.
-    pub(super) unread_responses: Cell<usize>,
+    pub(super) unread_responses: Rc<Cell<usize>>,
     /// Request bodies of which more may have arrived than has been read.
-    pub(super) unread_bodies: Cell<usize>,
+    pub(super) unread_bodies: Rc<Cell<usize>>,
     /// The memory of its requests, and of the pieces of their responses.
-    pub(super) request_bytes: Cell<usize>,
+    pub(super) request_bytes: Rc<Cell<usize>>,
     /// Whether the HTTP/2 stream that has just arrived is to be refused.
     pub(super) is_refusing: Cell<bool>,
     /// How many were refused since the last report.
@@ -78,11 +78,11 @@ impl Client {
             socket: Arc::default(),
             waker: OnceCell::new(),
             progress: Cell::new(0),
-            open_requests: Cell::new(0),
-            open_responses: Cell::new(0),
-            unread_responses: Cell::new(0),
-            unread_bodies: Cell::new(0),
-            request_bytes: Cell::new(0),
+            open_requests: Rc::default(),
+            open_responses: Rc::default(),
+            unread_responses: Rc::default(),
+            unread_bodies: Rc::default(),
+            request_bytes: Rc::default(),
             is_refusing: Cell::new(false),
             refused_streams: Cell::new(0),
             most_streams: Cell::new(0),

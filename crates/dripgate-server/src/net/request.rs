@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::pin::Pin;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
@@ -22,31 +22,22 @@ const FIELD_BYTES: usize = 128;
 /// What h2 keeps for a piece of a body that has yet to go out.
 const CHUNK_BYTES: usize = 512;
 
-/// Adds to a counter for as long as it lives.
+/// Adds to one of a client's totals for as long as it lives. It does not hold the client, since a
+/// stuck upstream can keep a request's body after its connection has closed.
 struct Count {
-    /// Weak, since a stuck upstream can keep a request's body after its connection has closed.
-    client: Weak<Client>,
-    counter: fn(&Client) -> &Cell<usize>,
+    total: Rc<Cell<usize>>,
     amount: usize,
 }
 
 impl Count {
-    fn new(client: &Rc<Client>, counter: fn(&Client) -> &Cell<usize>, amount: usize) -> Self {
-        counter(client).update(|total| total + amount);
-        Self { client: Rc::downgrade(client), counter, amount }
-    }
-
-    fn memory(client: &Rc<Client>, bytes: usize) -> Self {
-        Self::new(client, |client| &client.request_bytes, bytes)
+    fn new(total: &Rc<Cell<usize>>, amount: usize) -> Self {
+        total.update(|total| total + amount);
+        Self { total: Rc::clone(total), amount }
     }
 
     fn set(&mut self, amount: usize) {
         let before = std::mem::replace(&mut self.amount, amount);
-        if amount != before
-            && let Some(client) = self.client.upgrade()
-        {
-            (self.counter)(&client).update(|total| total + amount - before);
-        }
+        self.total.update(|total| total + amount - before);
     }
 }
 
@@ -77,8 +68,9 @@ impl OpenRequest {
         let is_first = !client.has_open_requests();
         // The head may be held three times: as it came, for a retry, and on its way upstream.
         let head = 3 * head_bytes(client, &request).saturating_sub(USUAL_HEAD_BYTES);
-        let memory = Count::memory(client, head + if is_first { 0 } else { H::REQUEST_BYTES });
-        let open = Count::new(client, |client| &client.open_requests, 1);
+        let memory =
+            Count::new(&client.request_bytes, head + if is_first { 0 } else { H::REQUEST_BYTES });
+        let open = Count::new(&client.open_requests, 1);
         client.share.set_idle(false);
         let streams = client.open_requests.get() + client.refused_streams.get();
         client.most_streams.update(|most| most.max(streams));
@@ -103,8 +95,8 @@ impl OpenRequest {
         };
         let request = request.map(|body| RequestBody {
             _slot: shared,
-            unread: Count::new(client, |it| &it.unread_bodies, usize::from(!body.is_end_stream())),
-            memory: Count::memory(client, 0),
+            unread: Count::new(&client.unread_bodies, usize::from(!body.is_end_stream())),
+            memory: Count::new(&client.request_bytes, 0),
             read_bytes: 0,
             kept_bytes: if H::KEEPS_BODIES { BACKLOG_BYTES } else { 0 },
             body,
@@ -120,10 +112,10 @@ impl OpenRequest {
         let client = self.client();
         let mut response = ResponseBody {
             body,
-            unread: Count::new(client, |client| &client.unread_responses, 0),
+            unread: Count::new(&client.unread_responses, 0),
             largest_piece: 0,
-            backlog: Count::memory(client, 0),
-            _open: Count::new(client, |client| &client.open_responses, 1),
+            backlog: Count::new(&client.request_bytes, 0),
+            _open: Count::new(&client.open_responses, 1),
             request: self,
         };
         response.note_progress(true);
@@ -233,7 +225,7 @@ impl<B: Body<Data = Bytes> + Unpin> Body for ResponseBody<B> {
         self.note_progress(frame.is_ready());
         let counted = |bytes: Bytes| {
             self.largest_piece = self.largest_piece.max(bytes.len());
-            let memory = Count::memory(self.request.client(), CHUNK_BYTES + bytes.len());
+            let memory = Count::new(&self.request.client.request_bytes, CHUNK_BYTES + bytes.len());
             Chunk { bytes, _memory: memory }
         };
         frame.map_ok(|frame| frame.map_data(counted))
