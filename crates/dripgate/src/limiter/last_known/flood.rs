@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Bucket, LastKnown};
+use super::{LastKnown, Note};
 use crate::clock::RoundTrip;
-use crate::engine::{self, Operation, Outcome, Outcomes, Step};
-use crate::store::memory::Note as _;
+use crate::engine::{self, Operation, Outcome, Outcomes, PlainTake, Step};
+use crate::store::memory::{Note as _, Stored};
 use crate::time::Micros;
 
 /// Refusals that are further apart than this are no flood.
@@ -96,13 +96,13 @@ impl LastKnown {
         let (mut outcomes, mut is_refused) = (Outcomes::new(), false);
         for step in steps {
             let cost = cost_of(step.operation)?;
-            match self
-                .buckets
-                .with(step, now, |bucket| self.recall(bucket, step, cost, steps.len() == 1, now))
-            {
-                Recall::Unknown => outcomes.push(Outcome::blank(now)),
-                Recall::Ask => return None,
-                Recall::Known { outcome, is_flood } => {
+            let recall = |known: &mut Stored, note: &mut Note| {
+                self.recall(known, note, (step, cost), steps.len() == 1, now)
+            };
+            match self.buckets.in_place(step, recall) {
+                None => outcomes.push(Outcome::blank(now)),
+                Some(Recall::Ask) => return None,
+                Some(Recall::Known { outcome, is_flood }) => {
                     is_refused |= is_flood;
                     outcomes.push(outcome);
                 }
@@ -111,49 +111,58 @@ impl LastKnown {
         is_refused.then_some(outcomes)
     }
 
+    /// `None` if nothing of use is known.
+    #[inline]
     fn recall(
         &self,
-        bucket: &mut Bucket<'_>,
-        step: &Step<'_>,
-        cost: u64,
+        known: &mut Stored,
+        note: &mut Note,
+        (step, cost): (&Step<'_>, u64),
         is_alone: bool,
         now: Micros,
-    ) -> Recall {
-        let time = bucket.note.time(now);
+    ) -> Option<Recall> {
+        let time = note.time(now);
         let FloodRule { refusals, trust } = self.flood_rule;
-        if bucket.is_new
-            || bucket.note.fallback().is_some()
-            || (is_alone && bucket.note.trouble.is_none())
-        {
-            return Recall::Unknown;
+        if note.fallback().is_some() || (is_alone && note.trouble.is_none()) {
+            return None;
         }
-        let flood = bucket.note.trouble.as_mut().map(|trouble| &mut trouble.flood);
+        let flood = note.trouble.as_mut().map(|trouble| &mut trouble.flood);
         let is_current = |flood: &&mut Flood| {
             now.wrapping_sub(flood.sent) < 2 * trust
                 && flood.only_cost.is_none_or(|only| only == cost)
         };
         let Some(flood) = flood.filter(is_current) else {
             // An older state is good for the figures of a bucket that another refuses for.
-            let outcome = engine::estimate(&bucket.state, step.policy, step.operation, time);
-            let known = Recall::Known { outcome, is_flood: false };
-            return if outcome.refusal.is_none() { known } else { Recall::Unknown };
+            let outcome = estimate(known, step, time);
+            return outcome.refusal.is_none().then_some(Recall::Known { outcome, is_flood: false });
         };
         let age = now - flood.sent;
         // The latest that the store's clock can be, so that nothing is refused which it would admit.
-        let time = time + flood.latency;
-        let outcome = engine::estimate(&bucket.state, step.policy, step.operation, time);
+        let outcome = estimate(known, step, time + flood.latency);
         let is_flood = outcome.refusal.is_some() && flood.refusals >= refusals;
         if outcome.wrote
             || (is_flood && age >= trust && !std::mem::replace(&mut flood.is_renewing, true))
         {
-            return Recall::Ask;
+            return Some(Recall::Ask);
         }
-        Recall::Known { outcome, is_flood }
+        Some(Recall::Known { outcome, is_flood })
     }
 }
 
+#[inline(always)]
+fn estimate(known: &mut Stored, step: &Step<'_>, time: Micros) -> Outcome {
+    // A whole state may have another policy's entries, if the store refused the call that brought it.
+    if let (Stored::Lone(policy, _), Operation::Take { cost }) = (&*known, step.operation)
+        && policy.is(step.policy)
+        && let Some(take) = PlainTake::of(step.policy, Operation::Estimate { cost }, time)
+        && let Some(outcome) = known.take(take)
+    {
+        return outcome;
+    }
+    engine::estimate(&known.state(), step.policy, step.operation, time)
+}
+
 enum Recall {
-    Unknown,
     /// The call must go to the store, whatever its other buckets say.
     Ask,
     Known {

@@ -111,7 +111,7 @@ impl Stored {
         }
     }
 
-    pub(super) fn state(&self) -> Cow<'_, BucketState> {
+    pub(crate) fn state(&self) -> Cow<'_, BucketState> {
         match self {
             Self::Lone(policy, usage) => Cow::Owned(BucketState::from_lone_usage(policy, *usage)),
             Self::Full(full) => {
