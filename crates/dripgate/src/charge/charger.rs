@@ -95,17 +95,18 @@ impl Charger {
             && self.limiter.answers_at_once()
     }
 
-    /// Charges and counts a call under a [plain](Self::is_plain) rule, if it simply passes. No
+    /// Charges and counts a call under a [plain](Self::is_plain) rule, if that is simply done. No
     /// exception may affect its caller.
     #[cfg(feature = "tower")]
     #[inline]
-    pub(crate) fn pass_at_once(&self, position: usize, key: &Key) -> Option<crate::Decision> {
+    pub(crate) fn take_at_once(&self, position: usize, key: &Key) -> Option<crate::Decision> {
         if !super::telemetry::skip_timing() {
             return None;
         }
         let rule = self.rules.at(position);
-        let (policy, outcome) = (rule.base_policy(), super::Outcome::Allowed);
-        let decision = self.limiter.pass_at_once(policy, key, rule.cost())?;
+        let policy = rule.base_policy();
+        let decision = self.limiter.take_at_once(policy, key, rule.cost())?;
+        let outcome = super::Outcome::of(&decision, false);
         let seen =
             RuleOutcome { rule, key, tier: None, policy, outcome, decision: Some(&decision) };
         self.count(position, seen);

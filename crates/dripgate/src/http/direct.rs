@@ -1,22 +1,26 @@
-//! The commonest layer, one limit by address in memory, lets a request pass with no verdict.
+//! The commonest layer, one limit by address in memory, decides a request with no plan.
 //!
-//! A request that it does not let pass has been charged nothing, and goes the general way.
+//! A request that it does not decide has been charged nothing, and goes the general way.
+
+use bytes::Bytes;
+use http::{HeaderMap, Response};
 
 use super::active::Active;
 use super::cors::Cors;
 use super::fields::Fields;
-use super::{Gate, Request, address};
+use super::{Gate, Request, Verdict, address};
 use crate::Decision;
 use crate::policy::PolicyHeaders;
 
 impl Gate {
     /// `request` is called only if the rules suit. It is told whether the request needs its identity,
-    /// and gives `None` if that is not at hand.
+    /// and gives `None` if that is not at hand. A refused request gets its response.
     #[inline]
-    pub(crate) fn pass_directly<'a>(
+    pub(crate) fn check_directly<'a>(
         &self,
+        headers: &HeaderMap,
         request: impl FnOnce(bool) -> Option<Request<'a>>,
-    ) -> Option<(Decision, Fields)> {
+    ) -> Option<Result<(Decision, Fields), Response<Bytes>>> {
         let active = self.active.load();
         let Active { charger, routes, untrusted, is_direct: true, .. } = &**active else {
             return None;
@@ -32,10 +36,13 @@ impl Gate {
         if charger.look_up(facts, |lookup| lookup.is_some_and(|it| it.may_affect(rule, &key))) {
             return None;
         }
-        let decision = charger.pass_at_once(0, &key)?;
+        let decision = charger.take_at_once(0, &key)?;
         untrusted.watch(&request, &rules.0.client_ip);
+        if !decision.allowed() {
+            return Verdict::refusing(active, key, decision).response_for(headers).map(Err);
+        }
         let limits = [(PolicyHeaders::of(rule.base_policy()), &decision)].into_iter();
         let fields = Fields::new(rules.0.header_style, Cors::Off.exposure(), &decision, limits);
-        Some((decision, fields))
+        Some(Ok((decision, fields)))
     }
 }

@@ -102,13 +102,12 @@ impl RateLimiter {
         }
     }
 
-    /// The decision, if a take passes on one usage in memory. Otherwise nothing has changed.
+    /// The decision, if a take is made on one usage in memory. Otherwise nothing has changed.
     #[cfg(feature = "tower")]
     #[inline(always)]
-    pub(crate) fn pass_at_once(&self, policy: &Policy, key: &Key, cost: u64) -> Option<Decision> {
+    pub(crate) fn take_at_once(&self, policy: &Policy, key: &Key, cost: u64) -> Option<Decision> {
         let Backend::Memory(memory) = &self.0.backend else { return None };
-        let outcome = memory.take_lone(policy, key, cost, &self.0.clock)?;
-        outcome.refusal.is_none().then(|| Decision::new(policy, &outcome))
+        Some(Decision::new(policy, &memory.take_lone(policy, key, cost, &self.0.clock)?))
     }
 
     /// Applies a step in this process's memory, as during an outage.

@@ -48,11 +48,14 @@ where
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let view = |needs_identity| self.layer.view_at_hand(&request, needs_identity);
-        let Some((decision, fields)) = self.layer.gate().pass_directly(view) else {
-            return self.judge(request);
-        };
-        request.extensions_mut().insert(decision);
-        ResponseFuture::passing(self.inner.call(request), fields)
+        match self.layer.gate().check_directly(request.headers(), view) {
+            Some(Ok((decision, fields))) => {
+                request.extensions_mut().insert(decision);
+                ResponseFuture::passing(self.inner.call(request), fields)
+            }
+            Some(Err(refusal)) => ResponseFuture::rejected(refusal),
+            None => self.judge(request),
+        }
     }
 }
 

@@ -91,6 +91,22 @@ impl Verdict {
         }
     }
 
+    /// For a request that the only rule has refused, and that is counted already.
+    #[cfg(feature = "tower")]
+    pub(super) fn refusing(
+        active: Guard<Arc<Active>>,
+        key: crate::Key,
+        decision: Decision,
+    ) -> Self {
+        let mut verdict = Self::new(active, Verb::Serve);
+        let rule = verdict.active.charger.rules.at(0);
+        let target = Target { rule, key, tier: None, cost: 0, is_estimate: false, policy: None };
+        verdict.charge.add(0, target, None);
+        verdict.rejection = Rejection::of(&decision);
+        verdict.charge.parts[0].decision = Some(decision);
+        verdict
+    }
+
     /// Whether an adapter has any need to ask who the caller is.
     #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]

@@ -105,9 +105,12 @@ impl Reading {
         into: &mut Outcomes,
     ) -> Option<()> {
         let takes = job.tasks.iter().map(|it| PlainTake::of(&it.policy, it.operation, self.now));
-        PlainTake::all(takes, into, |index, take| {
-            self.buckets[usize::from(buckets[index])].snapshot.bucket.take(take)
-        })
+        PlainTake::all(
+            takes,
+            into,
+            #[inline(always)]
+            |index, take| self.buckets[usize::from(buckets[index])].snapshot.bucket.take(take),
+        )
     }
 
     fn apply(&mut self, Member { job, buckets, .. }: &Member<'_>) -> Outcomes {
