@@ -44,7 +44,8 @@ fn parse(body: &[u8]) -> Result<Call, Problem> {
 }
 
 async fn decide(config: &Config, targets: &[Target<'_>], verb: Verb) -> Result<Reply, Problem> {
-    let verdict = internal::charge(&config.gate, targets, verb).await?;
+    let mut verdict = internal::blank_verdict(&config.gate, verb);
+    internal::charge(&mut verdict, targets).await?;
     let answer = Answer::of(&verdict, targets);
     Ok(if verb == Verb::Estimate { answer.query_reply() } else { answer.charge_reply() })
 }

@@ -56,7 +56,8 @@ pub(super) async fn reserve(config: &Config, call: &Call) -> Result<Reply, Probl
         let detail = "give the call a cost, for the buckets that have none: only it is settled";
         return Err(Problem::bad_request(detail).at("cost"));
     }
-    let mut verdict = internal::charge(&config.gate, &targets, Verb::Reserve).await?;
+    let mut verdict = internal::blank_verdict(&config.gate, Verb::Reserve);
+    internal::charge(&mut verdict, &targets).await?;
     let mut holds = internal::take_reservations(&mut verdict).into_iter();
     let answer = Answer::of(&verdict, &targets);
     let Some((group, enforced)) = holds.next() else { return Ok(answer.charge_reply()) };

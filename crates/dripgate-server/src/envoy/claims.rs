@@ -5,7 +5,7 @@
 
 use dripgate::Key;
 use dripgate::http::{Gate, Outcome, Reason};
-use dripgate::internal::{self, Target, Verb};
+use dripgate::internal::{self, Target, Verb, blank_verdict};
 use smallvec::SmallVec;
 
 use super::descriptor::{Found, model_of};
@@ -183,10 +183,10 @@ impl<'a> Claims<'a> {
         if is_refused {
             self.keep_usage_that_is_owed(config, is_blocked);
             let unused = self.at_costs(|it, cost| if it.has_paid() { cost - it.usage } else { 0 });
-            drop(internal::charge(gate, &unused, Verb::Refund).await?);
+            internal::charge(&mut blank_verdict(gate, Verb::Refund), &unused).await?;
         }
         let unpaid = self.at_costs(|it, _| if it.has_paid() { 0 } else { it.usage });
-        drop(internal::charge(gate, &unpaid, Verb::Surcharge).await?);
+        internal::charge(&mut blank_verdict(gate, Verb::Surcharge), &unpaid).await?;
         Ok(is_refused)
     }
 
@@ -224,7 +224,8 @@ impl<'a> Claims<'a> {
             self.all().filter(|(it, _)| it.step == step).map(|(_, it)| it.clone()).collect()
         });
         let verb = if step == Step::Refunds { Verb::Refund } else { Verb::Consume };
-        let verdict = internal::charge(gate, some.as_ref().unwrap_or(&self.targets), verb).await?;
+        let mut verdict = blank_verdict(gate, verb);
+        internal::charge(&mut verdict, some.as_ref().unwrap_or(&self.targets)).await?;
         for seen in verdict.outcomes() {
             let Some(place) = self.place_of(|it| it == step, seen.rule.name(), seen.key) else {
                 continue;

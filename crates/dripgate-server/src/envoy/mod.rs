@@ -44,10 +44,10 @@ impl Envoy {
         Self { cache: ConfigCache::new(&server, |_| ()), server }
     }
 
-    async fn should_rate_limit(&self, head: &Parts, body: RequestBody) -> Result<Reply, Failure> {
+    async fn should_rate_limit(&self, head: Parts, body: RequestBody) -> Result<Reply, Failure> {
         let (loaded, options) = (self.cache.get(), &self.server.options);
         if loaded.config.tokens.guards_every_call() && !options.envoy.envoy_no_token {
-            let admission = loaded.config.tokens.admit(head, Access::Caller);
+            let admission = loaded.config.tokens.admit(&head, Access::Caller);
             admission.map_err(|it| Code::Unauthenticated.because(it.detail().to_owned()))?;
         }
         let deadline = self.server.store.is_shared.then(|| {
@@ -58,6 +58,8 @@ impl Envoy {
             });
             deadline::for_store(stated.min().unwrap_or(options.envoy.envoy_timeout))
         });
+        // Freed while it is in the cache, rather than after the wait for the store.
+        drop(head);
         let request: messages::Request = match grpc::read(body, options.timeouts.client).await {
             // Clients choose how long its values are, and Envoy lets a request pass at an error.
             Err(Failure { code: Code::ResourceExhausted, detail }) => {
@@ -118,7 +120,7 @@ impl Handler for Envoy {
             return reply;
         }
         let reply = match head.uri.path() {
-            SHOULD_RATE_LIMIT => self.should_rate_limit(&head, body).await.inspect_err(report),
+            SHOULD_RATE_LIMIT => self.should_rate_limit(head, body).await.inspect_err(report),
             HEALTH_CHECK => Box::pin(self.check_health(body)).await,
             _ => Err(Code::Unimplemented.because(format!("call {SHOULD_RATE_LIMIT}"))),
         };

@@ -40,29 +40,27 @@ pub fn untrusted_proxies(gate: &Gate) -> Vec<IpAddr> {
     gate.active.load().untrusted.proxies(std::time::Instant::now())
 }
 
-/// A verdict for [`check_in_place`].
+/// A verdict for [`check_in_place`] or [`charge`].
 #[inline]
 pub fn blank_verdict(gate: &Gate, verb: Verb) -> Verdict {
     Verdict::new(gate.active.load(), verb)
 }
 
-/// As [`Gate::check`], whose verdict is copied several times on its way out.
+/// As [`Gate::check`], without copying the verdict in and out of a future.
 #[inline]
 pub fn check_in_place<'a>(
-    verdict: &'a mut Verdict,
+    blank: &'a mut Verdict,
     request: &Request<'_>,
 ) -> impl Future<Output = ()> + use<'a> {
-    verdict.plan(request);
-    verdict.decide()
+    blank.plan(request);
+    blank.decide()
 }
 
 /// Charges targets that were found by other means than matching a request.
 #[inline]
-pub async fn charge(gate: &Gate, targets: &[Target<'_>], verb: Verb) -> Result<Verdict> {
-    let mut verdict = blank_verdict(gate, verb);
-    targets.iter().try_for_each(|target| verdict.add(target))?;
-    verdict.try_decide().await?;
-    Ok(verdict)
+pub async fn charge(blank: &mut Verdict, targets: &[Target<'_>]) -> Result<()> {
+    targets.iter().try_for_each(|target| blank.add(target))?;
+    blank.try_decide().await
 }
 
 /// Whether a block under all rules names one of these fields' values, which need be in no key.
