@@ -39,7 +39,8 @@ pub(super) fn display(report: &Report) -> Table {
     for lines in &report.skipped_lines {
         table.line("");
         let each = if lines.count == 1 { "which" } else { "each of which" };
-        table.line(format!("Skipped {}, {each} {}:", counted(lines.count, "line"), lines.phrase));
+        let phrase = lines.reason.phrase();
+        table.line(format!("Skipped {}, {each} {phrase}:", counted(lines.count, "line")));
         for sample in &lines.samples {
             table.line(format!("  {}:{}: {}", sample.file, sample.line, sample.text));
         }

@@ -140,7 +140,7 @@ impl Replay {
         let first = requests.next()?.with_context(|| {
             let skipped = requests.skipped.most_telling();
             let why = skipped.map_or("there is no line to replay".into(), |it| {
-                it.1.complaint(&it.1.samples[0].file)
+                it.complaint(&it.samples[0].file)
             });
             format!("{why}\nDripgate reads {KNOWN_FORMATS}.")
         })?;

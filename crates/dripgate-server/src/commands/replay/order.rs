@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::log_line::Entry;
-use super::skipped::{SkipReason, Skipped};
+use super::log_line::{Entry, SkipReason};
+use super::skipped::Skipped;
 use super::source::Source;
 use super::timeline::timestamp;
 

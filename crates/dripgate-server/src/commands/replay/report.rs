@@ -6,8 +6,8 @@ use dripgate::Key;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::log_line::ParseError;
-use super::skipped::{SkipReason, Skipped, SkippedLines};
+use super::log_line::SkipReason;
+use super::skipped::{Skipped, SkippedLines};
 use super::suggest::Suggestion;
 use super::tally::{ClientTally, RuleTally, Tally, Totals};
 use super::timeline::{Slice, timestamp};
@@ -62,7 +62,7 @@ impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize, zone: &str) -> Self {
         let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
         let lost_requests = lost.map(|(_, lines)| lines.count).sum();
-        let unknown = skipped.0.get(&SkipReason::Unparsed(ParseError::UnknownFormat));
+        let unknown = skipped.0.get(&SkipReason::UnknownFormat);
         let unknown_lines = unknown.map_or(0, |lines| lines.count);
         let mut notes = tally.caveats.notes(zone);
         notes.extend(skipped.0.get(&SkipReason::Late).map(|lines| note_on_late(lines.count)));

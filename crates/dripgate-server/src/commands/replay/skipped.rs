@@ -5,54 +5,35 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::log_line::ParseError;
+use super::log_line::SkipReason;
 use crate::commands::output::printable;
 
 const SAMPLES_KEPT: usize = 3;
 const SAMPLE_BYTES: usize = 200;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum SkipReason {
-    Unparsed(ParseError),
-    Unfinished,
-    Late,
-}
-
 impl SkipReason {
     /// Whether the line told of a request, which a rule might have refused.
     pub(super) fn loses_a_request(self) -> bool {
-        use ParseError::{AmbiguousClient, NoAddress, NoMessage, NoTime};
-        matches!(
-            self,
-            Self::Late | Self::Unparsed(NoTime | NoAddress | AmbiguousClient | NoMessage)
-        )
+        use SkipReason::{AmbiguousClient, Late, NoAddress, NoMessage, NoTime};
+        matches!(self, Late | NoTime | NoAddress | AmbiguousClient | NoMessage)
     }
 
-    /// Its name in JSON, and the phrase that follows "the line".
-    fn words(self) -> (&'static str, &'static str) {
+    /// What follows "the line".
+    pub(super) fn phrase(self) -> &'static str {
         match self {
-            Self::Unparsed(ParseError::UnknownFormat) => {
-                ("unknown_format", "is in no known format")
-            }
-            Self::Unparsed(ParseError::NoRequest) => ("no_request", "holds no HTTP request"),
-            Self::Unparsed(ParseError::NoTime) => {
-                ("no_time", "has no readable time with its offset from UTC")
-            }
-            Self::Unparsed(ParseError::NoAddress) => {
-                ("no_address", "has no IP address for its client")
-            }
-            Self::Unparsed(ParseError::AmbiguousClient) => (
-                "ambiguous_client",
+            Self::UnknownFormat => "is in no known format",
+            Self::NoRequest => "holds no HTTP request",
+            Self::NoTime => "has no readable time with its offset from UTC",
+            Self::NoAddress => "has no IP address for its client",
+            Self::AmbiguousClient => {
                 "begins with two fields that could each be the client (give `--client-field \
                  first` if a proxy or a host follows the client, or `--client-field second` if \
-                 the host comes first)",
-            ),
-            Self::Unparsed(ParseError::NoMessage) => {
-                ("no_message", "lacks its message (give journalctl `--all` to keep long ones)")
+                 the host comes first)"
             }
-            Self::Unparsed(ParseError::TooLong) => ("too_long", "is longer than 1 MiB"),
-            Self::Unfinished => ("unfinished", "ends the log in the middle of a split line"),
-            Self::Late => ("late", "is too far out of order"),
+            Self::NoMessage => "lacks its message (give journalctl `--all` to keep long ones)",
+            Self::TooLong => "is longer than 1 MiB",
+            Self::Unfinished => "ends the log in the middle of a split line",
+            Self::Late => "is too far out of order",
         }
     }
 }
@@ -66,9 +47,7 @@ pub(super) struct Sample {
 
 #[derive(Serialize)]
 pub(super) struct SkippedLines {
-    reason: &'static str,
-    #[serde(skip)]
-    pub(super) phrase: &'static str,
+    pub(super) reason: SkipReason,
     pub(super) count: u64,
     pub(super) samples: Vec<Sample>,
 }
@@ -76,7 +55,7 @@ pub(super) struct SkippedLines {
 impl SkippedLines {
     /// For a log that has no other lines.
     pub(super) fn complaint(&self, file: &str) -> String {
-        let (Sample { line, text, .. }, phrase) = (&self.samples[0], self.phrase);
+        let (Sample { line, text, .. }, phrase) = (&self.samples[0], self.reason.phrase());
         format!(
             "{file} has no line that can be replayed. Line {line} {phrase}:\n  {}",
             printable(text)
@@ -89,9 +68,7 @@ pub(super) struct Skipped(pub(super) BTreeMap<SkipReason, SkippedLines>);
 
 impl Skipped {
     fn lines(&mut self, reason: SkipReason) -> &mut SkippedLines {
-        let (name, phrase) = reason.words();
-        let none = SkippedLines { reason: name, phrase, count: 0, samples: Vec::new() };
-        self.0.entry(reason).or_insert(none)
+        self.0.entry(reason).or_insert(SkippedLines { reason, count: 0, samples: Vec::new() })
     }
 
     pub(super) fn add<'a>(
@@ -125,10 +102,8 @@ impl Skipped {
 
     /// The lines that best tell why none was replayed. A container's log begins with other talk, so
     /// those that told of a request come before the earliest.
-    pub(super) fn most_telling(&self) -> Option<(&SkipReason, &SkippedLines)> {
-        self.0
-            .iter()
-            .min_by_key(|(reason, lines)| (!reason.loses_a_request(), lines.samples[0].line))
+    pub(super) fn most_telling(&self) -> Option<&SkippedLines> {
+        self.0.values().min_by_key(|it| (!it.reason.loses_a_request(), it.samples[0].line))
     }
 }
 

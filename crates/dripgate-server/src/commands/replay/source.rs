@@ -11,8 +11,8 @@ use flate2::read::MultiGzDecoder;
 use indicatif::ProgressBar;
 use memchr::{memchr2_iter, memrchr};
 
-use super::log_line::{Entry, KNOWN_FORMATS, ParseError, Parser};
-use super::skipped::{SkipReason, Skipped};
+use super::log_line::{Entry, KNOWN_FORMATS, Parser, SkipReason};
+use super::skipped::Skipped;
 use crate::commands::output::printable;
 
 const BLOCK_BYTES: usize = 256 * 1024;
@@ -88,9 +88,9 @@ fn parse(block: &[u8], mut parser: Parser) -> Batch {
         match parser.parse(line) {
             Ok(Some(entry)) => entries.push((lines, entry)),
             Ok(None) => {}
-            Err(error) => {
+            Err(reason) => {
                 let text = || String::from_utf8_lossy(line.trim_ascii_end());
-                skipped.add(SkipReason::Unparsed(error), lines, text);
+                skipped.add(reason, lines, text);
             }
         }
     }
@@ -159,19 +159,17 @@ impl Source {
             bytes += source.accept(parser.map(|parser| parse(&block, parser)))?;
         }
         // On a quiet day, a site may log only connections that sent no request.
-        let is_log = source.skipped.0.keys().eq([&SkipReason::Unparsed(ParseError::NoRequest)]);
+        let is_log = source.skipped.0.keys().eq([&SkipReason::NoRequest]);
         match source.skipped.most_telling() {
             _ if source.entries.len() > 0 || is_log => Ok(Some(source)),
             None => Ok(None),
-            Some((reason, lines)) => {
+            Some(lines) => {
                 let sample = &lines.samples[0];
-                let hint = match reason {
-                    SkipReason::Unparsed(ParseError::UnknownFormat)
-                        if sample.text.contains('\0') =>
-                    {
+                let hint = match lines.reason {
+                    SkipReason::UnknownFormat if sample.text.contains('\0') => {
                         "\nA log must be UTF-8 text, plain or gzipped.".into()
                     }
-                    SkipReason::Unparsed(ParseError::AmbiguousClient) => String::new(),
+                    SkipReason::AmbiguousClient => String::new(),
                     _ => format!("\nDripgate reads {KNOWN_FORMATS}."),
                 };
                 bail!("{}{hint}", lines.complaint(&source.name))

@@ -7,7 +7,7 @@ use memchr::{memchr_iter, memrchr};
 use super::fields::{FORWARDED_FOR, Fields, last_address, parse_address};
 use super::time::Written;
 use super::words::{is_digits, quoted, unescape, word, words};
-use super::{ClientField, Kind, ParseError};
+use super::{ClientField, Kind, SkipReason};
 
 const QUOTED_HEADERS: [&str; 3] = ["referer", "user-agent", FORWARDED_FOR];
 /// Where the ports that systems give to outgoing connections begin.
@@ -24,8 +24,8 @@ pub(super) fn read<'a>(
     line: &'a str,
     client_field: Option<ClientField>,
     fields: &mut Fields<'a>,
-) -> Result<(), ParseError> {
-    let names = read_from_time(line, fields).ok_or(ParseError::UnknownFormat)?;
+) -> Result<(), SkipReason> {
+    let names = read_from_time(line, fields).ok_or(SkipReason::UnknownFormat)?;
     let names = read_client(names, client_field, fields)?;
     if let Some(position) = fields.position(Kind::Identity, "user") {
         fields.keep(position, &unescape(user(names).trim_start_matches("\"\"")));
@@ -79,7 +79,7 @@ fn read_client<'a>(
     names: &'a str,
     client_field: Option<ClientField>,
     fields: &mut Fields<'_>,
-) -> Result<&'a str, ParseError> {
+) -> Result<&'a str, SkipReason> {
     let (first, after_first) = word(names);
     if after_first.starts_with(" - ")
         && let Some(address) = parse_address(first)
@@ -94,8 +94,8 @@ fn read_client<'a>(
     let has_two = second != "-" && !fourth.is_empty();
     // The client could be the third field too, so only a flag settles it.
     if has_two && client_field.is_none() && last_address(third).is_some() {
-        let error = last_address(second).map(|_| ParseError::AmbiguousClient);
-        return Err(error.unwrap_or(ParseError::UnknownFormat));
+        let error = last_address(second).map(|_| SkipReason::AmbiguousClient);
+        return Err(error.unwrap_or(SkipReason::UnknownFormat));
     }
     let is_host = first.parse().is_ok_and(|it: SocketAddr| it.port() < FIRST_CLIENT_PORT);
 
@@ -107,9 +107,9 @@ fn read_client<'a>(
     };
     match (last_address(first), last_address(second), client_field) {
         (None, None, _) if second == "-" || (has_two && third == "-") => {
-            return Err(ParseError::NoAddress);
+            return Err(SkipReason::NoAddress);
         }
-        (None, None, _) => return Err(ParseError::UnknownFormat),
+        (None, None, _) => return Err(SkipReason::UnknownFormat),
         (Some(_), None, _) if matches!(second, "" | "-") || !(has_two || is_host) => {
             take(first);
             return Ok(after_first);
@@ -124,7 +124,7 @@ fn read_client<'a>(
             take(first)
         }
         (Some(one), other, None) if !is_host && other != Some(one) => {
-            return Err(ParseError::AmbiguousClient);
+            return Err(SkipReason::AmbiguousClient);
         }
         _ => {
             take(second);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 
 use super::time::{Times, Written};
-use super::{Detail, DetailValues, Doubts, Entry, Kind, ParseError};
+use super::{Detail, DetailValues, Doubts, Entry, Kind, SkipReason};
 
 pub(super) const FORWARDED_FOR: &str = "x-forwarded-for";
 
@@ -65,16 +65,16 @@ impl<'a> Fields<'a> {
         self.request_line = Some(line);
     }
 
-    pub(super) fn into_entry(mut self, times: &mut Times) -> Result<Entry, ParseError> {
+    pub(super) fn into_entry(mut self, times: &mut Times) -> Result<Entry, SkipReason> {
         let (method, target) = match (&self.request_line, &self.method, &self.target) {
-            (Some(line), ..) => split_request_line(line).ok_or(ParseError::NoRequest)?,
+            (Some(line), ..) => split_request_line(line).ok_or(SkipReason::NoRequest)?,
             (None, Some(method), Some(target)) => (&**method, &**target),
-            _ => return Err(ParseError::NoRequest),
+            _ => return Err(SkipReason::NoRequest),
         };
         let is_method = |byte: u8| byte.is_ascii_alphabetic() || b"-_".contains(&byte);
         let is_target = target.starts_with('/') || target == "*" || target.contains(':');
         if !(is_given(method) && method.bytes().all(is_method) && is_target) {
-            return Err(ParseError::NoRequest);
+            return Err(SkipReason::NoRequest);
         }
         // Servers log the name that a client claimed, even if its password was wrong.
         if self.status == 401 {
@@ -82,8 +82,8 @@ impl<'a> Fields<'a> {
         }
         self.doubts.has_local_time = matches!(self.time, Some(Written::Local(_)));
         Ok(Entry {
-            time: self.time.and_then(|time| times.read(time)).ok_or(ParseError::NoTime)?,
-            address: self.address.ok_or(ParseError::NoAddress)?,
+            time: self.time.and_then(|time| times.read(time)).ok_or(SkipReason::NoTime)?,
+            address: self.address.ok_or(SkipReason::NoAddress)?,
             method: method.into(),
             target: target.into(),
             status: self.status,

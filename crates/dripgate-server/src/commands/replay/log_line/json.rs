@@ -8,7 +8,7 @@ use jiter::{Jiter, JiterResult, Peek};
 use super::fields::{FORWARDED_FOR, Fields, is_given, last_address, parse_address};
 use super::json_field::{Field, WHOLE_TARGET};
 use super::time::Written;
-use super::{Kind, ParseError, cloudflare, envoy};
+use super::{Kind, SkipReason, cloudflare, envoy};
 
 /// Lists within lists are read this deep, and passed over beyond.
 const DEEPEST_LIST: u8 = 8;
@@ -27,7 +27,7 @@ struct Reader<'f, 'a> {
     is_another_log: bool,
 }
 
-pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), ParseError> {
+pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), SkipReason> {
     let mut reader = Reader {
         line,
         fields,
@@ -44,7 +44,7 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
     let read = json.peek().and_then(|kind| reader.read_value(&mut json, kind, Field::Line, 0));
     let read = read.and_then(|()| json.finish());
     if read.is_err() || !reader.is_known {
-        return Err(ParseError::UnknownFormat);
+        return Err(SkipReason::UnknownFormat);
     }
     for (position, value) in &reader.aliases {
         if !reader.fields.has(*position) {
@@ -58,9 +58,9 @@ pub(super) fn read<'a>(line: &'a str, fields: &mut Fields<'a>) -> Result<(), Par
         path.to_mut().extend(["?", query.trim_start_matches('?')]);
     }
     match reader.is_another_log {
-        true => Err(ParseError::NoRequest),
+        true => Err(SkipReason::NoRequest),
         // It may well tell of a request, under names of its own.
-        false if reader.target_rank > 0 && !reader.names_a_method => Err(ParseError::UnknownFormat),
+        false if reader.target_rank > 0 && !reader.names_a_method => Err(SkipReason::UnknownFormat),
         false => Ok(()),
     }
 }

@@ -74,9 +74,10 @@ pub(crate) enum Kind {
     Identity,
 }
 
-/// Why a line is not a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum ParseError {
+/// Why a line is not replayed. The parser gives all but the last two, which take a whole log to see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SkipReason {
     UnknownFormat,
     NoRequest,
     NoTime,
@@ -85,6 +86,8 @@ pub(crate) enum ParseError {
     /// The journal left out a long message.
     NoMessage,
     TooLong,
+    Unfinished,
+    Late,
 }
 
 /// What a log cannot say of itself.
@@ -121,9 +124,9 @@ impl Parser {
     }
 
     /// `None` for a blank line, a heading, or a part of a line that is yet to end.
-    pub(crate) fn parse(&mut self, line: &[u8]) -> Result<Option<Entry>, ParseError> {
+    pub(crate) fn parse(&mut self, line: &[u8]) -> Result<Option<Entry>, SkipReason> {
         if line.len() > LONGEST_LINE {
-            return Err(ParseError::TooLong);
+            return Err(SkipReason::TooLong);
         }
         let line = text_of(line);
         if self.columns.is_none() && combined::is_plain(&line) {
@@ -145,7 +148,7 @@ impl Parser {
         self.parts.into_starts()
     }
 
-    fn parse_message(&mut self, message: &str) -> Result<Option<Entry>, ParseError> {
+    fn parse_message(&mut self, message: &str) -> Result<Option<Entry>, SkipReason> {
         let line = prefix::strip(message);
         if line.is_empty() || prefix::is_journal_heading(line) || self.take_directive(line) {
             return Ok(None);
@@ -154,7 +157,7 @@ impl Parser {
         let mut fields = Fields::new(&self.wanted);
         if line.starts_with('{') {
             match json::read(line, &mut fields) {
-                Err(unknown @ ParseError::UnknownFormat) => {
+                Err(unknown @ SkipReason::UnknownFormat) => {
                     if let Some(mended) = json::without_surrogates(line) {
                         return Ok(self.parse_message(&mended)?.map(|it| Entry { copies, ..it }));
                     }

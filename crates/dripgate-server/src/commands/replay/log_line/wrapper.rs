@@ -11,7 +11,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use super::time::after_timestamp;
 use super::words::words;
-use super::{LONGEST_LINE, ParseError};
+use super::{LONGEST_LINE, SkipReason};
 
 /// Docker splits a line only at this size. Shippers that copy its format drop the line's ending.
 const DOCKER_PART_BYTES: usize = 16 * 1024;
@@ -47,7 +47,7 @@ struct Journal {
 }
 
 /// `None` if the line is no such record.
-pub(super) fn open(line: &str) -> Result<Option<Record<'_>>, ParseError> {
+pub(super) fn open(line: &str) -> Result<Option<Record<'_>>, SkipReason> {
     if !line.starts_with('{') {
         Ok(from_cri(line))
     } else if line.starts_with("{\"log\"") {
@@ -74,13 +74,13 @@ fn from_docker(Docker { log, stream }: Docker) -> Record<'static> {
     Record { message: log.into(), stream, is_partial }
 }
 
-fn from_journal(entry: Journal) -> Result<Record<'static>, ParseError> {
+fn from_journal(entry: Journal) -> Result<Record<'static>, SkipReason> {
     let message = match entry.message {
         Value::String(text) => text,
-        Value::Null => return Err(ParseError::NoMessage),
+        Value::Null => return Err(SkipReason::NoMessage),
         // A message that is not printable UTF-8 is a list of bytes.
         other => {
-            let bytes = Vec::<u8>::deserialize(other).map_err(|_| ParseError::UnknownFormat)?;
+            let bytes = Vec::<u8>::deserialize(other).map_err(|_| SkipReason::UnknownFormat)?;
             String::from_utf8_lossy(&bytes).into_owned()
         }
     };
@@ -101,7 +101,7 @@ impl Parts {
     pub(super) fn join<'a>(
         &mut self,
         record: Record<'a>,
-    ) -> Result<Option<Cow<'a, str>>, ParseError> {
+    ) -> Result<Option<Cow<'a, str>>, SkipReason> {
         let mut line = record.message;
         if let Some(at) = self.0.iter().position(|(stream, _)| *stream == record.stream) {
             let (_, mut start) = self.0.swap_remove(at);
@@ -116,8 +116,8 @@ impl Parts {
                 Ok(None)
             }
             false if line.len() <= LONGEST_LINE => Ok(Some(line)),
-            true => Err(ParseError::UnknownFormat),
-            false => Err(ParseError::TooLong),
+            true => Err(SkipReason::UnknownFormat),
+            false => Err(SkipReason::TooLong),
         }
     }
 

@@ -110,9 +110,9 @@ fn a_split_line_is_joined_wherever_a_block_ends() {
 fn a_line_that_a_collector_spoilt_says_so() {
     let part = format!("2026-03-01T12:00:09Z stdout P {}\n", "a".repeat(600_000));
     let endless = part.repeat(3) + "2026-03-01T12:00:09Z stdout F a";
-    assert_eq!(only(&endless, "host"), Err(ParseError::TooLong));
-    assert_eq!(only(&journal(()), "host"), Err(ParseError::NoMessage));
-    assert_eq!(only(&docker("Starting\n"), "host"), Err(ParseError::UnknownFormat));
+    assert_eq!(only(&endless, "host"), Err(SkipReason::TooLong));
+    assert_eq!(only(&journal(()), "host"), Err(SkipReason::NoMessage));
+    assert_eq!(only(&docker("Starting\n"), "host"), Err(SkipReason::UnknownFormat));
 }
 
 #[test]

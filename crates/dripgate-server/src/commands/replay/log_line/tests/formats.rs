@@ -36,7 +36,7 @@ pub(super) fn parser(header: &str, client_field: Option<ClientField>) -> Parser 
 }
 
 /// The one request of a log, with one of its headers.
-pub(super) fn only(log: &str, header: &str) -> Result<Entry, ParseError> {
+pub(super) fn only(log: &str, header: &str) -> Result<Entry, SkipReason> {
     let mut parser = parser(header, None);
     let entries = log.lines().filter_map(|line| parser.parse(line.as_bytes()).transpose());
     let mut entries = entries.collect::<Result<Vec<_>, _>>()?;
@@ -75,7 +75,7 @@ fn each_formats_escapes_are_undone() {
 
 #[test]
 fn a_line_with_no_client_or_no_request_says_which() {
-    use ParseError::{NoAddress, NoRequest, UnknownFormat};
+    use SkipReason::{NoAddress, NoRequest, UnknownFormat};
     for (log, old, new, error) in [
         (0, "2001:db8::7", "one two three 2001:db8::7", UnknownFormat),
         (0, "2001:db8::7 - - ", "", UnknownFormat),
@@ -102,7 +102,7 @@ fn a_line_with_no_client_or_no_request_says_which() {
 
 #[test]
 fn the_client_is_never_guessed_among_a_lines_first_fields() {
-    use ParseError::{AmbiguousClient, NoAddress};
+    use SkipReason::{AmbiguousClient, NoAddress};
     // With no hint, with `first` and with `second`.
     for (start, expected) in [
         ("10.0.0.1 10.0.0.2 - -", [Err(AmbiguousClient), Ok("10.0.0.1"), Ok("10.0.0.2")]),

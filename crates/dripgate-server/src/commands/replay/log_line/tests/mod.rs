@@ -20,9 +20,9 @@ const LINES: [&str; 10] = [
     r#"{"ClientAddr":"10.0.0.1:4711","ClientHost":"203.0.113.7","ClientUsername":"alice","DownstreamStatus":201,"RequestMethod":"POST","RequestPath":"/a?b=c","StartUTC":"2026-03-01T12:00:00.000000001Z","time":"2026-03-01T12:00:09Z"}"#,
 ];
 
-fn parse(line: impl AsRef<[u8]>, kind: Kind, name: &str) -> Result<Entry, ParseError> {
+fn parse(line: impl AsRef<[u8]>, kind: Kind, name: &str) -> Result<Entry, SkipReason> {
     let mut parser = Parser::new([Detail { kind, name: name.into() }].into(), Hints::default());
-    parser.parse(line.as_ref())?.ok_or(ParseError::NoRequest)
+    parser.parse(line.as_ref())?.ok_or(SkipReason::NoRequest)
 }
 
 fn detail(line: &str, kind: Kind, name: &str) -> Vec<SmolStr> {
@@ -93,17 +93,17 @@ fn a_forwarded_address_before_the_ident_is_no_part_of_the_user() {
 #[test]
 fn a_line_that_is_no_request_says_why() {
     for (line, old, new, error) in [
-        (0, LINES[0], "2026/03/01 12:00:00 [error] 7#7: failed", ParseError::UnknownFormat),
-        (0, "HTTP/1.1\" 201 5", "", ParseError::UnknownFormat),
-        (0, "POST /a?b=c HTTP/1.1", "-", ParseError::NoRequest),
-        (0, "POST /a?b=c HTTP/1.1", r"\x16\x03 /\x01", ParseError::NoRequest),
-        (0, "01/Mar", "31/Feb", ParseError::NoTime),
-        (0, "2026", "9999", ParseError::NoTime),
-        (0, " +0000", "", ParseError::NoTime),
-        (0, "203.0.113.7", "client.example.com", ParseError::NoAddress),
-        (0, "203.0.113.7", "198.51.100.9, unknown", ParseError::NoAddress),
-        (4, "}", "", ParseError::UnknownFormat),
-        (7, "log.access", "log.error", ParseError::NoRequest),
+        (0, LINES[0], "2026/03/01 12:00:00 [error] 7#7: failed", SkipReason::UnknownFormat),
+        (0, "HTTP/1.1\" 201 5", "", SkipReason::UnknownFormat),
+        (0, "POST /a?b=c HTTP/1.1", "-", SkipReason::NoRequest),
+        (0, "POST /a?b=c HTTP/1.1", r"\x16\x03 /\x01", SkipReason::NoRequest),
+        (0, "01/Mar", "31/Feb", SkipReason::NoTime),
+        (0, "2026", "9999", SkipReason::NoTime),
+        (0, " +0000", "", SkipReason::NoTime),
+        (0, "203.0.113.7", "client.example.com", SkipReason::NoAddress),
+        (0, "203.0.113.7", "198.51.100.9, unknown", SkipReason::NoAddress),
+        (4, "}", "", SkipReason::UnknownFormat),
+        (7, "log.access", "log.error", SkipReason::NoRequest),
     ] {
         assert_eq!(parse(LINES[line].replace(old, new), Kind::Header, "host"), Err(error), "{new}");
     }
