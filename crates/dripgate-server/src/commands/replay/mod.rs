@@ -25,7 +25,7 @@ use details::Details;
 use dripgate::rules::Rules;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::tz::TimeZone;
-use log_line::{ClientField, Hints, KNOWN_FORMATS, Parser};
+use log_line::{ClientField, Hints, KNOWN_FORMATS, Parser, SkipReason};
 use order::Merged;
 use report::Report;
 use source::Source;
@@ -119,11 +119,10 @@ impl Replay {
         if report.totals.refused + report.totals.would_refuse > most {
             return Ok(Exit::CheckFailed);
         }
-        let (lost, all) = (report.lost_requests, report.lost_requests + report.totals.requests);
-        ensure!(
-            report.unknown_lines <= all,
-            "--max-refused cannot pass, as most lines are in no known format"
-        );
+        let lost = report.skipped_for(SkipReason::loses_a_request);
+        let unknown = report.skipped_for(|reason| reason == SkipReason::UnknownFormat);
+        let all = lost + report.totals.requests;
+        ensure!(unknown <= all, "--max-refused cannot pass, as most lines are in no known format");
         ensure!(
             lost * 100 <= all,
             "--max-refused cannot pass, as {} of {} were skipped: the report says why",

@@ -24,12 +24,6 @@ pub(super) struct Report {
     pub(super) notes: Vec<String>,
     pub(super) rules: Vec<RuleReport>,
     pub(super) skipped_lines: Vec<SkippedLines>,
-    /// The skipped lines that told of requests.
-    #[serde(skip)]
-    pub(super) lost_requests: u64,
-    /// Those that may have.
-    #[serde(skip)]
-    pub(super) unknown_lines: u64,
 }
 
 #[derive(Serialize)]
@@ -60,10 +54,6 @@ pub(super) struct RefusedClient {
 
 impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize, zone: &str) -> Self {
-        let lost = skipped.0.iter().filter(|(reason, _)| reason.loses_a_request());
-        let lost_requests = lost.map(|(_, lines)| lines.count).sum();
-        let unknown = skipped.0.get(&SkipReason::UnknownFormat);
-        let unknown_lines = unknown.map_or(0, |lines| lines.count);
         let mut notes = tally.caveats.notes(zone);
         notes.extend(skipped.0.get(&SkipReason::Late).map(|lines| note_on_late(lines.count)));
         let skipped_lines = Vec::from_iter(skipped.0.into_values());
@@ -76,9 +66,11 @@ impl Report {
             notes,
             rules: tally.rules.iter().map(|it| RuleReport::new(it, tally, clients_shown)).collect(),
             skipped_lines,
-            lost_requests,
-            unknown_lines,
         }
+    }
+
+    pub(super) fn skipped_for(&self, is_counted: fn(SkipReason) -> bool) -> u64 {
+        self.skipped_lines.iter().filter(|it| is_counted(it.reason)).map(|it| it.count).sum()
     }
 }
 
