@@ -20,7 +20,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use details::Details;
 use dripgate::rules::Rules;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -79,7 +78,7 @@ pub(crate) struct Replay {
     trusted_proxies: TrustedProxies,
 
     /// Which is the client, where a line of the combined format begins with two addresses or names
-    #[arg(long, value_name = "WHICH", value_parser = client_field())]
+    #[arg(long, value_name = "WHICH")]
     client_field: Option<ClientField>,
 
     /// The request headers that HAProxy captures, in order, such as Host,X-Forwarded-For
@@ -93,11 +92,6 @@ pub(crate) struct Replay {
     /// Exit with 3 if more requests than this are refused, shadow rules included, and with 1 if too many were skipped
     #[arg(long, value_name = "N")]
     max_refused: Option<u64>,
-}
-
-fn client_field() -> impl TypedValueParser<Value = ClientField> {
-    PossibleValuesParser::new(["first", "second"])
-        .map(|name| if name == "first" { ClientField::First } else { ClientField::Second })
 }
 
 impl Replay {

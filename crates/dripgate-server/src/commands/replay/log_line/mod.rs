@@ -101,7 +101,7 @@ pub(crate) struct Hints {
 }
 
 /// Which of the two fields that begin a line of the combined format is the client.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum ClientField {
     First,
     Second,
