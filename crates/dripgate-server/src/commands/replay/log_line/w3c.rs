@@ -26,23 +26,19 @@ impl Columns {
         Self(names.split_ascii_whitespace().map(str::to_ascii_lowercase).collect())
     }
 
-    fn split<'a>(&self, line: &'a str) -> Option<Vec<&'a str>> {
-        let (count, separator) = (self.0.len(), if line.contains('\t') { '\t' } else { ' ' });
+    pub(super) fn read(&self, line: &str, fields: &mut Fields<'_>) -> Option<()> {
+        let (count, is_cloudfront) = (self.0.len(), line.contains('\t'));
+        let separator = if is_cloudfront { '\t' } else { ' ' };
         let mut row = Vec::from_iter(line.split(separator).take(count + 1));
         // The format allows spaces within quotes, though IIS writes none.
-        if row.len() > count && !line.contains('\t') {
+        if row.len() > count && !is_cloudfront {
             row = values(line).take(count + 1).collect();
         }
-        (row.len() == count).then_some(row)
-    }
-
-    pub(super) fn read(&self, line: &str, fields: &mut Fields<'_>) -> Option<()> {
-        let row = self.split(line)?;
-        read_cells(
-            self.0.iter().map(String::as_str).zip(row.iter().copied()),
-            line.contains('\t'),
-            fields,
-        )
+        if row.len() != count {
+            return None;
+        }
+        let cells = self.0.iter().map(String::as_str).zip(row.iter().copied());
+        read_cells(cells, is_cloudfront, fields)
     }
 }
 
