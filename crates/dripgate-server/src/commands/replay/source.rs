@@ -1,7 +1,7 @@
 //! One log: its bytes cut into blocks of whole lines, which several threads parse.
 
 use std::fs::File;
-use std::io::{self, BufRead, Cursor, Read};
+use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
@@ -30,7 +30,6 @@ struct Batch {
     skipped: Skipped,
     unfinished: Vec<String>,
     lines: u64,
-    bytes: usize,
 }
 
 type Parsed = io::Result<Batch>;
@@ -94,7 +93,7 @@ fn parse(block: &[u8], mut parser: Parser) -> Batch {
             }
         }
     }
-    Batch { entries, skipped, unfinished: parser.into_unfinished(), lines, bytes: block.len() }
+    Batch { entries, skipped, unfinished: parser.into_unfinished(), lines }
 }
 
 /// Parses blocks until they end or nobody wants them. Each batch's place in `order` is taken while
@@ -156,7 +155,8 @@ impl Source {
                 source.end();
                 break;
             };
-            bytes += source.accept(parser.map(|parser| parse(&block, parser)))?;
+            source.accept(parser.map(|parser| parse(&block, parser)))?;
+            bytes += block.len();
         }
         // On a quiet day, a site may log only connections that sent no request.
         let is_log = source.skipped.0.keys().eq([&SkipReason::NoRequest]);
@@ -203,8 +203,7 @@ impl Source {
         }
     }
 
-    /// Returns the batch's size in bytes.
-    fn accept(&mut self, parsed: Parsed) -> Result<usize> {
+    fn accept(&mut self, parsed: Parsed) -> Result<()> {
         let batch = parsed.with_context(|| match self.lines_read {
             0 => format!("cannot read {}", self.name),
             lines => format!("cannot read {} past line {lines}", self.name),
@@ -213,7 +212,7 @@ impl Source {
         self.lines_read += batch.lines;
         self.skipped.absorb(batch.skipped, |sample| sample.line += self.lines_before_batch);
         (self.entries, self.unfinished) = (batch.entries.into_iter(), batch.unfinished);
-        Ok(batch.bytes)
+        Ok(())
     }
 }
 
@@ -231,9 +230,9 @@ fn decompressed(path: &Path, progress: &ProgressBar) -> io::Result<Box<dyn Read 
     let input: Box<dyn Read + Send> =
         if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut input = progress.wrap_read(input);
-    let mut magic = Cursor::new(Vec::new());
-    input.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(magic.get_mut())?;
-    let is_gzip = magic.fill_buf()? == GZIP_MAGIC;
-    let input = magic.chain(input);
+    let mut magic = Vec::new();
+    input.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
+    let is_gzip = magic == GZIP_MAGIC;
+    let input = Cursor::new(magic).chain(input);
     Ok(if is_gzip { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) })
 }
