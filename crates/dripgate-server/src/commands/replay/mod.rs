@@ -149,7 +149,7 @@ impl Replay {
         let zone = self.time_zone.iana_name().unwrap_or("UTC");
         let mut report = Report::new(&tally, requests.skipped, self.top, zone);
         progress.set_style(ProgressStyle::with_template("{spinner} {msg}")?);
-        for (own, report) in tally.rules.iter_mut().zip(&mut report.rules) {
+        for (own, report) in tally.rules.values_mut().zip(&mut report.rules) {
             let Some(mut spool) = own.spool.take() else { continue };
             progress.set_message(format!("trying limits for {}", report.name));
             progress.enable_steady_tick(Duration::from_millis(100));

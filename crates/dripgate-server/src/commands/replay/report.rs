@@ -56,6 +56,7 @@ impl Report {
     pub(super) fn new(tally: &Tally, skipped: Skipped, clients_shown: usize, zone: &str) -> Self {
         let mut notes = tally.caveats.notes(zone);
         notes.extend(skipped.0.get(&SkipReason::Late).map(|lines| note_on_late(lines.count)));
+        let rules = tally.rules.values().map(|it| RuleReport::new(it, tally, clients_shown));
         let skipped_lines = Vec::from_iter(skipped.0.into_values());
         Self {
             totals: tally.totals,
@@ -64,7 +65,7 @@ impl Report {
             to: timestamp(tally.span.last),
             slice_seconds: tally.span.step().as_secs(),
             notes,
-            rules: tally.rules.iter().map(|it| RuleReport::new(it, tally, clients_shown)).collect(),
+            rules: rules.collect(),
             skipped_lines,
         }
     }

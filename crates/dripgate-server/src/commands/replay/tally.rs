@@ -5,7 +5,6 @@ use dripgate::Key;
 use dripgate::http::{Client, Content, Gate, Outcome, Request, RuleOutcome};
 use dripgate::internal::{Verb, base_costs, blank_verdict, check_in_place, parse_cost};
 use dripgate::rules::{Rule, Rules};
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use http::StatusCode;
 use indexmap::IndexMap;
@@ -50,10 +49,9 @@ pub(super) struct Totals {
 pub(super) struct Tally {
     pub(super) totals: Totals,
     pub(super) caveats: Caveats,
-    pub(super) rules: Vec<RuleTally>,
+    pub(super) rules: IndexMap<String, RuleTally, RandomState>,
     pub(super) span: Span,
     pub(super) details: Details,
-    positions: HashMap<String, usize>,
     in_force: Rules,
     gate: Gate,
     replay: ReplayLimiter,
@@ -73,10 +71,9 @@ impl Tally {
         Self {
             totals: Totals::default(),
             caveats: Caveats::default(),
-            rules: rules.iter().map(tally).collect(),
+            rules: rules.iter().map(|rule| (rule.name().to_owned(), tally(rule))).collect(),
             span: Span::at(start),
             details,
-            positions: rules.iter().map(|rule| rule.name().to_owned()).zip(0..).collect(),
             gate: Gate::new(replay.limiter.clone(), rules.clone()),
             in_force: rules,
             replay,
@@ -121,7 +118,7 @@ impl Tally {
         for (RuleOutcome { rule, key, outcome, .. }, cost) in
             verdict.outcomes().zip(base_costs(&verdict))
         {
-            let tally = &mut self.rules[self.positions[rule.name()]];
+            let tally = &mut self.rules[rule.name()];
             let client = tally.count(key, outcome, &self.span);
             let (Some(spool), Some(cost)) = (&mut tally.spool, cost) else { continue };
             let settled = rule.cost_header().and_then(|name| parse_cost(response.last(name)?));
