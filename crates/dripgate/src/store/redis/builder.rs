@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use redis::ConnectionInfo;
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 
 use super::connect::is_lasting;
 use super::credentials::{Credentials, LoginSource};
 use super::settings::{Address, Entry, Settings};
 use super::topology::Topology;
-use super::{RedisStore, Watcher, url, watcher};
+use super::{RedisStore, url, watcher};
 use crate::error::{Error, Result, quoted};
 use crate::limit::check_period;
 use crate::runtime;
@@ -164,8 +165,9 @@ impl RedisStoreBuilder {
         }
         let topology = Arc::new(Topology::new(self.0));
         let (report, first_attempt) = oneshot::channel();
-        let watching = runtime::background().spawn(watcher::run(topology.clone(), report));
-        let store = RedisStore { topology, _watcher: Arc::new(Watcher(watching.abort_handle())) };
+        let mut watching = JoinSet::new();
+        watching.spawn_on(watcher::run(topology.clone(), report), runtime::background());
+        let store = RedisStore { topology, _watcher: Arc::new(watching) };
         Ok((store, first_attempt.await.map_err(Error::unavailable)?))
     }
 }

@@ -37,7 +37,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 
 pub use self::builder::RedisStoreBuilder;
 pub use self::credentials::Credentials;
@@ -67,16 +67,8 @@ const MAX_ATTEMPTS: u32 = 200;
 #[derive(Clone)]
 pub struct RedisStore {
     topology: Arc<Topology>,
-    _watcher: Arc<Watcher>,
-}
-
-/// Stops following the topology when the last clone of the store is dropped.
-struct Watcher(AbortHandle);
-
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+    /// Follows the topology, and is aborted when the last clone of the store is dropped.
+    _watcher: Arc<JoinSet<()>>,
 }
 
 impl RedisStore {
