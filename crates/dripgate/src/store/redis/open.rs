@@ -2,11 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, RedisConnectionInfo,
-    RedisError, RedisFuture, RedisResult,
+    RedisError, RedisFuture,
 };
 
 use super::connect::{Connection, describe, lacks_permission, needs_password, unavailable};
@@ -62,28 +61,19 @@ impl Connection {
         config: AsyncConnectionConfig,
     ) -> Result<Self> {
         let address = Address::of(&info);
-        let mut opened = dial(client(info.clone())?, None, config.clone()).await;
+        let config = config.set_connection_timeout(None).set_response_timeout(None);
+        let direct = client(info.clone())?;
+        let mut opened = direct.get_multiplexed_async_connection_with_config(&config).await;
         for (renamed, ip) in named_in_url.iter().filter_map(|name| under_name(&info, name)) {
             if !opened.as_ref().is_err_and(|it| it.to_string().contains("not valid for name")) {
                 break;
             }
-            opened = dial(client(renamed)?, Some(ip), config.clone()).await;
+            let config = config.clone().set_dns_resolver(ResolvesTo(ip));
+            opened = client(renamed)?.get_multiplexed_async_connection_with_config(&config).await;
         }
         let failure = |error| describe_failure_to_open(&address, info.redis_settings(), &error);
         Ok(Self::new(opened.map_err(failure)?, address))
     }
-}
-
-async fn dial(
-    client: Client,
-    ip: Option<IpAddr>,
-    config: AsyncConnectionConfig,
-) -> RedisResult<MultiplexedConnection> {
-    let mut config = config.set_connection_timeout(None).set_response_timeout(None);
-    if let Some(ip) = ip {
-        config = config.set_dns_resolver(ResolvesTo(ip));
-    }
-    client.get_multiplexed_async_connection_with_config(&config).await
 }
 
 /// The settings with the host of `name`, and the IP address that it replaces. `None` unless they are
