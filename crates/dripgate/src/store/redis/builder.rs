@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::connect::is_lasting;
-use super::credentials::{Credentials, LoginSource};
+use super::credentials::{Credentials, Provider};
 use super::settings::{Address, Entry, Settings};
 use super::topology::Topology;
 use super::{RedisStore, url, watcher};
@@ -66,8 +66,8 @@ impl RedisStore {
 
 impl RedisStoreBuilder {
     fn new(entry: Entry, template: ConnectionInfo) -> Self {
-        let login = LoginSource::default();
-        Self(Settings { entry, template, login, prefix: "rl:".into(), deadline: DEFAULT_DEADLINE })
+        let prefix = "rl:".into();
+        Self(Settings { entry, template, provider: None, prefix, deadline: DEFAULT_DEADLINE })
     }
 
     /// What every key starts with: `rl:` by default. It may not contain braces.
@@ -102,7 +102,11 @@ impl RedisStoreBuilder {
         F: Future<Output = Result<Credentials, E>> + Send + 'static,
         E: fmt::Display,
     {
-        Self(Settings { login: LoginSource::provided_by(provider), ..self.0 })
+        let provider: Arc<Provider> = Arc::new(move || {
+            let asking = provider();
+            Box::pin(async move { asking.await.map_err(|error| error.to_string()) })
+        });
+        Self(Settings { provider: Some(provider), ..self.0 })
     }
 
     /// The logins in a newer version of this builder's URL, for a [provider](Self::credentials) to give.

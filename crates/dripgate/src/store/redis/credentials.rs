@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::{ConnectionInfo, RedisConnectionInfo};
 
-use super::settings::Entry;
+use super::settings::{Address, Entry, Settings};
 use crate::error::{Error, Result};
 
 /// A login to Redis, as a [provider](super::RedisStoreBuilder::credentials) gives it. `Debug` shows
@@ -81,26 +80,12 @@ impl Login {
     }
 }
 
-type Provider = dyn Fn() -> BoxFuture<'static, Result<Credentials, String>> + Send + Sync;
+pub(super) type Provider =
+    dyn Fn() -> BoxFuture<'static, Result<Credentials, String>> + Send + Sync;
 
-/// By default, each connection keeps the login that its settings hold.
-#[derive(Clone, Default)]
-pub(super) struct LoginSource(Option<Arc<Provider>>);
-
-impl LoginSource {
-    pub(super) fn provided_by<F, E>(provider: impl Fn() -> F + Send + Sync + 'static) -> Self
-    where
-        F: Future<Output = Result<Credentials, E>> + Send + 'static,
-        E: fmt::Display,
-    {
-        Self(Some(Arc::new(move || {
-            let asking = provider();
-            Box::pin(async move { asking.await.map_err(|error| error.to_string()) })
-        })))
-    }
-
-    pub(super) async fn for_node(&self, info: ConnectionInfo) -> Result<ConnectionInfo> {
-        self.log_in(info, |credentials| Some(credentials.nodes)).await
+impl Settings {
+    pub(super) async fn for_node(&self, address: &Address) -> Result<ConnectionInfo> {
+        self.log_in(self.node(address), |credentials| Some(credentials.nodes)).await
     }
 
     pub(super) async fn for_sentinel(&self, info: &ConnectionInfo) -> Result<ConnectionInfo> {
@@ -112,7 +97,7 @@ impl LoginSource {
         info: ConnectionInfo,
         choose: fn(Credentials) -> Option<Login>,
     ) -> Result<ConnectionInfo> {
-        let Some(provider) = &self.0 else { return Ok(info) };
+        let Some(provider) = &self.provider else { return Ok(info) };
         // A panic would end the task that reconnects, for good.
         let answer = AssertUnwindSafe(async { provider().await }).catch_unwind().await;
         let credentials = answer.unwrap_or_else(|_| Err("it panicked".into())).map_err(|why| {

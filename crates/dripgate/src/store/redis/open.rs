@@ -28,8 +28,7 @@ pub(super) fn client(info: ConnectionInfo) -> Result<Client> {
 impl Connection {
     /// To a data node. Has no timeout of its own.
     pub(super) async fn to_node(settings: &Settings, address: &Address) -> Result<Self> {
-        let info = settings.login.for_node(settings.node(address)).await?;
-        Self::open(info, &settings.entry.addresses()).await
+        Self::open(settings.for_node(address).await?, &settings.entry.addresses()).await
     }
 
     /// To a data node in RESP3, which lets it subscribe and still send commands. `news` is notified of
@@ -40,7 +39,7 @@ impl Connection {
         address: &Address,
         news: std::sync::Arc<tokio::sync::Notify>,
     ) -> Result<Self> {
-        let info = settings.login.for_node(settings.node(address)).await?;
+        let info = settings.for_node(address).await?;
         let resp3 = info.redis_settings().clone().set_protocol(redis::ProtocolVersion::RESP3);
         let config = AsyncConnectionConfig::new().set_push_sender(move |_| {
             news.notify_one();

@@ -120,7 +120,7 @@ impl<'a> Sentinels<'a> {
 async fn listen(settings: &Settings, sentinel: &ConnectionInfo, announced: &Notify) {
     loop {
         let subscription = async {
-            let client = open::client(settings.login.for_sentinel(sentinel).await.ok()?).ok()?;
+            let client = open::client(settings.for_sentinel(sentinel).await.ok()?).ok()?;
             let mut channel = client.get_async_pubsub().await.ok()?;
             channel.subscribe("+switch-master").await.ok()?;
             channel.into_on_message().for_each(|_| async { announced.notify_one() }).await;
@@ -143,7 +143,7 @@ async fn ask(
     within(settings.connect_timeout(), address, async {
         let mut connection = match kept.take() {
             Some(connection) => connection,
-            None => Connection::open(settings.login.for_sentinel(sentinel).await?, &[]).await?,
+            None => Connection::open(settings.for_sentinel(sentinel).await?, &[]).await?,
         };
         // Mid-failover only the second names the new primary. Asked in this order, a new epoch
         // never comes with an old address.

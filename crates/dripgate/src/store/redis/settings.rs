@@ -1,11 +1,12 @@
 //! Where Redis is, and how to speak to it.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use redis::{ConnectionAddr, ConnectionInfo};
 
-use super::credentials::LoginSource;
+use super::credentials::Provider;
 
 /// Holds passwords, so it has no `Debug`.
 #[derive(Clone)]
@@ -13,7 +14,8 @@ pub(super) struct Settings {
     pub(super) entry: Entry,
     /// The credentials, database and TLS settings for every data node.
     pub(super) template: ConnectionInfo,
-    pub(super) login: LoginSource,
+    /// Without one, each connection keeps the login that its settings hold.
+    pub(super) provider: Option<Arc<Provider>>,
     pub(super) prefix: String,
     pub(super) deadline: Duration,
 }
