@@ -33,6 +33,7 @@ pub(super) struct Peer {
 }
 
 /// Spares calls the wait for a node that is known to be down.
+#[derive(Default)]
 pub(super) struct Breaker {
     /// While this holds an error, calls get it at once.
     failure: RwLock<Option<Error>>,
@@ -40,15 +41,15 @@ pub(super) struct Breaker {
     is_open: AtomicBool,
     /// Why the node takes no writes. Calls still go to it, since they may not need any.
     pub(super) refusal: RwLock<Option<Error>>,
-    first_attempt: SetOnce<()>,
+    /// Set once the main lane has connected, or has failed to.
+    pub(super) first_attempt: SetOnce<()>,
     /// Asks for the layout to be looked up again, since another node may have taken over.
     pub(super) trouble: Arc<Notify>,
 }
 
 impl Breaker {
     pub(super) fn new(trouble: Arc<Notify>) -> Self {
-        let (failure, is_open, refusal) = Default::default();
-        Self { failure, is_open, refusal, first_attempt: SetOnce::new(), trouble }
+        Self { trouble, ..Self::default() }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -77,11 +78,6 @@ impl Breaker {
     pub(super) fn check_writes(&self) -> Result<()> {
         self.check()?;
         self.refusal.read().clone().map_or(Ok(()), Err)
-    }
-
-    /// Waits until the main lane has connected, or has failed to.
-    pub(super) async fn first_attempt(&self) {
-        self.first_attempt.wait().await;
     }
 }
 

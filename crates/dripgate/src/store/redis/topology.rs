@@ -151,7 +151,7 @@ impl Topology {
     /// Waits until the lane to each node has connected, or has failed to.
     pub(super) async fn wait_for_lanes(&self) {
         let nodes = self.routes.read().nodes.clone();
-        let lanes = join_all(nodes.iter().map(|node| node.peer.breaker.first_attempt()));
+        let lanes = join_all(nodes.iter().map(|node| node.peer.breaker.first_attempt.wait()));
         let _ = tokio::time::timeout(self.settings.connect_timeout(), lanes).await;
     }
 
