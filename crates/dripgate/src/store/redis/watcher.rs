@@ -16,59 +16,53 @@ use crate::error::Result;
 
 const JOIN_PAUSE: Duration = Duration::from_millis(250);
 
+type Waiter = oneshot::Sender<Result<()>>;
+
 /// Sends the result of the first attempt to join, and goes on trying if that failed.
-pub(super) async fn run(topology: Arc<Topology>, first_attempt: oneshot::Sender<Result<()>>) {
-    let settings = &*topology.settings;
-    let mut joining = Joining { topology: &topology, first_attempt: Some(first_attempt) };
+pub(super) async fn run(topology: Arc<Topology>, first_attempt: Waiter) {
+    let (settings, mut waiter) = (&*topology.settings, Some(first_attempt));
     match &settings.entry {
         Entry::Seeds(seeds) => {
             let mut discovery = Discovery::new(seeds.clone());
-            while !joining.attempt(discovery.find(settings).await).await {}
+            while !attempt(&topology, discovery.find(settings).await, &mut waiter).await {}
             discovery.watch(&topology).await;
         }
         Entry::Sentinels { sentinels, service } => {
             let mut sentinels = Sentinels::new(sentinels, service);
-            while !joining.attempt(sentinels.find(settings).await).await {}
+            while !attempt(&topology, sentinels.find(settings).await, &mut waiter).await {}
             sentinels.watch(&topology).await;
         }
     }
 }
 
-struct Joining<'a> {
-    topology: &'a Topology,
-    first_attempt: Option<oneshot::Sender<Result<()>>>,
+/// Whether the store has joined. If not, it has paused for the next attempt.
+async fn attempt(topology: &Topology, found: Result<Layout>, waiter: &mut Option<Waiter>) -> bool {
+    let result = join(topology, found).await;
+    if let Err(error) = &result {
+        topology.set_failure(as_outage(error.clone()));
+    }
+    let has_joined = result.is_ok();
+    if let Some(waiter) = waiter.take() {
+        let _ = waiter.send(result);
+    }
+    if !has_joined {
+        tokio::time::sleep(JOIN_PAUSE).await;
+    }
+    has_joined
 }
 
-impl Joining<'_> {
-    /// Whether the store has joined. If not, it has paused for the next attempt.
-    async fn attempt(&mut self, found: Result<Layout>) -> bool {
-        let result = self.join(found).await;
-        if let Err(error) = &result {
-            self.topology.set_failure(as_outage(error.clone()));
-        }
-        let has_joined = result.is_ok();
-        if let Some(waiter) = self.first_attempt.take() {
-            let _ = waiter.send(result);
-        }
-        if !has_joined {
-            tokio::time::sleep(JOIN_PAUSE).await;
-        }
-        has_joined
-    }
-
-    async fn join(&self, found: Result<Layout>) -> Result<()> {
-        let (layout, settings) = (found?, &*self.topology.settings);
-        let primaries: HashSet<_> = match &layout {
-            Layout::Single(primary) | Layout::Proxy(primary) => [primary].into(),
-            Layout::Cluster(ranges) => ranges.iter().map(|(.., primary)| primary).collect(),
-        };
-        // One healthy primary is enough to start on.
-        let reports = primaries.into_iter().map(|node| inspect(settings, node, &layout));
-        let warning = first_answer(reports).await?;
-        warning.inspect(|warning| tracing::warn!("{warning}"));
-        self.topology.install(&layout);
-        // Otherwise the first calls would spend their deadline on connecting.
-        self.topology.wait_for_lanes().await;
-        Ok(())
-    }
+async fn join(topology: &Topology, found: Result<Layout>) -> Result<()> {
+    let (layout, settings) = (found?, &*topology.settings);
+    let primaries: HashSet<_> = match &layout {
+        Layout::Single(primary) | Layout::Proxy(primary) => [primary].into(),
+        Layout::Cluster(ranges) => ranges.iter().map(|(.., primary)| primary).collect(),
+    };
+    // One healthy primary is enough to start on.
+    let reports = primaries.into_iter().map(|node| inspect(settings, node, &layout));
+    let warning = first_answer(reports).await?;
+    warning.inspect(|warning| tracing::warn!("{warning}"));
+    topology.install(&layout);
+    // Otherwise the first calls would spend their deadline on connecting.
+    topology.wait_for_lanes().await;
+    Ok(())
 }
