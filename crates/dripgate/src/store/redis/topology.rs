@@ -1,5 +1,6 @@
 //! Which node serves which key.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -26,6 +27,13 @@ pub(super) enum Layout {
 }
 
 impl Layout {
+    pub(super) fn primaries(&self) -> HashSet<&Address> {
+        match self {
+            Self::Single(primary) | Self::Proxy(primary) => [primary].into(),
+            Self::Cluster(ranges) => ranges.iter().map(|(.., primary)| primary).collect(),
+        }
+    }
+
     fn serves(&self, primary: &Address, key: &str) -> bool {
         let (Self::Cluster(ranges), slot) = (self, slot_of(key)) else { return true };
         ranges
@@ -118,19 +126,16 @@ impl Topology {
 
     /// Takes up a layout. Nodes that stay keep their connections, and the others' are closed.
     pub(super) fn install(&self, layout: &Layout) {
-        let mut routes = self.routes.write();
+        let (primaries, mut routes) = (layout.primaries(), self.routes.write());
         self.is_key_by_key.store(matches!(layout, Layout::Proxy(_)), Relaxed);
+        routes.nodes.retain(|node| primaries.contains(&node.peer.address));
         match layout {
             Layout::Single(primary) | Layout::Proxy(primary) => {
-                routes.nodes.retain(|node| node.peer.address == *primary);
                 routes.place_of(primary, self);
                 routes.slots = None;
             }
             Layout::Cluster(ranges) => {
                 self.split_by_slot();
-                routes
-                    .nodes
-                    .retain(|node| ranges.iter().any(|(.., owner)| node.peer.address == *owner));
                 let mut slots = vec![u16::MAX; SLOTS];
                 for (first, last, primary) in ranges {
                     let place = routes.place_of(primary, self);

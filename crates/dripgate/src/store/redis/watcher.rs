@@ -1,6 +1,5 @@
 //! Joins Redis, and then follows its topology for as long as the store lives.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,12 +52,8 @@ async fn attempt(topology: &Topology, found: Result<Layout>, waiter: &mut Option
 
 async fn join(topology: &Topology, found: Result<Layout>) -> Result<()> {
     let (layout, settings) = (found?, &*topology.settings);
-    let primaries: HashSet<_> = match &layout {
-        Layout::Single(primary) | Layout::Proxy(primary) => [primary].into(),
-        Layout::Cluster(ranges) => ranges.iter().map(|(.., primary)| primary).collect(),
-    };
     // One healthy primary is enough to start on.
-    let reports = primaries.into_iter().map(|node| inspect(settings, node, &layout));
+    let reports = layout.primaries().into_iter().map(|node| inspect(settings, node, &layout));
     let warning = first_answer(reports).await?;
     warning.inspect(|warning| tracing::warn!("{warning}"));
     topology.install(&layout);
