@@ -1,13 +1,12 @@
 //! Finds the primaries behind seed addresses: one standalone server, or those of a Cluster.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use redis::Value;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connect::{
-    Connection, command, describe, first_answer, is_forbidden, is_lasting, lacks_permission,
+    Connection, command, describe, field, first_answer, is_forbidden, is_lasting, lacks_permission,
     unavailable, within,
 };
 use super::lane::HEARTBEAT;
@@ -106,10 +105,7 @@ async fn ask(settings: &Settings, address: &Address) -> Result<(Layout, Vec<Addr
     if info.and_then(|info| info.get::<String>("cluster_state")).is_some_and(|it| it == "fail") {
         return Err(unavailable(address, "it reports that the Cluster is down"));
     }
-    let mode = hello.ok().and_then(|reply| {
-        let mut fields: HashMap<String, Value> = redis::from_redis_value(reply).ok()?;
-        redis::from_redis_value::<String>(fields.remove("mode")?).ok()
-    });
+    let mode = hello.ok().and_then(|reply| field(reply, "mode"));
     match (mode.as_deref(), slots) {
         (Some("sentinel"), _) => Err(Error::invalid(format!(
             "Redis at {address} is a Sentinel; use redis+sentinel://{address}/SERVICE"

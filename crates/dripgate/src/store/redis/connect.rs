@@ -1,5 +1,6 @@
 //! Asks questions on a connection, and describes its failures.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -194,6 +195,12 @@ pub(super) fn command(words: &[&str]) -> Cmd {
     let mut command = Cmd::new();
     command.arg(words);
     command
+}
+
+/// One field of a reply that is a map, as those to HELLO and CONFIG GET are.
+pub(super) fn field(reply: Value, name: &str) -> Option<String> {
+    let mut fields: HashMap<String, Value> = redis::from_redis_value(reply).ok()?;
+    redis::from_redis_value(fields.remove(name)?).ok()
 }
 
 pub(super) fn is_forbidden(reply: &Result<Value, RedisError>) -> bool {

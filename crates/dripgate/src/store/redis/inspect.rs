@@ -1,10 +1,10 @@
 //! Checks at the start that a server suits us.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::connect::{
-    Connection, command, has_code, is_forbidden, is_unsupported, lacks_permission, unavailable,
-    within,
+    Connection, command, field, has_code, is_forbidden, is_unsupported, lacks_permission,
+    unavailable, within,
 };
 use super::settings::{Address, Settings};
 use super::topology::Layout;
@@ -86,9 +86,7 @@ async fn check_permissions(
 async fn eviction_warning(connection: &mut Connection) -> Result<Option<String>> {
     let questions = [command(&["CONFIG", "GET", "maxmemory-policy"]), command(&["INFO", "memory"])];
     let [config, info] = connection.ask(questions).await?;
-    let from_config = config.ok().and_then(|reply| {
-        redis::from_redis_value::<HashMap<String, String>>(reply).ok()?.remove("maxmemory-policy")
-    });
+    let from_config = config.ok().and_then(|reply| field(reply, "maxmemory-policy"));
     let from_info =
         || redis::from_redis_value::<redis::InfoDict>(info.ok()?).ok()?.get("maxmemory_policy");
     let evicting = from_config.or_else(from_info).filter(|policy| policy != "noeviction");

@@ -3,18 +3,17 @@
 //! A demoted primary goes on acknowledging writes for about 11 seconds, so errors would come too
 //! late. Each sentinel is both listened to and polled.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use redis::{ConnectionInfo, Value};
+use redis::ConnectionInfo;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connect::{Connection, command, describe, most_telling, within};
+use super::connect::{Connection, command, describe, field, most_telling, within};
 use super::open;
 use super::settings::{Address, Settings};
 use super::topology::{Layout, Topology};
@@ -161,12 +160,8 @@ async fn ask(
             Error::invalid(format!("the sentinel at {address} knows no service named {service:?}"))
         })?;
         let state = state.map_err(|error| describe(address, &error))?;
-        Ok(View { epoch: epoch_of(state).unwrap_or(0), primary: Address::Tcp(host, port) })
+        let epoch = field(state, "config-epoch").and_then(|epoch| epoch.parse().ok());
+        Ok(View { epoch: epoch.unwrap_or(0), primary: Address::Tcp(host, port) })
     })
     .await
-}
-
-fn epoch_of(state: Value) -> Option<u64> {
-    let fields: HashMap<String, String> = redis::from_redis_value(state).ok()?;
-    fields.get("config-epoch")?.parse().ok()
 }
