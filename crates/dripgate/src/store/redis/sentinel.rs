@@ -62,6 +62,7 @@ impl<'a> Sentinels<'a> {
     }
 
     pub(super) async fn watch(&self, topology: &Topology) {
+        let settings = &*topology.settings;
         let follow = |(number, sentinel)| async move {
             let announced = Notify::new();
             let poll = async {
@@ -70,11 +71,7 @@ impl<'a> Sentinels<'a> {
                     // The other sentinels, or the last primary named, stand in for one that fails.
                     let keeps_say =
                         || answered.elapsed() < LAST_SAY && topology.check_nodes().is_ok();
-                    if self
-                        .consult(&topology.settings, number, &mut connection, keeps_say)
-                        .await
-                        .is_ok()
-                    {
+                    if self.consult(settings, number, &mut connection, keeps_say).await.is_ok() {
                         answered = Instant::now();
                     }
                     if let Some(layout) = self.newest() {
@@ -83,7 +80,7 @@ impl<'a> Sentinels<'a> {
                     let _routine = timeout(POLL, announced.notified()).await;
                 }
             };
-            tokio::join!(poll, listen(&topology.settings, sentinel, &announced));
+            tokio::join!(poll, listen(settings, sentinel, &announced));
         };
         join_all(self.sentinels.iter().enumerate().map(follow)).await;
     }
@@ -99,14 +96,12 @@ impl<'a> Sentinels<'a> {
         if view.is_ok() || !keeps_say() {
             self.views.lock()[number] = view.clone().ok();
         }
-        view.map(drop).map_err(|error| {
-            if !error.is_access_denied() {
-                return error;
-            }
-            Error::denied(format!(
+        match view {
+            Err(error) if error.is_access_denied() => Err(Error::denied(format!(
                 "{error}; it is a sentinel, whose login is sentinel_username and sentinel_password"
-            ))
-        })
+            ))),
+            view => view.map(drop),
+        }
     }
 
     fn newest(&self) -> Option<Layout> {
