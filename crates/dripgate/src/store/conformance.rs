@@ -11,13 +11,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use crate::store::Store;
 use crate::time::since_epoch;
 use crate::{
-    Algorithm, Bucket, DAY, Decision, HOUR, Key, Limit, MINUTE, ManualClock, Policy, RateLimiter,
-    Refusal, Result, SECOND,
+    Algorithm, Bucket, DAY, Decision, HOUR, Key, Limit, MINUTE, ManualClock, Policy, PolicyBuilder,
+    RateLimiter, Refusal, Result, SECOND,
 };
 
 const ALGORITHMS: [Algorithm; 4] = [
@@ -70,12 +70,7 @@ impl Fixture {
         Self { on_store_clock: limiter.clone(), limiter: on_manual_clock, clock, run }
     }
 
-    fn builder(
-        &self,
-        name: &str,
-        algorithm: Algorithm,
-        rate: &str,
-    ) -> Result<crate::PolicyBuilder> {
+    fn builder(&self, name: &str, algorithm: Algorithm, rate: &str) -> Result<PolicyBuilder> {
         let limit = Limit::new("limit", algorithm, rate.parse()?);
         Ok(Policy::builder(format!("conformance-{:x}-{name}", self.run), [limit]))
     }
@@ -189,7 +184,7 @@ async fn reservations_settle_and_tickets_are_spent_once(f: &Fixture) -> Result<(
 
     let ticket = bucket.reserve(5).await?.into_ticket(MINUTE, "").await?;
     let redeem = || f.limiter.redeem(&ticket, |_| Some(policy.clone()));
-    let redeemed = join_all([redeem(), redeem()]).await.into_iter().collect::<Result<Vec<_>>>()?;
+    let redeemed = try_join_all([redeem(), redeem()]).await?;
     let mut reservations: Vec<_> = redeemed.into_iter().flatten().collect();
     assert_eq!(reservations.len(), 1, "a ticket must be spent exactly once");
     reservations.remove(0).settle(9).await?;
