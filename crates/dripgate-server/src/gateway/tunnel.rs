@@ -1,14 +1,14 @@
 //! A WebSocket, once both sides have agreed to it.
 
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::pin::pin;
 use std::time::Duration;
 
-use dripgate::http::{ByteCount, Verdict};
+use dripgate::http::Verdict;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{self, AsyncRead, AsyncWriteExt, ReadBuf};
+use tokio::io::{self, AsyncWriteExt};
 use tokio::time::timeout;
+use tokio_util::io::InspectReader;
 
 /// How long one side may go on after the other has closed.
 const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,8 +28,9 @@ impl Tunnel {
         let (from_upstream, mut to_upstream) = io::split(TokioIo::new(upstream));
         // Messages are not read, so the estimate goes by the bytes in both directions.
         let count = verdict.as_mut().and_then(Verdict::count_request);
+        let add = |bytes: &[u8]| count.iter().for_each(|count| count.add(bytes.len()));
         let [mut from_client, mut from_upstream] =
-            [from_client, from_upstream].map(|reader| Counted { reader, count: count.clone() });
+            [from_client, from_upstream].map(|reader| InspectReader::new(reader, add));
         // However one side ends, all that the other can be told is that it has.
         let mut inward = pin!(async {
             let _ = io::copy(&mut from_client, &mut to_upstream).await;
@@ -46,23 +47,5 @@ impl Tunnel {
             () = &mut inward => timeout(HALF_CLOSE_TIMEOUT, outward).await,
             () = &mut outward => timeout(HALF_CLOSE_TIMEOUT, inward).await,
         };
-    }
-}
-
-struct Counted<R> {
-    reader: R,
-    count: Option<ByteCount>,
-}
-
-impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let read = Pin::new(&mut self.reader).poll_read(context, buffer);
-        self.count.iter().for_each(|count| count.add(buffer.filled().len() - before));
-        read
     }
 }
