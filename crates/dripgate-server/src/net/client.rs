@@ -32,6 +32,7 @@ const STREAM_BYTES: usize = 1024;
 pub(crate) struct Client {
     pub(crate) address: IpAddr,
     pub(crate) uses_tls: bool,
+    pub(crate) timeouts: Timeouts,
     pub(crate) timer: Timer,
     address_header: OnceCell<HeaderValue>,
     pub(super) is_http2: Cell<bool>,
@@ -66,12 +67,14 @@ impl Client {
     pub(super) fn new(
         address: IpAddr,
         uses_tls: bool,
+        timeouts: Timeouts,
         share: Share,
         file: OwnedSemaphorePermit,
     ) -> Self {
         Self {
             address: address.to_canonical(),
             uses_tls,
+            timeouts,
             timer: Timer::default(),
             address_header: OnceCell::new(),
             is_http2: Cell::new(false),
@@ -182,8 +185,8 @@ impl Client {
     }
 
     /// Returns once the client has kept the server waiting for too long.
-    pub(super) async fn stalled(&self, timeouts: Timeouts, mut waited: Duration) {
-        let tick = timeouts.client.min(timeouts.idle) / 8;
+    pub(super) async fn stalled(&self, mut waited: Duration) {
+        let tick = self.timeouts.client.min(self.timeouts.idle) / 8;
         let mut seen = 0;
         loop {
             tokio::time::sleep(tick).await;
@@ -192,11 +195,11 @@ impl Client {
             waited = if progress == seen { waited + tick } else { Duration::ZERO };
             seen = progress;
             let max_wait = if progress == 0 || self.is_in_doubt() {
-                timeouts.client
+                self.timeouts.client
             } else if self.has_open_requests() {
                 Duration::MAX
             } else {
-                timeouts.idle
+                self.timeouts.idle
             };
             if waited >= max_wait {
                 return;

@@ -107,9 +107,8 @@ pub(crate) fn serve(
     draining: CancellationToken,
 ) {
     let Ok(stream) = register(stream) else { return };
-    let client = Rc::new(Client::new(peer, tls.is_some(), share, file));
-    let task =
-        spawn_local(run(stream, Rc::clone(&client), tls, handler, timeouts, waited, draining));
+    let client = Rc::new(Client::new(peer, tls.is_some(), timeouts, share, file));
+    let task = spawn_local(run(stream, Rc::clone(&client), tls, handler, waited, draining));
     client.share.attach(task.abort_handle());
 }
 
@@ -118,12 +117,11 @@ async fn run<H: Handler>(
     client: Rc<Client>,
     tls: Option<TlsAcceptor>,
     handler: Rc<H>,
-    timeouts: Timeouts,
     waited: Duration,
     draining: CancellationToken,
 ) {
-    let mut watchdog = watch(Rc::clone(&client), timeouts, waited, draining.clone());
-    let time_left = timeouts.client.saturating_sub(waited);
+    let mut watchdog = watch(Rc::clone(&client), waited, draining.clone());
+    let time_left = client.timeouts.client.saturating_sub(waited);
     let Some((stream, is_http2)) = in_time(open(stream, tls, &client), time_left, &draining).await
     else {
         return;
@@ -142,15 +140,7 @@ async fn run<H: Handler>(
         }))
     });
     if is_http2 {
-        Box::pin(serve_http2(
-            stream,
-            service,
-            &mut watchdog,
-            &client,
-            timeouts.client,
-            H::SENDS_DATE,
-        ))
-        .await;
+        Box::pin(serve_http2(stream, service, &mut watchdog, &client, H::SENDS_DATE)).await;
     } else {
         serve_http1(stream, service, &mut watchdog, &client).await;
     }
@@ -170,14 +160,9 @@ fn drive(mut connection: impl Future + Unpin, client: &Client) -> impl Future<Ou
     })
 }
 
-fn watch(
-    client: Rc<Client>,
-    timeouts: Timeouts,
-    waited: Duration,
-    draining: CancellationToken,
-) -> Watchdog {
+fn watch(client: Rc<Client>, waited: Duration, draining: CancellationToken) -> Watchdog {
     AbortOnDropHandle::new(spawn_local(async move {
-        let stalled = draining.run_until_cancelled(client.stalled(timeouts, waited)).await;
+        let stalled = draining.run_until_cancelled(client.stalled(waited)).await;
         stalled.map_or(Interruption::Draining, |()| Interruption::Stalled)
     }))
 }
@@ -252,7 +237,6 @@ async fn serve_http2<S, B>(
     service: S,
     watchdog: &mut Watchdog,
     client: &Rc<Client>,
-    max_wait: Duration,
     sends_date: bool,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = h2::Error>,
@@ -260,7 +244,7 @@ async fn serve_http2<S, B>(
     B: Body<Error: Into<BoxError>> + 'static,
 {
     let mut connection = pin!(
-        http2::Builder::new(StreamExecutor { client: Rc::clone(client), max_wait })
+        http2::Builder::new(StreamExecutor(Rc::clone(client)))
             .auto_date_header(sends_date)
             .initial_connection_window_size(RECEIVE_WINDOW_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)

@@ -5,7 +5,6 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use tokio::time::sleep;
 
@@ -23,19 +22,16 @@ pub(super) fn note_progress(is_unread: bool) -> bool {
 
 /// hyper does not poll a body that the client has no room for, so only ending its task resets it.
 #[derive(Clone)]
-pub(super) struct StreamExecutor {
-    pub(super) client: Rc<Client>,
-    pub(super) max_wait: Duration,
-}
+pub(super) struct StreamExecutor(pub(super) Rc<Client>);
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
-        if self.client.is_refusing.take() {
+        if self.0.is_refusing.take() {
             // One poll resets it. As tasks, a flood of these would fill the memory before any ran.
             let _ = pin!(stream).poll(&mut Context::from_waker(Waker::noop()));
             return;
         }
-        let Self { client, max_wait } = self.clone();
+        let client = Rc::clone(&self.0);
         // Boxed, since a task is copied several times on its way in and out.
         let (mut stream, mut timer) = (Box::pin(stream), None);
         let task = poll_fn(move |context| {
@@ -44,7 +40,7 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
             }
             client.report_growth();
             if let Some(is_unread) = PROGRESS.with(Cell::take) {
-                timer = is_unread.then(|| Box::pin(sleep(max_wait)));
+                timer = is_unread.then(|| Box::pin(sleep(client.timeouts.client)));
             }
             timer.as_mut().map_or(Poll::Pending, |timer| timer.as_mut().poll(context))
         });
