@@ -13,17 +13,18 @@ use http::{HeaderValue, Request, Response, StatusCode, Version};
 use hyper::body::Body;
 use hyper::upgrade::OnUpgrade;
 
-use super::headers::{self, Peer};
+use super::headers;
 use super::interim::Interim;
 use super::tunnel::Tunnel;
-use crate::net::{RequestBody, Timeouts, Timer};
+use crate::net::{Client, RequestBody};
+use crate::state::Config;
 use crate::upstream::{Consent, Download, Failure, Pool, Upload, Upstream};
 
-/// An upstream, with this thread's connections to it.
+/// A client, its request's upstream, and this thread's connections to that.
 pub(super) struct Forwarder<'a> {
+    pub(super) client: &'a Client,
     pub(super) upstream: &'a Upstream,
     pub(super) pool: &'a Rc<Pool>,
-    pub(super) timeouts: &'a Timeouts,
 }
 
 /// An allowed request, as the upstream is to get it.
@@ -40,7 +41,7 @@ impl Forwarder<'_> {
         &self,
         mut head: Parts,
         body: BufferedBody<RequestBody>,
-        peer: &Peer<'_>,
+        config: &Config,
         verdict: &mut Verdict,
     ) -> Outgoing {
         let is_grpc = headers::is_native_grpc(&head);
@@ -48,7 +49,7 @@ impl Forwarder<'_> {
         let websocket = upgrade.filter(|_| headers::upgrades_to_websocket(&head.headers));
         let takes_interim = head.version == Version::HTTP_11;
         let expects_continue = !body.is_end_stream() && headers::expects_continue(&head.headers);
-        let has_host = headers::prepare_request(&mut head, peer);
+        let has_host = headers::prepare_request(&mut head, self.client, config);
         verdict.narrow_request(&mut head.headers);
         if self.upstream.rewrite_host || !has_host {
             head.headers.insert(HOST, self.pool.host_header.clone());
@@ -57,7 +58,7 @@ impl Forwarder<'_> {
             headers::restore_websocket_upgrade(&mut head.headers);
         }
 
-        let upload = Upload::new(body, self.timeouts.client, verdict.count_request());
+        let upload = Upload::new(body, self.client.timeouts.client, verdict.count_request());
         let uses_http2 = is_grpc || self.upstream.http2 && websocket.is_none();
         if !uses_http2 {
             headers::frame_for_http1(&mut head, upload.size_hint().exact());
@@ -69,7 +70,7 @@ impl Forwarder<'_> {
             }
         }
         let mut request = Request::from_parts(head, upload);
-        let client = peer.client.interim_sender().filter(|_| takes_interim && !uses_http2);
+        let client = self.client.interim_sender().filter(|_| takes_interim && !uses_http2);
         let interim = client.map(|it| Interim::new(&mut request, it, expects_continue));
         Outgoing { request, interim, websocket, is_grpc, uses_http2 }
     }
@@ -78,7 +79,6 @@ impl Forwarder<'_> {
     pub(super) async fn forward(
         &self,
         outgoing: &mut Outgoing,
-        timer: &Timer,
     ) -> Result<(Response<Download>, Option<Tunnel>), Failure> {
         let Outgoing { request, interim, websocket, is_grpc, uses_http2 } = outgoing;
         let (progress, interim) = (request.body().progress.clone(), interim.take());
@@ -90,7 +90,7 @@ impl Forwarder<'_> {
                 let listen = |request: &mut _| interim.iter().for_each(|it| it.listen(request));
                 self.pool.send_http1(request, listen).await
             });
-            let mut stalled = pin!(progress.stalled(self.timeouts, timer));
+            let mut stalled = pin!(progress.stalled(self.client));
             poll_fn(|context| match response.as_mut().poll(context) {
                 // A gRPC stream may rightly be quiet for hours, and a call has its own deadline.
                 Poll::Pending if !*is_grpc => stalled.as_mut().poll(context).map(Err),

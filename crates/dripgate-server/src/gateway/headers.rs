@@ -1,7 +1,5 @@
 //! What a proxy removes from a message and adds to it (RFC 9110, section 7.6).
 
-use std::rc::Rc;
-
 use dripgate::http::{Grpc, is_same_header};
 use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE, VIA,
@@ -13,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::net::{Client, is_host};
 use crate::problem::Problem;
+use crate::state::Config;
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -128,28 +127,20 @@ fn is_proxy_header(name: &str, configured: &[String]) -> bool {
         || name.get(..PREFIX.len()).is_some_and(|start| is_same_header(start, PREFIX))
 }
 
-/// The peer of a connection, as the rules see it.
-pub(super) struct Peer<'a> {
-    pub(super) client: &'a Rc<Client>,
-    pub(super) is_trusted_proxy: bool,
-    /// The headers that the rules believe only from a trusted proxy.
-    pub(super) proxy_headers: &'a [String],
-}
-
 /// Strips before it adds, or `Connection: x-forwarded-for` would remove what was added.
 /// Returns whether the request has a `Host`.
-pub(super) fn prepare_request(head: &mut Parts, peer: &Peer<'_>) -> bool {
+pub(super) fn prepare_request(head: &mut Parts, client: &Client, config: &Config) -> bool {
+    let is_trusted_proxy = config.rules.trusts(client.address);
     let headers = &mut head.headers;
     strip(headers, |name| {
         // `Expect` is restored where the upstream's answer to it can be passed on.
-        name == "expect" || !peer.is_trusted_proxy && is_proxy_header(name, peer.proxy_headers)
+        name == "expect" || !is_trusted_proxy && is_proxy_header(name, &config.proxy_headers)
     });
-    let address = peer.client.address_header().clone();
-    headers.append(X_FORWARDED_FOR, address);
-    if peer.is_trusted_proxy {
+    headers.append(X_FORWARDED_FOR, client.address_header().clone());
+    if is_trusted_proxy {
         join_lines(headers, X_FORWARDED_FOR, b", ");
     }
-    let scheme = match peer.client.uses_tls {
+    let scheme = match client.uses_tls {
         true => const { HeaderValue::from_static("https") },
         false => const { HeaderValue::from_static("http") },
     };

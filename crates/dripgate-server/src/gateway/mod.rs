@@ -11,7 +11,6 @@ use std::sync::Arc;
 use dripgate::http::{self as gate, VerdictBody};
 use dripgate::internal::{Cors, Verb, blank_verdict, check_in_place};
 use forward::Forwarder;
-use headers::Peer;
 use http::header::{EXPECT, HOST};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
@@ -29,7 +28,6 @@ type Body = Either<reply::Body, VerdictBody<Download>>;
 
 /// One thread's gateway.
 pub(crate) struct Gateway {
-    server: Arc<Server>,
     /// A pool for each upstream.
     cache: Rc<ConfigCache<Vec<Rc<Pool>>>>,
 }
@@ -43,24 +41,22 @@ impl Gateway {
                 .map(|it| Pool::new(Arc::clone(&it.origin), quota.clone()))
                 .collect()
         };
-        Self { cache: ConfigCache::new(&server, pools), server }
+        Self { cache: ConfigCache::new(&server, pools) }
     }
+}
 
-    fn route<'a>(
-        &'a self,
-        loaded: &'a ThreadConfig<Vec<Rc<Pool>>>,
-        head: &Parts,
-    ) -> Result<Forwarder<'a>, Problem> {
-        let host =
-            || head.headers.get(HOST).and_then(|it| it.to_str().ok()).map_or("", gate::host_name);
-        let path = std::cell::LazyCell::new(|| gate::canonical_path(head.uri.path()));
-        let mut routes = loaded.config.upstreams.iter().zip(&loaded.local);
-        match routes.find(|(upstream, _)| upstream.serves(host, || &path)) {
-            Some((upstream, pool)) => {
-                Ok(Forwarder { upstream, pool, timeouts: &self.server.options.timeouts })
-            }
-            None => Err(Problem::new(StatusCode::NOT_FOUND, "nothing serves this host and path")),
-        }
+fn route<'a>(
+    loaded: &'a ThreadConfig<Vec<Rc<Pool>>>,
+    head: &Parts,
+    client: &'a Client,
+) -> Result<Forwarder<'a>, Problem> {
+    let host =
+        || head.headers.get(HOST).and_then(|it| it.to_str().ok()).map_or("", gate::host_name);
+    let path = std::cell::LazyCell::new(|| gate::canonical_path(head.uri.path()));
+    let mut routes = loaded.config.upstreams.iter().zip(&loaded.local);
+    match routes.find(|(upstream, _)| upstream.serves(host, || &path)) {
+        Some((upstream, pool)) => Ok(Forwarder { client, upstream, pool }),
+        None => Err(Problem::new(StatusCode::NOT_FOUND, "nothing serves this host and path")),
     }
 }
 
@@ -73,8 +69,9 @@ impl Handler for Gateway {
     async fn answer(&self, request: Request<RequestBody>, client: &Rc<Client>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         let loaded = self.cache.get();
-        let route = headers::normalize_target(&mut head).and_then(|()| self.route(&loaded, &head));
-        let Config { gate, rules, identities, proxy_headers, .. } = &*loaded.config;
+        let route =
+            headers::normalize_target(&mut head).and_then(|()| route(&loaded, &head, client));
+        let Config { gate, rules, identities, .. } = &*loaded.config;
         let source = gate::Client::Peer(client.address);
         let request = gate::Request::from_http(&head.method, &head.uri, &head.headers, source);
         let mut entry = Entry::begin(rules, || Asked {
@@ -100,7 +97,7 @@ impl Handler for Gateway {
         let request = request.with_identity(identity.as_deref()).with_body(!body.is_end_stream());
         let body = match gate.content_limits(&request) {
             Some(limits) => {
-                let limits = limits.with_max_wait(route.timeouts.client);
+                let limits = limits.with_max_wait(client.timeouts.client);
                 Box::pin(limits.read(body.keeping(limits.max_bytes()))).await
             }
             None => body.into(),
@@ -117,13 +114,12 @@ impl Handler for Gateway {
         if let gate::Content::Whole(_) = body.content() {
             head.headers.remove(EXPECT);
         }
-        let peer = Peer { client, is_trusted_proxy: rules.trusts(client.address), proxy_headers };
         if verdict.needs_body() {
             client.end_request_on_hangup();
         }
         let forwarded = {
-            let mut outgoing = route.prepare(head, body, &peer, &mut verdict);
-            route.forward(&mut outgoing, &client.timer).await
+            let mut outgoing = route.prepare(head, body, &loaded.config, &mut verdict);
+            route.forward(&mut outgoing).await
         };
         let (mut response, tunnel) = match forwarded {
             Ok(forwarded) => forwarded,

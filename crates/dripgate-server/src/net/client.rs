@@ -16,7 +16,8 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::budget::{Amounts, Resource, Share};
 use super::socket::{InterimSender, SocketState};
-use super::{RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts, Timer};
+use super::timer::Timer;
+use super::{RECEIVE_WINDOW_BYTES, TLS_BUFFER_BYTES, Timeouts};
 
 /// Each buffer of an ordinary connection is within this, and is not counted.
 const USUAL_BUFFER_BYTES: usize = 16 * 1024;

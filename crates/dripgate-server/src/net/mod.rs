@@ -28,7 +28,6 @@ pub(crate) use origin::{CONNECT_TIMEOUT, Origin, Protocol, is_host};
 pub(crate) use request::RequestBody;
 pub(crate) use socket::InterimSender;
 use socket2::{Socket, TcpKeepalive};
-pub(crate) use timer::Timer;
 pub(crate) use whole_body::Unread;
 
 /// The most bytes in the request line and headers of one request or response.

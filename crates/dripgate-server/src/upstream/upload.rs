@@ -12,7 +12,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Failure;
-use crate::net::{RequestBody, Timeouts, Timer};
+use crate::net::{Client, RequestBody};
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -52,7 +52,8 @@ pub(crate) struct Progress(Option<Rc<Shared>>);
 impl Progress {
     /// Returns once the client or the upstream has used up its time. The upstream's time starts
     /// afresh with each piece of the body, so that a long upload is never cut short.
-    pub(crate) async fn stalled(&self, timeouts: &Timeouts, timer: &Timer) -> Failure {
+    pub(crate) async fn stalled(&self, client: &Client) -> Failure {
+        let Client { timeouts, timer, .. } = client;
         let Some(progress) = &self.0 else {
             timer.sleep(timeouts.upstream).await;
             return Failure::NoResponse;
