@@ -18,25 +18,22 @@ use crate::net::{
 /// What RFC 9113 advises every server to allow.
 const USUAL_MAX_STREAMS: usize = 100;
 
-/// Each clone counts as one open stream of a connection.
-#[derive(Clone)]
-pub(super) struct StreamSlot(Rc<Streams>);
-
-/// Lives until the pool and the last stream have let the connection go.
-struct Streams {
+/// Each `Rc` of it but the pool's counts as one open stream of a connection. It lives until the pool
+/// and the last stream have let the connection go.
+pub(super) struct Streams {
     max: Cell<usize>,
     _permit: OwnedSemaphorePermit,
 }
 
 struct Connection {
     sender: http2::SendRequest<Upload>,
-    slot: StreamSlot,
+    streams: Rc<Streams>,
     opened: u64,
 }
 
 impl Connection {
     fn open_streams(&self) -> usize {
-        Rc::strong_count(&self.slot.0) - 1
+        Rc::strong_count(&self.streams) - 1
     }
 }
 
@@ -50,17 +47,17 @@ impl Http2Pool {
         origin: &Origin,
         quota: &Quota,
         now: u64,
-    ) -> Result<(http2::SendRequest<Upload>, StreamSlot), Failure> {
+    ) -> Result<(http2::SendRequest<Upload>, Rc<Streams>), Failure> {
         // The lock makes a burst share the first connection, rather than open one for each call.
         let locked = timeout(CONNECT_TIMEOUT, self.0.lock()).await;
         let mut connections = locked.map_err(|elapsed| Failure::Unreachable(elapsed.into()))?;
         connections.retain(|it| !it.sender.is_closed());
-        let with_room = connections.iter().position(|it| it.open_streams() < it.slot.0.max.get());
+        let with_room = connections.iter().position(|it| it.open_streams() < it.streams.max.get());
         let index = with_room.unwrap_or(connections.len());
         if with_room.is_none() {
             connections.push(connect(origin, quota, now).await?);
         }
-        Ok((connections[index].sender.clone(), connections[index].slot.clone()))
+        Ok((connections[index].sender.clone(), Rc::clone(&connections[index].streams)))
     }
 
     /// Closes the connections that carry nothing, but for the first. One that is too old closes
@@ -86,13 +83,13 @@ async fn connect(origin: &Origin, quota: &Quota, opened: u64) -> Result<Connecti
         .handshake(stream)
         .await
         .map_err(Failure::Broken)?;
-    let slot = StreamSlot(Rc::new(Streams { max: Cell::new(USUAL_MAX_STREAMS), _permit: permit }));
-    let streams = Rc::downgrade(&slot.0);
+    let streams = Rc::new(Streams { max: Cell::new(USUAL_MAX_STREAMS), _permit: permit });
+    let weak = Rc::downgrade(&streams);
     tokio::task::spawn_local(poll_fn(move |context| {
-        if let Some(streams) = streams.upgrade() {
+        if let Some(streams) = weak.upgrade() {
             streams.max.set(connection.current_max_send_streams().clamp(1, USUAL_MAX_STREAMS));
         }
         Pin::new(&mut connection).poll(context)
     }));
-    Ok(Connection { sender, slot, opened })
+    Ok(Connection { sender, streams, opened })
 }

@@ -15,7 +15,7 @@ use hyper::client::conn::{TrySendError, http1};
 use tokio::task::spawn_local;
 
 use super::early_answer::EarlyAnswer;
-use super::multiplex::{Http2Pool, StreamSlot};
+use super::multiplex::{Http2Pool, Streams};
 use super::upload::{Progress, Upload};
 use super::{Failure, Quota};
 use crate::net::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
@@ -193,7 +193,7 @@ pub(crate) struct Download {
     body: Incoming,
     lease: Option<(Rc<Pool>, Connection)>,
     upload: Progress,
-    _slot: Option<StreamSlot>,
+    _slot: Option<Rc<Streams>>,
 }
 
 impl Drop for Download {
