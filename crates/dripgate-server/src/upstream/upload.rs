@@ -121,14 +121,7 @@ impl Upload {
             has_response_ended: Cell::new(false),
             waker: Cell::new(None),
         })));
-        Self {
-            body: Some(Box::new(body)),
-            held_until: None,
-            max_pause,
-            pause: None,
-            count,
-            progress,
-        }
+        Self { body: Some(Box::new(body)), max_pause, count, progress, ..Self::default() }
     }
 
     /// Leaves the client's body unread until `release` is over.
