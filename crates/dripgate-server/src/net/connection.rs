@@ -135,7 +135,7 @@ async fn run<H: Handler>(
         Box::into_pin(Box::write(place, async move {
             // This code tells the client that nothing was done, so that it may try again.
             let (open_request, request) = begun.ok_or(h2::Reason::REFUSED_STREAM)?;
-            let reply = handler.answer(request, open_request.client()).await;
+            let reply = handler.answer(request, &open_request.client).await;
             Ok(reply.map(|body| open_request.respond(body)))
         }))
     });

@@ -56,7 +56,7 @@ struct Slot {
 /// One request, from its head to the end of its response.
 pub(super) struct OpenRequest {
     _slot: Either<Slot, Rc<Slot>>,
-    client: Rc<Client>,
+    pub(super) client: Rc<Client>,
 }
 
 impl OpenRequest {
@@ -104,12 +104,8 @@ impl OpenRequest {
         Some((Self { _slot: slot, client: Rc::clone(client) }, request))
     }
 
-    pub(super) fn client(&self) -> &Rc<Client> {
-        &self.client
-    }
-
     pub(super) fn respond<B: Body>(self, body: B) -> ResponseBody<B> {
-        let client = self.client();
+        let client = &self.client;
         let mut response = ResponseBody {
             body,
             unread: Count::new(&client.unread_responses, 0),
@@ -125,7 +121,7 @@ impl OpenRequest {
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        let client = self.client();
+        let client = &self.client;
         client.progress.update(|count| count + 1);
         client.socket.is_serving.store(false, Relaxed);
         client.ends_on_hangup.set(false);
@@ -203,7 +199,7 @@ pub(super) struct ResponseBody<B> {
 
 impl<B: Body> ResponseBody<B> {
     fn note_progress(&mut self, is_unread: bool) {
-        self.request.client().progress.update(|count| count + u64::from(is_unread));
+        self.request.client.progress.update(|count| count + u64::from(is_unread));
         // A stream of HTTP/2 stalls alone, and must not take its connection with it.
         self.unread.set(usize::from(!streams::note_progress(is_unread) && is_unread));
         // hyper reads ahead from the upstream, in pieces that double.
