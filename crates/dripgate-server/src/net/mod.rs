@@ -66,13 +66,3 @@ pub(crate) struct Timeouts {
     #[arg(id = "upstream_timeout", value_name = "TIME", value_parser = dripgate::parse_period)]
     pub(crate) upstream: Duration,
 }
-
-/// Runs the tasks of an HTTP/2 connection on the thread that owns it.
-#[derive(Clone, Copy)]
-pub(crate) struct LocalExecutor;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
-    fn execute(&self, task: F) {
-        tokio::task::spawn_local(task);
-    }
-}

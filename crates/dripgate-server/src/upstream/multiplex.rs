@@ -6,14 +6,13 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 use hyper::client::conn::http2;
+use hyper_util::rt::tokio::TokioLocalExecutor;
 use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio::time::timeout;
 
 use super::upload::Upload;
 use super::{Failure, Quota};
-use crate::net::{
-    CONNECT_TIMEOUT, LocalExecutor, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol,
-};
+use crate::net::{CONNECT_TIMEOUT, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Protocol};
 
 /// What RFC 9113 advises every server to allow.
 const USUAL_MAX_STREAMS: usize = 100;
@@ -73,7 +72,7 @@ impl Http2Pool {
 async fn connect(origin: &Origin, quota: &Quota, opened: u64) -> Result<Connection, Failure> {
     let permit = quota.acquire().await?;
     let stream = origin.connect(Protocol::Http2).await.map_err(Failure::Unreachable)?;
-    let (sender, mut connection) = http2::Builder::new(LocalExecutor)
+    let (sender, mut connection) = http2::Builder::new(TokioLocalExecutor::new())
         .max_header_list_size(MAX_HEAD_BYTES as u32)
         .max_send_buf_size(MAX_BUFFER_BYTES)
         // Clients share this connection. Its window has room for those of all its streams, so that
