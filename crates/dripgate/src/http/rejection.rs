@@ -59,28 +59,28 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Its name in metrics, logs and OpenAI's errors.
-    fn code(self) -> &'static str {
+    /// Its status, and its name in metrics, logs and OpenAI's errors.
+    fn status_and_code(self) -> (StatusCode, &'static str) {
         match self {
-            Self::Exhausted => "rate_limit_exceeded",
-            Self::Banned => "banned",
-            Self::TooCostly => "too_costly",
-            Self::NoQuota => "no_quota",
-            Self::QuotaUnknown => "quota_unknown",
-            Self::Blocked => "blocked",
-            Self::StoreUnavailable => "store_error",
-            Self::AmbiguousKey => "ambiguous_key",
-            Self::LengthRequired => "length_required",
-            Self::PathTooLong => "path_too_long",
-            Self::NoAddress => "no_address",
-            Self::BodyTooLarge => "body_too_large",
-            Self::BodyTooSlow => "body_too_slow",
-            Self::BodyUnsupported => "body_unsupported",
-            Self::BodyMalformed => "body_malformed",
-            Self::KeyNotText => "key_not_text",
-            Self::BodyUnread => "body_unread",
-            Self::NoEstimate => "no_estimate",
-            Self::Misused => "misused",
+            Self::Exhausted => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Self::Banned => (StatusCode::TOO_MANY_REQUESTS, "banned"),
+            Self::TooCostly => (StatusCode::TOO_MANY_REQUESTS, "too_costly"),
+            Self::NoQuota => (StatusCode::TOO_MANY_REQUESTS, "no_quota"),
+            Self::Blocked => (StatusCode::FORBIDDEN, "blocked"),
+            Self::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "store_error"),
+            Self::QuotaUnknown => (StatusCode::SERVICE_UNAVAILABLE, "quota_unknown"),
+            Self::AmbiguousKey => (StatusCode::BAD_REQUEST, "ambiguous_key"),
+            Self::LengthRequired => (StatusCode::LENGTH_REQUIRED, "length_required"),
+            Self::PathTooLong => (StatusCode::URI_TOO_LONG, "path_too_long"),
+            Self::NoAddress => (StatusCode::INTERNAL_SERVER_ERROR, "no_address"),
+            Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::BodyTooSlow => (StatusCode::REQUEST_TIMEOUT, "body_too_slow"),
+            Self::BodyUnsupported => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "body_unsupported"),
+            Self::BodyMalformed => (StatusCode::BAD_REQUEST, "body_malformed"),
+            Self::KeyNotText => (StatusCode::BAD_REQUEST, "key_not_text"),
+            Self::BodyUnread => (StatusCode::INTERNAL_SERVER_ERROR, "body_unread"),
+            Self::NoEstimate => (StatusCode::INTERNAL_SERVER_ERROR, "no_estimate"),
+            Self::Misused => (StatusCode::INTERNAL_SERVER_ERROR, "misused"),
         }
     }
 }
@@ -121,24 +121,7 @@ impl Rejection {
 
     /// The status to answer with.
     pub fn status(&self) -> StatusCode {
-        match self.reason {
-            Reason::Exhausted | Reason::Banned | Reason::TooCostly | Reason::NoQuota => {
-                StatusCode::TOO_MANY_REQUESTS
-            }
-            Reason::Blocked => StatusCode::FORBIDDEN,
-            Reason::StoreUnavailable | Reason::QuotaUnknown => StatusCode::SERVICE_UNAVAILABLE,
-            Reason::AmbiguousKey | Reason::BodyMalformed | Reason::KeyNotText => {
-                StatusCode::BAD_REQUEST
-            }
-            Reason::LengthRequired => StatusCode::LENGTH_REQUIRED,
-            Reason::PathTooLong => StatusCode::URI_TOO_LONG,
-            Reason::NoAddress | Reason::BodyUnread | Reason::NoEstimate | Reason::Misused => {
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-            Reason::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Reason::BodyTooSlow => StatusCode::REQUEST_TIMEOUT,
-            Reason::BodyUnsupported => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-        }
+        self.reason.status_and_code().0
     }
 
     /// A sentence for the caller. It holds nothing from the request.
@@ -228,7 +211,7 @@ impl Rejection {
                 response.headers_mut().insert(CONTENT_TYPE, problem);
             }
             ErrorStyle::OpenAi => {
-                let (message, code) = (&self.message(violated), self.reason.code());
+                let (message, (_, code)) = (&self.message(violated), self.reason.status_and_code());
                 OpenAiError { message, code, param: None, wait: self.retry_after }.write(response);
                 cors.expose_openai_retry(response.headers_mut());
             }
@@ -284,8 +267,8 @@ impl fmt::Display for Rejection {
 pub(super) fn report_undecided(rejection: Rejection, cause: Option<&dyn std::error::Error>) {
     // A caller's bad requests must not crowd out the operator's own faults.
     static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
-    let (reason, is_callers_fault) =
-        (rejection.reason.code(), rejection.status().is_client_error());
+    let (status, reason) = rejection.reason.status_and_code();
+    let is_callers_fault = status.is_client_error();
     metrics::counter!("dripgate_rejected_total", "reason" => reason).increment(1);
     let throttle = &THROTTLES[usize::from(is_callers_fault)];
     let Some(suppressed) = throttle.admit(SystemTime::now()) else { return };
