@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 
 use super::cors::Cors;
-use super::fields::Fields;
+use super::fields::{Fields, quoted_name};
 use super::rejection::report_undecided;
 use super::{Reason, Rejection};
 use crate::policy::PolicyHeaders;
@@ -68,16 +68,9 @@ impl Rejection {
     }
 
     pub(crate) fn response(&self, decision: Option<&Decision>) -> Response<Bytes> {
-        let mut response = self.bare_response(&Cors::Off, decision.map(Decision::fields));
-        let violated = decision.and_then(Decision::tightest);
-        let violated =
-            violated.map(|limit| super::fields::quoted_name(limit.policy(), limit.name()));
-        self.write(
-            ErrorStyle::default(),
-            &Cors::Off,
-            violated.as_deref().into_iter(),
-            &mut response,
-        );
-        response
+        let fields = decision.map(Decision::fields).unwrap_or_default();
+        let tightest = decision.and_then(Decision::tightest);
+        let name = tightest.map(|limit| quoted_name(limit.policy(), limit.name()));
+        self.full_response(ErrorStyle::default(), &Cors::Off, fields, name.as_deref().into_iter())
     }
 }

@@ -182,27 +182,28 @@ impl Rejection {
     }
 
     /// The headers that every form of response has.
-    pub(super) fn bare_response(&self, cors: &Cors, fields: Option<Fields>) -> Response<Bytes> {
+    pub(super) fn bare_response(&self, cors: &Cors, fields: Fields) -> Response<Bytes> {
         let mut response = Response::new(Bytes::new());
         let headers = response.headers_mut();
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, whole_seconds(wait).into());
         }
         cors.allow(headers);
-        fields.unwrap_or_default().write(headers);
+        fields.write(headers);
         headers.insert(CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
         cors.expose_retry_after(headers);
         response
     }
 
-    /// Gives a response its status and its body. `violated` holds limits' names, already in quotes.
-    pub(super) fn write<'a>(
+    /// The response with its status and its body. `violated` holds limits' names, already in quotes.
+    pub(super) fn full_response<'a>(
         &self,
         style: ErrorStyle,
         cors: &Cors,
+        fields: Fields,
         violated: impl Iterator<Item = &'a str>,
-        response: &mut Response<Bytes>,
-    ) {
+    ) -> Response<Bytes> {
+        let mut response = self.bare_response(cors, fields);
         *response.status_mut() = self.status();
         match style {
             ErrorStyle::Problem => {
@@ -212,10 +213,12 @@ impl Rejection {
             }
             ErrorStyle::OpenAi => {
                 let (message, (_, code)) = (&self.message(violated), self.reason.status_and_code());
-                OpenAiError { message, code, param: None, wait: self.retry_after }.write(response);
+                let error = OpenAiError { message, code, param: None, wait: self.retry_after };
+                error.write(&mut response);
                 cors.expose_openai_retry(response.headers_mut());
             }
         }
+        response
     }
 
     /// All that there is to say, for a client that shows its user nothing else.

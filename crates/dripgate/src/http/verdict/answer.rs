@@ -37,9 +37,8 @@ impl Verdict {
         let rejection = self.rejection()?;
         let violated = self.enforced().filter(|(_, decision)| !decision.allowed());
         let violated = violated.filter_map(|(headers, it)| headers.quoted_name(it.tightest()?));
-        let mut response = rejection.bare_response(&self.cors, Some(self.fields()));
         let style = self.active.charger.rules.error_style();
-        rejection.write(style, &self.cors, violated, &mut response);
+        let mut response = rejection.full_response(style, &self.cors, self.fields(), violated);
         if let Some(hook) = &self.active.on_rejection {
             hook(rejection, &mut response);
         }
@@ -51,7 +50,7 @@ impl Verdict {
     /// Its HTTP status is 200, so it is no answer for a proxy that takes 200 for consent.
     pub fn grpc_response(&self) -> Option<Response<Bytes>> {
         let rejection = self.rejection()?;
-        let mut response = rejection.bare_response(&self.cors, Some(self.fields()));
+        let mut response = rejection.bare_response(&self.cors, self.fields());
         grpc::write_status(rejection, response.headers_mut());
         Some(response)
     }
