@@ -22,7 +22,7 @@ impl FromRequest for ClientAddress {
         let in_data = || request.app_data::<web::Data<Limits>>().map(web::Data::get_ref);
         let address = (request.app_data::<Limits>().or_else(in_data))
             .and_then(|it| it.template.client_address(request.peer_addr(), request.headers()));
-        ready(address.map(Self).ok_or_else(|| Rejection::reported(Reason::NoAddress)))
+        ready(address.map(Self).ok_or_else(|| Rejection::new(Reason::NoAddress).report(None)))
     }
 }
 
@@ -32,7 +32,7 @@ impl FromRequest for TrueCost {
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let cost = request.extensions().get().cloned();
-        ready(cost.ok_or_else(|| Rejection::reported(Reason::NoEstimate)))
+        ready(cost.ok_or_else(|| Rejection::new(Reason::NoEstimate).report(None)))
     }
 }
 

@@ -7,7 +7,6 @@ use http::{HeaderMap, Response};
 
 use super::cors::Cors;
 use super::fields::{Fields, quoted_name};
-use super::rejection::report_undecided;
 use super::{Reason, Rejection};
 use crate::policy::PolicyHeaders;
 use crate::rules::{ErrorStyle, HeaderStyle};
@@ -47,7 +46,7 @@ impl Error {
     pub fn response(&self) -> Response<Bytes> {
         let rejection = self.rejection();
         if self.decision().is_none() {
-            report_undecided(rejection, Some(self));
+            rejection.report(Some(self));
         }
         rejection.response(self.decision())
     }
@@ -59,14 +58,6 @@ impl Error {
 }
 
 impl Rejection {
-    /// Counts and logs a request that an extractor cannot serve.
-    #[cfg(any(feature = "axum", feature = "actix"))]
-    pub(crate) fn reported(reason: Reason) -> Self {
-        let rejection = Self::new(reason);
-        report_undecided(rejection, None);
-        rejection
-    }
-
     pub(crate) fn response(&self, decision: Option<&Decision>) -> Response<Bytes> {
         let fields = decision.map(Decision::fields).unwrap_or_default();
         let tightest = decision.and_then(Decision::tightest);

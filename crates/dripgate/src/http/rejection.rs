@@ -93,7 +93,7 @@ pub struct Rejection {
 }
 
 impl Rejection {
-    pub(super) fn new(reason: Reason) -> Self {
+    pub(crate) fn new(reason: Reason) -> Self {
         let may_pass_soon = matches!(reason, Reason::StoreUnavailable | Reason::QuotaUnknown);
         let retry_after = may_pass_soon.then_some(crate::SECOND);
         Self { reason, retry_after }
@@ -181,6 +181,23 @@ impl Rejection {
         }
     }
 
+    /// Counts and logs it, for a request that no rule could decide or an extractor cannot serve.
+    pub(crate) fn report(self, cause: Option<&dyn std::error::Error>) -> Self {
+        // A caller's bad requests must not crowd out the operator's own faults.
+        static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
+        let (status, reason) = self.reason.status_and_code();
+        let is_callers_fault = status.is_client_error();
+        metrics::counter!("dripgate_rejected_total", "reason" => reason).increment(1);
+        let throttle = &THROTTLES[usize::from(is_callers_fault)];
+        let Some(suppressed) = throttle.admit(SystemTime::now()) else { return self };
+        let (detail, cause) = (self.detail(), cause.map(tracing::field::display));
+        match is_callers_fault {
+            true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
+            false => tracing::error!(reason, cause, suppressed, "{detail}"),
+        }
+        self
+    }
+
     /// The headers that every form of response has.
     pub(super) fn bare_response(&self, cors: &Cors, fields: Fields) -> Response<Bytes> {
         let mut response = Response::new(Bytes::new());
@@ -263,21 +280,5 @@ impl Rejection {
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.detail())
-    }
-}
-
-/// Reports a request that no rule could decide.
-pub(super) fn report_undecided(rejection: Rejection, cause: Option<&dyn std::error::Error>) {
-    // A caller's bad requests must not crowd out the operator's own faults.
-    static THROTTLES: [LogThrottle; 2] = [const { LogThrottle::new() }; 2];
-    let (status, reason) = rejection.reason.status_and_code();
-    let is_callers_fault = status.is_client_error();
-    metrics::counter!("dripgate_rejected_total", "reason" => reason).increment(1);
-    let throttle = &THROTTLES[usize::from(is_callers_fault)];
-    let Some(suppressed) = throttle.admit(SystemTime::now()) else { return };
-    let (detail, cause) = (rejection.detail(), cause.map(tracing::field::display));
-    match is_callers_fault {
-        true => tracing::warn!(target: "dripgate::violation", reason, suppressed, "{detail}"),
-        false => tracing::error!(reason, cause, suppressed, "{detail}"),
     }
 }

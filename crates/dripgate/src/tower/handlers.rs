@@ -20,7 +20,7 @@ where
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Rejection> {
         let layer = Limits::from_ref(state).template;
         let address = layer.client_address(peer(&parts.extensions), &parts.headers);
-        address.map(Self).ok_or_else(|| Rejection::reported(Reason::NoAddress))
+        address.map(Self).ok_or_else(|| Rejection::new(Reason::NoAddress).report(None))
     }
 }
 
@@ -28,7 +28,8 @@ impl<S: Sync> FromRequestParts<S> for TrueCost {
     type Rejection = Rejection;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Rejection> {
-        parts.extensions.get().cloned().ok_or_else(|| Rejection::reported(Reason::NoEstimate))
+        let cost = parts.extensions.get().cloned();
+        cost.ok_or_else(|| Rejection::new(Reason::NoEstimate).report(None))
     }
 }
 

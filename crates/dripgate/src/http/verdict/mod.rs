@@ -15,7 +15,6 @@ use self::open_charge::OpenCharge;
 use super::active::Active;
 use super::cors::Cors;
 use super::meter::Meter;
-use super::rejection::report_undecided;
 use super::supplied::Supplied;
 use super::{Reason, Rejection, Request, TrueCost};
 use crate::charge::{Charge, RuleCharge, RuleOutcome, Target, Verb};
@@ -204,7 +203,7 @@ impl Verdict {
 
     #[cold]
     fn reject(&mut self, reason: Reason, cause: Option<&dyn std::error::Error>) {
-        report_undecided(*self.rejection.insert(Rejection::new(reason)), cause);
+        self.rejection = Some(Rejection::new(reason).report(cause));
     }
 
     /// Why the request is turned away. `None` if it may go ahead.
