@@ -173,8 +173,7 @@ impl Gate {
     /// ```
     #[inline]
     pub fn content_limits(&self, request: &Request<'_>) -> Option<ContentLimits> {
-        let active = self.active.load();
-        active.routes.content_limits(&active.charger, request)
+        self.active.load().content_limits(request)
     }
 
     /// Charges a request to every rule that applies to it, or to none.

@@ -1,28 +1,35 @@
 //! Turns the rules that a request matches into targets.
 
+use super::active::Active;
 use super::buffering::ContentLimits;
 use super::matching::{Matcher, Routes};
 use super::supplied::Supplied;
 use super::{Identity, Reason, Rejection, Request, address, preflight};
-use crate::charge::{Charge, Charger, Target, telemetry};
+use crate::charge::{Charge, Target, telemetry};
 use crate::exceptions::{Facts, Lookup};
 use crate::rules::Rule;
 
-impl Routes {
+impl Active {
     /// How much of the body to read. `None` if no rule that applies takes a key from it.
     #[inline]
-    pub(super) fn content_limits(
-        &self,
-        charger: &Charger,
-        request: &Request<'_>,
-    ) -> Option<ContentLimits> {
-        if !self.reads_bodies {
+    pub(super) fn content_limits(&self, request: &Request<'_>) -> Option<ContentLimits> {
+        let Self { charger, routes, .. } = self;
+        if !routes.reads_bodies {
             return None;
         }
-        charger.look_up(|| self.facts(request), |lookup| self.find_content_limits(lookup, request))
+        charger.look_up(|| routes.facts(request), |lookup| routes.content_limits(lookup, request))
     }
 
-    fn find_content_limits(
+    /// Adds a target for each rule that applies to the request, unless the caller is blocked.
+    #[inline]
+    pub(super) fn plan(&self, request: &Request<'_>, charge: &mut Charge) -> Result<(), Reason> {
+        let Self { charger, routes, .. } = self;
+        charger.look_up(|| routes.facts(request), |lookup| routes.plan(lookup, request, charge))
+    }
+}
+
+impl Routes {
+    fn content_limits(
         &self,
         lookup: Option<&Lookup<'_>>,
         request: &Request<'_>,
@@ -51,18 +58,7 @@ impl Routes {
         }
     }
 
-    /// Adds a target for each rule that applies to the request, unless the caller is blocked.
-    #[inline]
-    pub(super) fn plan(
-        &self,
-        charger: &Charger,
-        request: &Request<'_>,
-        charge: &mut Charge,
-    ) -> Result<(), Reason> {
-        charger.look_up(|| self.facts(request), |lookup| self.plan_with(lookup, request, charge))
-    }
-
-    fn plan_with(
+    fn plan(
         &self,
         lookup: Option<&Lookup<'_>>,
         request: &Request<'_>,

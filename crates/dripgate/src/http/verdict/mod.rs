@@ -118,7 +118,7 @@ impl Verdict {
     #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
     pub(crate) fn content_limits(&self, request: &Request<'_>) -> Option<super::ContentLimits> {
-        self.active.routes.content_limits(&self.active.charger, request)
+        self.active.content_limits(request)
     }
 
     /// Whether the handler is to be given a [`TrueCost`], even if this request is charged nothing.
@@ -139,9 +139,7 @@ impl Verdict {
         self.is_head = request.method == "HEAD";
         self.cors = Cors::of(&self.active.charger.rules, request.headers);
         self.active.untrusted.watch(request, &self.active.routes.rules.0.client_ip);
-        if let Err(reason) =
-            self.active.routes.plan(&self.active.charger, request, &mut self.charge)
-        {
+        if let Err(reason) = self.active.plan(request, &mut self.charge) {
             self.charge = Charge::new(self.charge.verb);
             self.reject(reason, request.supplied.and_then(Supplied::failure));
         }
