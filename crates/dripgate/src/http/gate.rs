@@ -10,7 +10,8 @@ use http::Response;
 
 use super::active::{Active, RejectionHook};
 use super::{ContentLimits, Explanation, Rejection, Request, Verdict, address, audit, explain};
-use crate::charge::{Charger, Observer, Owners, Target, Verb};
+use crate::charge::{Charger, Observer, Owners, Target, Verb, telemetry};
+use crate::exceptions::{Facts, Lookup};
 use crate::rules::{Rule, Rules};
 use crate::{RateLimiter, Result};
 
@@ -75,20 +76,17 @@ pub fn blocks_any<'a>(
         return false;
     }
     let active = gate.active.load();
-    let whom = active.charger.look_up(
-        || crate::exceptions::Facts::BY_NAME,
-        |lookup| {
-            let lookup = lookup?;
-            fields.find_map(|(field, value)| {
-                let (field, value) = (str::from_utf8(field).ok()?, str::from_utf8(value).ok()?);
-                let address = if field == address_field { value.parse().ok() } else { None };
-                let block = lookup.block_on((field, value), address, &active.charger.rules)?;
-                Some(block.caller().to_string())
-            })
-        },
-    );
-    whom.inspect(|whom| crate::charge::telemetry::report_blocked(None, whom, &active.charger.mask))
-        .is_some()
+    let Charger { rules, mask, .. } = &active.charger;
+    let find_caller = |lookup: Option<&Lookup<'_>>| {
+        let lookup = lookup?;
+        fields.find_map(|(field, value)| {
+            let (field, value) = (str::from_utf8(field).ok()?, str::from_utf8(value).ok()?);
+            let address = if field == address_field { value.parse().ok() } else { None };
+            Some(lookup.block_on((field, value), address, rules)?.caller().to_string())
+        })
+    };
+    let caller = active.charger.look_up(|| Facts::BY_NAME, find_caller);
+    caller.inspect(|caller| telemetry::report_blocked(None, caller, mask)).is_some()
 }
 
 impl Gate {
