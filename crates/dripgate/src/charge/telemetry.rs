@@ -115,7 +115,7 @@ pub(super) struct Instruments {
 impl Instruments {
     #[inline]
     pub(super) fn count(&self, seen: RuleOutcome<'_>, mask: &KeyMask) {
-        let RuleOutcome { rule, key, outcome, decision, .. } = seen;
+        let RuleOutcome { rule, outcome, decision, .. } = seen;
         let label = || rule.name().to_owned();
         let register = || counter!("dripgate_requests_total", "rule" => label(), "outcome" => outcome.as_str());
         self.requests[outcome as usize].get_or_init(register).increment(1);
@@ -125,25 +125,19 @@ impl Instruments {
             self.degraded.get_or_init(register).increment(1);
         }
         if outcome.is_violation() {
-            self.log_violation(rule.name(), (key, mask), outcome, decision);
+            self.log_violation(seen, decision, mask);
         }
     }
 
     #[cold]
-    fn log_violation(
-        &self,
-        rule: &str,
-        (key, mask): (&Key, &KeyMask),
-        outcome: Outcome,
-        decision: &Decision,
-    ) {
+    fn log_violation(&self, seen: RuleOutcome<'_>, decision: &Decision, mask: &KeyMask) {
         if let Some(suppressed) = self.violations.admit(decision.decided_at()) {
             tracing::warn!(
                 target: "dripgate::violation",
-                rule,
+                rule = seen.rule.name(),
                 limit = decision.tightest().map(|limit| limit.name()),
-                key = %mask.apply(key.to_string()),
-                outcome = outcome.as_str(),
+                key = %mask.apply(seen.key.to_string()),
+                outcome = seen.outcome.as_str(),
                 retry_after_ms = decision.retry_after().map(|wait| wait.as_millis() as u64),
                 suppressed,
                 "rate limit exceeded",
