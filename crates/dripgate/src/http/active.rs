@@ -29,7 +29,7 @@ impl Active {
         let (routes, untrusted) = (Routes::of(&charger.rules), UntrustedPeers::default());
         // Only the server observes, and it checks its rules against its own sources of identity.
         let audit =
-            if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::over() };
+            if charger.observer.is_none() { Audit::of(&charger.rules) } else { Audit::default() };
         Self {
             #[cfg(feature = "tower")]
             is_direct: asks_only_the_address(&charger, &routes),

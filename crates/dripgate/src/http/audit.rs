@@ -23,9 +23,11 @@ pub(super) fn log_warnings(rules: &Rules) {
     rules.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
-/// Watches the first requests, until each rule has been seen to work or has been reported.
+/// Watches the first requests, until each rule has been seen to work or has been reported. The
+/// default watches none.
+#[derive(Default)]
 pub(super) struct Audit {
-    is_over: AtomicBool,
+    is_watching: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -53,22 +55,15 @@ impl Audit {
         let mut doubts = Vec::new();
         for (position, rule) in rules.iter().enumerate().filter(|it| rules.judges_requests(it.1)) {
             let parts = rule.key_parts().iter().filter(is_supplied).cloned().map(Some);
-            doubts.extend(parts.chain([None]).map(|part| Doubt {
-                rule: position,
-                part,
-                misses: 0,
-            }));
+            let doubt = |part| Doubt { rule: position, part, misses: 0 };
+            doubts.extend(parts.chain([None]).map(doubt));
         }
-        Self { is_over: false.into(), state: State { doubts, ..State::default() }.into() }
-    }
-
-    pub(super) fn over() -> Self {
-        Self { is_over: true.into(), state: Mutex::default() }
+        Self { is_watching: true.into(), state: State { doubts, ..State::default() }.into() }
     }
 
     #[inline]
     pub(super) fn watch(&self, routes: &Routes, request: &Request<'_>) {
-        if !self.is_over.load(Relaxed) {
+        if self.is_watching.load(Relaxed) {
             self.examine(routes, request);
         }
     }
@@ -100,7 +95,7 @@ impl Audit {
             }
         });
         if state.doubts.is_empty() || state.requests >= REQUESTS_WATCHED {
-            self.is_over.store(true, Relaxed);
+            self.is_watching.store(false, Relaxed);
         }
     }
 }
