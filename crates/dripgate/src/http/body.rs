@@ -26,6 +26,7 @@ pin_project! {
     }
 }
 
+#[derive(Default)]
 struct Carried {
     /// `None` once it has begun to end.
     verdict: Option<Verdict>,
@@ -57,7 +58,7 @@ impl Verdict {
     }
 
     fn has_body(&self, status: u16) -> bool {
-        !(self.is_head() || matches!(status, 204 | 304))
+        !(self.is_head || matches!(status, 204 | 304))
     }
 
     /// The bytes of the body that will be sent, if the head says.
@@ -79,8 +80,7 @@ impl Verdict {
     }
 
     fn ride<B>(self, inner: B, unsent: Option<u64>) -> VerdictBody<B> {
-        let (verdict, ending) = (Some(self), Corrections::default());
-        let carried = Carried { verdict, unsent, ending, last_data: None, last_frame: None };
+        let carried = Carried { verdict: Some(self), unsent, ..Carried::default() };
         VerdictBody { inner, carried: Some(Box::new(carried)) }
     }
 }
@@ -134,7 +134,6 @@ impl<B: Body<Data = Bytes>> Body for VerdictBody<B> {
         }
         ready!(Pin::new(&mut carried.ending).poll(context));
         if let Some(data) = carried.last_data.take() {
-            carried.ending = Corrections::default();
             return Poll::Ready(Some(Ok(data)));
         }
         Poll::Ready(this.carried.take().and_then(|it| it.last_frame).map(Ok))

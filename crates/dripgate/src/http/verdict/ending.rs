@@ -53,10 +53,6 @@ impl Verdict {
         Some(self.meter.as_mut()?.count_request())
     }
 
-    pub(in crate::http) fn is_head(&self) -> bool {
-        self.is_head
-    }
-
     /// Applies `refund_on` and `cost_header` to the head of the response that the request got.
     ///
     /// A charge stays as it is if the header is missing or no number, or if the store fails.

@@ -38,7 +38,7 @@ pub struct Verdict {
     charge: Charge,
     rejection: Option<Rejection>,
     cors: Cors,
-    is_head: bool,
+    pub(super) is_head: bool,
     /// The charges that the response's head has left open.
     open: Vec<OpenCharge>,
     /// Set while a rule has its cost to read from the body.
