@@ -33,7 +33,7 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub(crate) fn new(server: Arc<Server>, quota: Quota) -> Self {
+    pub(crate) fn new(server: &Server, quota: Quota) -> Self {
         let pools = move |config: &Config| {
             config
                 .upstreams
@@ -41,7 +41,7 @@ impl Gateway {
                 .map(|it| Pool::new(Arc::clone(&it.origin), quota.clone()))
                 .collect()
         };
-        Self { cache: ConfigCache::new(&server, pools) }
+        Self { cache: ConfigCache::new(server, pools) }
     }
 }
 

@@ -100,7 +100,7 @@ async fn work(
     draining: CancellationToken,
 ) {
     let control = Rc::new(Control::new(Arc::clone(&server)));
-    let gateway = Rc::new(Gateway::new(Arc::clone(&server), quota));
+    let gateway = Rc::new(Gateway::new(&server, quota));
     let envoy = Rc::new(Envoy::new(Arc::clone(&server)));
     let timeouts = server.options.timeouts;
     while let Some((kind, connection)) = connections.recv().await {
