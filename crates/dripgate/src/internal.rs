@@ -11,7 +11,8 @@ pub use crate::http::correction::parse_cost;
 pub use crate::http::cors::Cors;
 pub use crate::http::explain::terms_for;
 pub use crate::http::gate::{
-    blank_verdict, blocks_any, charge, check_in_place, observed_gate, untrusted_proxies,
+    blank_verdict, blocks_any, charge, check_in_place, content_limits, observed_gate,
+    untrusted_proxies,
 };
 pub use crate::http::identity::{with_key_digest, with_second_identity};
 pub use crate::http::masking::{masked_field, masked_path};

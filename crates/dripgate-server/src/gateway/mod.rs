@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use dripgate::http::{self as gate, VerdictBody};
-use dripgate::internal::{Cors, Verb, blank_verdict, check_in_place};
+use dripgate::internal::{Cors, Verb, blank_verdict, check_in_place, content_limits};
 use forward::Forwarder;
 use http::header::{EXPECT, HOST};
 use http::request::Parts;
@@ -95,14 +95,14 @@ impl Handler for Gateway {
             Err(problem) => return entry.answered(own_answer(problem)),
         };
         let request = request.with_identity(identity.as_deref()).with_body(!body.is_end_stream());
-        let body = match gate.content_limits(&request) {
+        let mut verdict = blank_verdict(gate, Verb::Serve);
+        let body = match content_limits(&verdict, &request) {
             Some(limits) => {
                 let limits = limits.with_max_wait(client.timeouts.client);
                 Box::pin(limits.read(body.keeping(limits.max_bytes()))).await
             }
             None => body.into(),
         };
-        let mut verdict = blank_verdict(gate, Verb::Serve);
         check_in_place(&mut verdict, &request.with_content(body.content())).await;
         client.unless_hung_up(verdict.wait_or_reject()).await;
         entry.judged(identity.as_deref(), &verdict);

@@ -190,6 +190,9 @@ impl Identities {
 
     /// Fails if the backend could serve the request as another caller than the one who is charged.
     pub(crate) fn of(&self, headers: &HeaderMap) -> Result<Option<Cow<'_, Identity>>, Problem> {
+        if self.are_unset() {
+            return Ok(None);
+        }
         let keys = self.api_keys.as_ref();
         let key = match keys.and_then(|keys| keys.own_header.as_ref()) {
             Some(name) => credential(headers, name)?,

@@ -87,7 +87,8 @@ impl OpenRequest {
         let slot = Slot { _open: open, _memory: memory };
         // An upload can outlast its response, and keeps a connection to the upstream meanwhile.
         // Under HTTP/1 the client's connection has no other request until it ends.
-        let (slot, shared) = if client.is_http2.get() && !request.body().is_end_stream() {
+        let has_body = !request.body().is_end_stream();
+        let (slot, shared) = if client.is_http2.get() && has_body {
             let slot = Rc::new(slot);
             (Either::Right(Rc::clone(&slot)), Some(slot))
         } else {
@@ -95,7 +96,7 @@ impl OpenRequest {
         };
         let request = request.map(|body| RequestBody {
             _slot: shared,
-            unread: Count::new(&client.unread_bodies, usize::from(!body.is_end_stream())),
+            unread: Count::new(&client.unread_bodies, has_body.into()),
             memory: Count::new(&client.request_bytes, 0),
             read_bytes: 0,
             kept_bytes: if H::KEEPS_BODIES { BACKLOG_BYTES } else { 0 },

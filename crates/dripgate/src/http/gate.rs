@@ -47,6 +47,12 @@ pub fn blank_verdict(gate: &Gate, verb: Verb) -> Verdict {
     Verdict::new(gate.active.load(), verb)
 }
 
+/// As [`Gate::content_limits`], under the rules that the verdict has loaded.
+#[inline]
+pub fn content_limits(blank: &Verdict, request: &Request<'_>) -> Option<ContentLimits> {
+    blank.content_limits(request)
+}
+
 /// As [`Gate::check`], without copying the verdict in and out of a future.
 #[inline]
 pub fn check_in_place<'a>(

@@ -115,7 +115,6 @@ impl Verdict {
     }
 
     /// As [`Gate::content_limits`](super::Gate::content_limits), under this verdict's rules.
-    #[cfg(any(feature = "tower", feature = "actix"))]
     #[inline]
     pub(crate) fn content_limits(&self, request: &Request<'_>) -> Option<super::ContentLimits> {
         self.active.content_limits(request)
