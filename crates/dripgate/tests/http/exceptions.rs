@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use dripgate::exceptions::{Caller, Effect, Exception, Kind};
 use dripgate::http::{Client, Finding, Gate, Identity, Outcome, Request};
-use dripgate::internal::{Target, Verb, charge};
+use dripgate::internal::{Target, Verb, blank_verdict, charge};
 use dripgate::{DAY, HOUR, SECOND};
 use futures_util::FutureExt;
 
@@ -360,7 +360,8 @@ fn a_block_under_a_shadow_rule_does_not_undo_one_under_all_rules() {
     let targets = [Target { rule, key, tier: None, cost: 1, is_estimate: true, policy: None }];
     for block in [Exception::block(caller("mal")), Exception::block(caller("mal")).under("test")] {
         set(&gate, block);
-        let verdict = charge(&gate, &targets, Verb::Consume).now_or_never().unwrap().unwrap();
+        let mut verdict = blank_verdict(&gate, Verb::Consume);
+        charge(&mut verdict, &targets).now_or_never().unwrap().unwrap();
         assert_eq!(verdict.rejection().unwrap().status(), 403);
     }
 }

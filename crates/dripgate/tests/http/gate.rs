@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use dripgate::http::{Client, Finding, Gate, Outcome, Reason, Request, Verdict};
-use dripgate::internal::{Target, Verb, charge};
+use dripgate::internal::{Target, Verb, blank_verdict, charge};
 use dripgate::{ManualClock, Policy, RateLimiter, SECOND};
 use futures_util::FutureExt;
 use pollster::block_on;
@@ -195,8 +195,10 @@ fn a_target_gets_the_headers_of_its_rules_policy_or_of_one_that_it_brings() {
     ] {
         let (rule, key) = (rules.get("test").unwrap(), header.into());
         let targets = [Target { rule, key, tier: None, cost: 1, is_estimate: true, policy }];
-        let consume = |()| charge(&gate, &targets, Verb::Consume).now_or_never().unwrap().unwrap();
-        let [allowed, refused] = [(); 2].map(consume);
+        let [mut allowed, mut refused] = [(); 2].map(|()| blank_verdict(&gate, Verb::Consume));
+        for verdict in [&mut allowed, &mut refused] {
+            charge(verdict, &targets).now_or_never().unwrap().unwrap();
+        }
         assert!(allowed.response().is_none());
         assert_eq!(refused.response().unwrap().headers()["ratelimit"], header);
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use actix_web::{App, HttpRequest, test as actix, web};
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, to_bytes};
 use axum::extract::ConnectInfo;
 use axum::response::Response;
 use axum::routing::{any, get};
@@ -15,6 +15,7 @@ use dripgate::store::RedisStore;
 use dripgate::tower::{Limits, RateLimitLayer};
 use dripgate::{Algorithm, DAY, HOUR, Limit, MINUTE, ManualClock, Policy, RateLimiter, SECOND};
 use http::request::Parts;
+use metrics_util::debugging::DebuggingRecorder;
 use testkit::Redis;
 use tower::ServiceExt;
 
@@ -337,21 +338,27 @@ async fn a_lone_limit_by_address_answers_as_it_does_beside_another_rule() {
                 "response.headers = 'both'\nclient_ip.trusted_proxies = ['10.0.0.0/8']\n[[rule]]\nname = 'site'\n\
                  match = '/**'\nlimits.minute = '5/min'\n{settings}\n{more}"
             );
-            let limiter = limiter();
+            let (limiter, recorder) = (limiter(), DebuggingRecorder::new());
+            let _recording = metrics::set_default_local_recorder(&recorder);
             let left = async |decision: Option<axum::Extension<dripgate::Decision>>| {
                 [("left", format!("{:?}", decision.map(|it| it.remaining())))]
             };
             let layer = RateLimitLayer::new(limiter.clone(), rules.parse().unwrap());
             let (app, mut seen) = (Router::new().fallback(left).layer(layer), Vec::new());
-            for (number, client) in [ANN, ANN, BOB].repeat(4).into_iter().enumerate() {
+            for (number, client) in [ANN, ANN, BOB].repeat(6).into_iter().enumerate() {
                 if number == 7 {
                     let block = Exception::block("192.0.2.2".parse().unwrap());
                     limiter.exceptions().set(block).await.unwrap();
                 }
-                let response = call(&app, "/", &[client]).await;
-                seen.push((response.status(), response.headers().clone()));
+                let kind =
+                    if number < 15 { "accept: */*" } else { "content-type: application/grpc" };
+                let (head, body) = call(&app, "/", &[client, kind]).await.into_parts();
+                seen.push((head.status, head.headers, to_bytes(body, usize::MAX).await.unwrap()));
             }
-            answers.push(seen);
+            let mut counts = recorder.snapshotter().snapshot().into_vec();
+            counts.retain(|(metric, ..)| metric.key().name() == "dripgate_requests_total");
+            assert!(!counts.is_empty());
+            answers.push((seen, counts));
         }
         assert_eq!(answers[0], answers[1], "{settings}");
     }
