@@ -58,7 +58,7 @@ impl Envoy {
             });
             deadline::for_store(stated.min().unwrap_or(options.envoy.envoy_timeout))
         });
-        // Freed while it is in the cache, rather than after the wait for the store.
+        // Freed now, while the CPU has it cached, rather than after the wait for the store.
         drop(head);
         let request: messages::Request = match grpc::read(body, options.timeouts.client).await {
             // Clients choose how long its values are, and Envoy lets a request pass at an error.

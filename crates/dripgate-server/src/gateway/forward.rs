@@ -20,7 +20,7 @@ use crate::net::{Client, RequestBody};
 use crate::state::Config;
 use crate::upstream::{Consent, Download, Failure, Pool, Upload, Upstream};
 
-/// A client, its request's upstream, and this thread's connections to that.
+/// A client, the upstream for its request, and this thread's connections to the upstream.
 pub(super) struct Forwarder<'a> {
     pub(super) client: &'a Client,
     pub(super) upstream: &'a Upstream,

@@ -26,12 +26,12 @@ pub(super) struct StreamExecutor(pub(super) Rc<Client>);
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
-        if self.0.is_refusing.take() {
+        let client = Rc::clone(&self.0);
+        if client.is_refusing.take() {
             // One poll resets it. As tasks, a flood of these would fill the memory before any ran.
             let _ = pin!(stream).poll(&mut Context::from_waker(Waker::noop()));
             return;
         }
-        let client = Rc::clone(&self.0);
         // Boxed, since a task is copied several times on its way in and out.
         let (mut stream, mut timer) = (Box::pin(stream), None);
         let task = poll_fn(move |context| {

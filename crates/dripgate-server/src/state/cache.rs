@@ -23,7 +23,8 @@ pub(crate) struct ConfigCache<T> {
 
 impl<T: 'static> ConfigCache<T> {
     pub(crate) fn new(server: &Server, prepare: impl Fn(&Config) -> T + 'static) -> Rc<Self> {
-        let [mut latest, mut reloads] = [(); 2].map(|()| server.config.subscribe());
+        // The task has its own receiver, or it would keep the cache's borrowed while it waits.
+        let (mut latest, mut reloads) = (server.config.subscribe(), server.config.subscribe());
         let loaded = Self::load(&mut latest, &prepare).into();
         let cache = Rc::new(Self { latest: latest.into(), loaded, prepare: Box::new(prepare) });
         // Otherwise an idle thread would keep the old configuration, which polls its `jwks_url`.
@@ -37,7 +38,7 @@ impl<T: 'static> ConfigCache<T> {
     }
 
     pub(crate) fn get(&self) -> Rc<ThreadConfig<T>> {
-        if self.latest.borrow().has_changed().is_ok_and(|it| it) {
+        if self.latest.borrow().has_changed().unwrap_or(false) {
             self.loaded.replace(Self::load(&mut self.latest.borrow_mut(), &self.prepare));
         }
         Rc::clone(&self.loaded.borrow())

@@ -29,6 +29,11 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    /// A clone, since a borrow would hold up a reload.
+    pub(crate) fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.config.borrow())
+    }
+
     pub(crate) fn limiter(&self) -> &RateLimiter {
         &self.store.limiter
     }

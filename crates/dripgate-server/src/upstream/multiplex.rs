@@ -17,8 +17,8 @@ use crate::net::{CONNECT_TIMEOUT, MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Origin, Prot
 /// What RFC 9113 advises every server to allow.
 const USUAL_MAX_STREAMS: usize = 100;
 
-/// Each `Rc` of it but the pool's counts as one open stream of a connection. It lives until the pool
-/// and the last stream have let the connection go.
+/// Each `Rc` of it but the pool's counts as one open stream of a connection. It lives until the
+/// pool and the last stream have let the connection go.
 pub(super) struct Streams {
     max: Cell<usize>,
     _permit: OwnedSemaphorePermit,

@@ -19,7 +19,7 @@ pub(super) fn announce(
     gateway: Option<SocketAddr>,
     envoy: Option<SocketAddr>,
 ) -> io::Result<()> {
-    let config = server.config.borrow();
+    let config = server.config();
     let store = &server.store.description;
     let scheme = if config.tls.is_some() { "https" } else { "http" };
     let sample = gateway.map(|it| format!("  curl -i {scheme}://{}/\n", reachable(it)));

@@ -18,7 +18,8 @@ pub(super) struct MaxConnections {
 impl MaxConnections {
     /// Raises the limit as far as it goes, and keeps the caps within it.
     pub(super) fn new(options: &ServeOptions) -> Self {
-        let files = rlimit::increase_nofile_limit(u64::MAX).map_or(usize::MAX, |it| it as usize);
+        let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+        let files = usize::try_from(files).unwrap_or(usize::MAX);
         let reserved = RESERVED_FILES + FILES_PER_THREAD * options.threads();
         let room = files.saturating_sub(reserved).max(files / 4);
         let wanted = options.max_connections.map(|it| it as usize);

@@ -75,7 +75,7 @@ impl Loader {
     }
 
     async fn reload(&mut self, server: &Server) {
-        let previous = server.config.borrow().clone();
+        let previous = server.config();
         let loaded = self.load(&server.options, server.limiter(), Some(&previous)).await;
         let outcome = if loaded.is_ok() { "ok" } else { "failed" };
         metrics::counter!("dripgate_reloads_total", "outcome" => outcome).increment(1);

@@ -113,7 +113,7 @@ async fn work(
                 net::serve(connection, None, Rc::clone(&envoy), timeouts, draining);
             }
             ListenerKind::Gateway => {
-                let config = server.config.borrow();
+                let config = server.config();
                 let (tls, gateway) = (config.tls.clone(), Rc::clone(&gateway));
                 // Were the header optional, a client of a balancer that sends none could write it.
                 if server.options.gateway.proxy_protocol && config.rules.trusts(connection.peer) {

@@ -74,7 +74,7 @@ pub(crate) enum Kind {
     Identity,
 }
 
-/// Why a line is not replayed. The parser gives all but the last two, which take a whole log to see.
+/// Why a line is not replayed. `Unfinished` and `Late` take a whole log to see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum SkipReason {
