@@ -95,8 +95,8 @@ impl Charger {
             && self.limiter.answers_at_once()
     }
 
-    /// Charges and counts a call under a [plain](Self::is_plain) rule, if that is simply done. No
-    /// exception may affect its caller.
+    /// Decides and counts a call under a [plain](Self::is_plain) rule, whose caller no exception
+    /// affects. `None` if it must go the general way, and then nothing is charged or counted.
     #[cfg(feature = "tower")]
     #[inline]
     pub(crate) fn take_at_once(&self, position: usize, key: &Key) -> Option<crate::Decision> {

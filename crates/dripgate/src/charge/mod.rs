@@ -24,7 +24,7 @@ use crate::time::Micros;
 use crate::{Decision, Policy, Reservation, Result};
 
 /// What to do to the targets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     /// Says what `Consume` would. Nothing is charged or counted.
     Estimate,
@@ -33,7 +33,6 @@ pub enum Verb {
     /// Takes the costs now, and holds every charge for the caller to settle.
     Reserve,
     /// For a request that is served: it may wait in a queue, and its response may correct it.
-    #[default]
     Serve,
     /// As `Serve`, but nobody waits, so a queue charges it at once.
     Rehearse,
@@ -48,7 +47,6 @@ pub enum Verb {
 type Group = SmallVec<[usize; 4]>;
 
 /// One call's way from its targets to its last correction.
-#[derive(Default)]
 pub(crate) struct Charge {
     pub(crate) verb: Verb,
     pub(crate) parts: SmallVec<[RuleCharge; 1]>,
@@ -67,7 +65,8 @@ pub(crate) struct Charge {
 impl Charge {
     #[inline]
     pub(crate) fn new(verb: Verb) -> Self {
-        Self { verb, ..Self::default() }
+        let (parts, block, combined, queued, holds, slots) = Default::default();
+        Self { verb, parts, block, combined, queued, holds, slots }
     }
 
     /// Adds a target under the rule at `position`, unless the caller is unlimited or blocked.
@@ -133,23 +132,19 @@ impl Charge {
             return Box::pin(self.adjust(charger, verb)).await;
         }
         let started = telemetry::start_timing(charger.limiter.answers_at_once());
-        let is_final = |part: &RuleCharge| match &part.policy {
-            _ if part.is_shadow => false,
-            _ if !matches!(verb, Verb::Serve | Verb::Rehearse) => verb == Verb::Consume,
-            PolicySource::Given(it) if it.has_queue() || it.split().is_some() => false,
-            _ => !charger.states[part.rule].needs_reservation,
-        };
-        // Both other ways are boxed, so that a call in memory does not carry their state.
-        let asked = if self.parts.is_empty() || !self.parts.iter().all(is_final) {
-            Box::pin(self.ask_all(charger, verb)).await
-        } else if let [only] = &mut *self.parts
-            && let step = only.take(&charger.rules)
+        let is_final = self.is_final(charger);
+        // What may wait is boxed, so that a call in memory does not carry its state.
+        let asked = if is_final
+            && let [only] = &mut *self.parts
+            && let step = only.step_to_take(&charger.rules)
             && let Some(outcome) = charger.limiter.run_at_once(step)
         {
             only.decision = Some(Decision::new(step.policy, &outcome));
             Ok(())
-        } else {
+        } else if is_final {
             boxed(|| self.take_all(charger)).await
+        } else {
+            Box::pin(self.ask_all(charger, verb)).await
         };
         if verb == Verb::Estimate || asked.as_ref().is_err_and(|error| error.is_invalid()) {
             return asked;
@@ -174,10 +169,26 @@ impl Charge {
         asked
     }
 
-    /// Charges enforced rules for good, which needs no reservation.
+    /// Whether every rule is enforced, and nothing can follow the decision.
+    #[inline]
+    fn is_final(&self, charger: &Charger) -> bool {
+        let needs_reservation = |part: &RuleCharge| match &part.policy {
+            PolicySource::Given(it) if it.has_queue() || it.split().is_some() => true,
+            _ => charger.states[part.rule].needs_reservation,
+        };
+        match self.verb {
+            Verb::Consume => self.parts.iter().all(|it| !it.is_shadow),
+            Verb::Serve | Verb::Rehearse => {
+                self.parts.iter().all(|it| !it.is_shadow && !needs_reservation(it))
+            }
+            _ => false,
+        }
+    }
+
+    /// Makes a final charge, which needs no reservation.
     async fn take_all(&mut self, charger: &Charger) -> Result<()> {
         let mut steps = SmallVec::<[_; 4]>::new();
-        for step in self.parts.iter().map(|part| part.take(&charger.rules)) {
+        for step in self.parts.iter().map(|part| part.step_to_take(&charger.rules)) {
             refuse_slots(step.policy)?;
             steps.push(step);
         }
@@ -187,9 +198,10 @@ impl Charge {
         for (part, outcome) in self.parts.iter_mut().zip(&outcomes) {
             part.decision = Some(Decision::new(part.policy(&charger.rules), outcome));
         }
-        let decisions = self.parts.iter().filter_map(|part| part.decision.clone());
-        let combine = || Box::new(Decision::combine(decisions, charger.limiter.clock()));
-        self.combined = (self.parts.len() > 1).then(combine);
+        if self.parts.len() > 1 {
+            let decisions = self.parts.iter().filter_map(|part| part.decision.clone());
+            self.combined = Some(Box::new(Decision::combine(decisions, charger.limiter.clock())));
+        }
         Ok(())
     }
 

@@ -62,7 +62,7 @@ impl RuleCharge {
     }
 
     #[inline]
-    pub(super) fn take<'a>(&'a self, rules: &'a Rules) -> Step<'a> {
+    pub(super) fn step_to_take<'a>(&'a self, rules: &'a Rules) -> Step<'a> {
         let operation = Operation::Take { cost: self.cost };
         Step { policy: self.policy(rules), key: &self.key, operation }
     }

@@ -12,15 +12,20 @@ use super::{Gate, Request, Verdict, address};
 use crate::Decision;
 use crate::policy::PolicyHeaders;
 
+pub(crate) enum Direct {
+    Passed(Decision, Fields),
+    Refused(Response<Bytes>),
+}
+
 impl Gate {
     /// `request` is called only if the rules suit. It is told whether the request needs its identity,
-    /// and gives `None` if that is not at hand. A refused request gets its response.
+    /// and gives `None` if that is not at hand.
     #[inline]
     pub(crate) fn check_directly<'a>(
         &self,
         headers: &HeaderMap,
         request: impl FnOnce(bool) -> Option<Request<'a>>,
-    ) -> Option<Result<(Decision, Fields), Response<Bytes>>> {
+    ) -> Option<Direct> {
         let active = self.active.load();
         let Active { charger, routes, untrusted, is_direct: true, .. } = &**active else {
             return None;
@@ -39,10 +44,10 @@ impl Gate {
         let decision = charger.take_at_once(0, &key)?;
         untrusted.watch(&request, &rules.0.client_ip);
         if !decision.allowed() {
-            return Verdict::refusing(active, key, decision).response_for(headers).map(Err);
+            return Some(Direct::Refused(Verdict::answer_refusal(active, key, decision, headers)));
         }
         let limits = [(PolicyHeaders::of(rule.base_policy()), &decision)].into_iter();
         let fields = Fields::new(rules.0.header_style, Cors::Off.exposure(), &decision, limits);
-        Some(Ok((decision, fields)))
+        Some(Direct::Passed(decision, fields))
     }
 }

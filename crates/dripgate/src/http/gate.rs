@@ -41,7 +41,8 @@ pub fn untrusted_proxies(gate: &Gate) -> Vec<IpAddr> {
     gate.active.load().untrusted.proxies(std::time::Instant::now())
 }
 
-/// A verdict for [`check_in_place`] or [`charge`].
+/// A verdict for one call of [`check_in_place`] or [`charge`]. Until that has succeeded it has no
+/// rejection, and must not be taken for consent.
 #[inline]
 pub fn blank_verdict(gate: &Gate, verb: Verb) -> Verdict {
     Verdict::new(gate.active.load(), verb)

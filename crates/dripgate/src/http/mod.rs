@@ -33,7 +33,7 @@ mod caching;
 pub(crate) mod correction;
 pub(crate) mod cors;
 #[cfg(feature = "tower")]
-mod direct;
+pub(crate) mod direct;
 pub(crate) mod explain;
 pub(crate) mod fields;
 pub(crate) mod gate;

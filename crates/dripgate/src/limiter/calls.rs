@@ -95,7 +95,7 @@ impl RateLimiter {
     }
 
     #[inline(always)]
-    pub(crate) async fn decide(&self, step: Step<'_>) -> Result<Decision> {
+    pub(super) async fn decide(&self, step: Step<'_>) -> Result<Decision> {
         match self.run_at_once(step) {
             Some(outcome) => Ok(Decision::new(step.policy, &outcome)),
             None => Ok(Decision::new(step.policy, &self.run_final(step).await?)),

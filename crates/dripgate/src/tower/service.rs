@@ -13,6 +13,7 @@ use super::future::{ResponseBody, own_response};
 use super::unplanned::Unplanned;
 use super::{RateLimitLayer, ResponseFuture, metering};
 use crate::http::adapter::Caller;
+use crate::http::direct::Direct;
 use crate::http::{UpgradeGuard, Verdict, VerdictBody};
 
 /// A service behind a [`RateLimitLayer`].
@@ -49,11 +50,11 @@ where
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
         let view = |needs_identity| self.layer.view_at_hand(&request, needs_identity);
         match self.layer.gate().check_directly(request.headers(), view) {
-            Some(Ok((decision, fields))) => {
+            Some(Direct::Passed(decision, fields)) => {
                 request.extensions_mut().insert(decision);
                 ResponseFuture::passing(self.inner.call(request), fields)
             }
-            Some(Err(refusal)) => ResponseFuture::rejected(refusal),
+            Some(Direct::Refused(response)) => ResponseFuture::rejected(response),
             None => self.judge(request),
         }
     }

@@ -90,20 +90,22 @@ impl Verdict {
         }
     }
 
-    /// For a request that the only rule has refused, and that is counted already.
+    /// The answer to a request that is refused and counted already. The only rule must be plain, so
+    /// that it gives every key its base limits.
     #[cfg(feature = "tower")]
-    pub(super) fn refusing(
+    pub(super) fn answer_refusal(
         active: Guard<Arc<Active>>,
         key: crate::Key,
-        decision: Decision,
-    ) -> Self {
+        refusal: Decision,
+        headers: &http::HeaderMap,
+    ) -> http::Response<bytes::Bytes> {
         let mut verdict = Self::new(active, Verb::Serve);
         let rule = verdict.active.charger.rules.at(0);
         let target = Target { rule, key, tier: None, cost: 0, is_estimate: false, policy: None };
         verdict.charge.add(0, target, None);
-        verdict.rejection = Rejection::of(&decision);
-        verdict.charge.parts[0].decision = Some(decision);
-        verdict
+        verdict.rejection = Rejection::of(&refusal);
+        verdict.charge.parts[0].decision = Some(refusal);
+        verdict.response_for(headers).expect("a refusal has a rejection")
     }
 
     /// Whether an adapter has any need to ask who the caller is.

@@ -97,7 +97,7 @@ impl LastKnown {
         for step in steps {
             let cost = cost_of(step.operation)?;
             let recall = |known: &mut Stored, note: &mut Note| {
-                self.recall(known, note, (step, cost), steps.len() == 1, now)
+                self.recall(known, note, step, cost, steps.len() == 1, now)
             };
             match self.buckets.in_place(step, recall) {
                 None => outcomes.push(Outcome::blank(now)),
@@ -117,7 +117,8 @@ impl LastKnown {
         &self,
         known: &mut Stored,
         note: &mut Note,
-        (step, cost): (&Step<'_>, u64),
+        step: &Step<'_>,
+        cost: u64,
         is_alone: bool,
         now: Micros,
     ) -> Option<Recall> {
@@ -149,9 +150,10 @@ impl LastKnown {
     }
 }
 
+/// Leaves the state as it is.
 #[inline(always)]
 fn estimate(known: &mut Stored, step: &Step<'_>, time: Micros) -> Outcome {
-    // A whole state may have another policy's entries, if the store refused the call that brought it.
+    // Only a lone usage is sure to be its policy's. A refusal can bring another version's entries.
     if let (Stored::Lone(policy, _), Operation::Take { cost }) = (&*known, step.operation)
         && policy.is(step.policy)
         && let Some(take) = PlainTake::of(step.policy, Operation::Estimate { cost }, time)

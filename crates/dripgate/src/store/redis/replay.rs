@@ -105,6 +105,7 @@ impl Reading {
         into: &mut Outcomes,
     ) -> Option<()> {
         let takes = job.tasks.iter().map(|it| PlainTake::of(&it.policy, it.operation, self.now));
+        // Inlined, so that a group's trial works out no more than whether each take fits.
         PlainTake::all(
             takes,
             into,

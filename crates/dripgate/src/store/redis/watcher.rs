@@ -15,34 +15,38 @@ use crate::error::Result;
 
 const JOIN_PAUSE: Duration = Duration::from_millis(250);
 
-type Waiter = oneshot::Sender<Result<()>>;
+type FirstAttempt = oneshot::Sender<Result<()>>;
 
 /// Sends the result of the first attempt to join, and goes on trying if that failed.
-pub(super) async fn run(topology: Arc<Topology>, first_attempt: Waiter) {
-    let (settings, mut waiter) = (&*topology.settings, Some(first_attempt));
+pub(super) async fn run(topology: Arc<Topology>, first_attempt: FirstAttempt) {
+    let (settings, mut first) = (&*topology.settings, Some(first_attempt));
     match &settings.entry {
         Entry::Seeds(seeds) => {
             let mut discovery = Discovery::new(seeds.clone());
-            while !attempt(&topology, discovery.find(settings).await, &mut waiter).await {}
+            while !attempt(&topology, discovery.find(settings).await, &mut first).await {}
             discovery.watch(&topology).await;
         }
         Entry::Sentinels { sentinels, service } => {
             let mut sentinels = Sentinels::new(sentinels, service);
-            while !attempt(&topology, sentinels.find(settings).await, &mut waiter).await {}
+            while !attempt(&topology, sentinels.find(settings).await, &mut first).await {}
             sentinels.watch(&topology).await;
         }
     }
 }
 
 /// Whether the store has joined. If not, it has paused for the next attempt.
-async fn attempt(topology: &Topology, found: Result<Layout>, waiter: &mut Option<Waiter>) -> bool {
+async fn attempt(
+    topology: &Topology,
+    found: Result<Layout>,
+    first: &mut Option<FirstAttempt>,
+) -> bool {
     let result = join(topology, found).await;
     if let Err(error) = &result {
         topology.set_failure(as_outage(error.clone()));
     }
     let has_joined = result.is_ok();
-    if let Some(waiter) = waiter.take() {
-        let _ = waiter.send(result);
+    if let Some(first) = first.take() {
+        let _ = first.send(result);
     }
     if !has_joined {
         tokio::time::sleep(JOIN_PAUSE).await;
