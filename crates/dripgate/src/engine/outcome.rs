@@ -46,8 +46,9 @@ impl fmt::Display for Refusal {
 }
 
 /// Who answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Source {
+    #[default]
     Store,
     /// This process's memory, during an outage.
     Local,
@@ -56,7 +57,7 @@ pub(crate) enum Source {
 }
 
 /// One bucket's answer to one operation. Its instants are on the clock of whoever answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Outcome {
     pub(crate) refusal: Option<Refusal>,
     pub(crate) source: Source,
@@ -110,22 +111,7 @@ impl Outcome {
     /// An outcome that says nothing about the limits.
     #[inline]
     pub(crate) fn blank(now: Micros) -> Self {
-        Self {
-            refusal: None,
-            source: Source::Store,
-            wrote: false,
-            existed: false,
-            may_have_landed: false,
-            taken: 0,
-            holder: 0,
-            now,
-            at: now,
-            ready_at: now,
-            claimed_until: 0,
-            remaining: 0,
-            full_at: now,
-            tightest: None,
-        }
+        Self { now, at: now, ready_at: now, full_at: now, ..Self::default() }
     }
 
     /// How long until `instant`.
