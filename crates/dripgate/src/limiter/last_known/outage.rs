@@ -82,7 +82,7 @@ impl LastKnown {
     /// Applies the steps to this instance's share of their buckets. `may_have_landed` says that the
     /// store may have applied them too, in which case they are never charged to it again.
     pub(crate) fn apply(&self, steps: &[Step<'_>], may_have_landed: bool, now: Micros) -> Outcomes {
-        self.buckets.with_all(steps, now, |buckets| {
+        self.buckets.lock_all(steps).with(steps, now, |buckets| {
             let work = buckets.iter_mut().zip(steps).map(|(bucket, step)| {
                 let now = bucket.note.time(now);
                 fall_back(bucket, step, now);

@@ -41,7 +41,7 @@ struct Shared<N> {
 }
 
 /// The shards of several steps' buckets, all locked.
-pub(super) struct Locked<'s, N> {
+pub(crate) struct Locked<'s, N> {
     counts: &'s Counts,
     guards: SmallVec<[Guard<'s, Shard<N>>; 4]>,
     /// For each step, its bucket's address and which of the guards holds it.
@@ -143,18 +143,8 @@ impl<N: Note> Shards<N> {
             .and_then(|it| work(&mut it.stored, &mut it.note))
     }
 
-    /// Works on the buckets of several steps, under all their locks.
-    pub(crate) fn with_all<'a, T>(
-        &self,
-        steps: &[Step<'_>],
-        now: Micros,
-        work: impl FnOnce(&mut [Held<'a, N>]) -> T,
-    ) -> T {
-        self.lock_all(steps).with(steps, now, work)
-    }
-
     #[inline(always)]
-    pub(super) fn lock_all(&self, steps: &[Step<'_>]) -> Locked<'_, N> {
+    pub(crate) fn lock_all(&self, steps: &[Step<'_>]) -> Locked<'_, N> {
         let (mut guards, mut places) = (SmallVec::new(), SmallVec::<[_; 4]>::new());
         // A bit for each shard that is wanted.
         let mut wanted = 0_u128;
@@ -188,7 +178,8 @@ impl<N: Note> Locked<'_, N> {
         self.guards[guard].written_by(address, policy)
     }
 
-    pub(super) fn with<'a, T>(
+    /// Works on the buckets of the steps that they were locked for.
+    pub(crate) fn with<'a, T>(
         &mut self,
         steps: &[Step<'_>],
         now: Micros,
