@@ -20,7 +20,8 @@ impl MemoryStore {
         now: Micros,
         visit: Visit<'_>,
     ) -> Progress {
-        if let Some(shard) = self.0.shard(position.shard) {
+        let shards = self.0.shards();
+        if let Some(shard) = shards.get(position.shard).map(|shard| shard.lock()) {
             let (slots, next) = shard.table.stretch(position.cursor as u32, KEYS_PER_STEP);
             for (slot, hash) in slots {
                 if slot.stored.policy().is_some_and(|writer| writer.name() == policy.name()) {
@@ -30,7 +31,7 @@ impl MemoryStore {
             }
             position.move_to(next.into());
         }
-        Progress::at(*position, self.0.shards(), position.cursor as f64 / f64::from(u32::MAX))
+        Progress::at(*position, shards.len(), position.cursor as f64 / f64::from(u32::MAX))
     }
 }
 

@@ -109,13 +109,8 @@ impl<N: Note> Shards<N> {
     }
 
     #[cfg(feature = "http")]
-    pub(super) fn shards(&self) -> usize {
-        self.0.shards.len()
-    }
-
-    #[cfg(feature = "http")]
-    pub(super) fn shard(&self, number: usize) -> Option<Guard<'_, Shard<N>>> {
-        self.0.shards.get(number).map(|shard| shard.lock())
+    pub(super) fn shards(&self) -> &[Lock<Shard<N>>] {
+        &self.0.shards
     }
 
     /// Works on a step's bucket, under its lock.
