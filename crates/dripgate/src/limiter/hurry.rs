@@ -11,14 +11,12 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::remote::Remote;
-use crate::clock::RoundTrip;
+use super::remote::{Attempt, Remote};
 use crate::engine::{Operation, Outcomes, Source, Step, all_pass};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::policy::Policy;
 use crate::runtime::{self, Deadline};
-use crate::store::Answer;
 
 tokio::task_local! {
     static HURRY: Hurry;
@@ -98,7 +96,7 @@ impl OwnedCall {
     }
 
     /// Squares the store's late answer with what the caller was told.
-    async fn reconcile(self, answer: Result<Option<(Box<Answer>, RoundTrip)>>, told: Told) {
+    async fn reconcile(self, answer: Attempt, told: Told) {
         let (remote, steps, given) = (&self.remote, self.steps(), told.outcomes);
         let was_refused = given.as_ref().is_some_and(|given| !all_pass(given));
         match answer {

@@ -20,6 +20,9 @@ use crate::store::memory::DEFAULT_MAX_BUCKETS;
 use crate::store::{Answer, Call, Reply, Response, Store};
 use crate::time::{DAY, Micros};
 
+/// The store's answer to a call, or `None` if its buckets must be asked apart.
+pub(super) type Attempt = Result<Option<(Box<Answer>, RoundTrip)>>;
+
 /// [`Store`] as a trait object, so that the limiter has no type parameter.
 trait AnyStore: std::any::Any + Send + Sync {
     fn apply<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Result<Reply>>;
@@ -134,11 +137,7 @@ impl Remote {
 
     /// The outcomes that follow from the store's answer, or from the lack of one.
     #[inline]
-    pub(super) fn conclude(
-        &self,
-        steps: &[Step<'_>],
-        answer: Result<Option<(Box<Answer>, RoundTrip)>>,
-    ) -> Result<Option<Outcomes>> {
+    pub(super) fn conclude(&self, steps: &[Step<'_>], answer: Attempt) -> Result<Option<Outcomes>> {
         match answer {
             Ok(Some((answer, trip))) => Ok(Some(self.remember(steps, answer, trip))),
             Ok(None) => Ok(None),
@@ -159,11 +158,7 @@ impl Remote {
     }
 
     /// Pays the buckets' debts and then asks the store, and keeps the record of outages.
-    pub(super) async fn ask_in_time(
-        &self,
-        steps: &[Step<'_>],
-        deadline: &mut Deadline,
-    ) -> Result<Option<(Box<Answer>, RoundTrip)>> {
+    pub(super) async fn ask_in_time(&self, steps: &[Step<'_>], deadline: &mut Deadline) -> Attempt {
         let _held = self.clock.hold(self.timeout);
         if self.debts.may_exist() {
             Box::pin(deadline.wait_for(self.repay(steps))).await;
@@ -186,7 +181,7 @@ impl Remote {
         Error::unavailable(format!("the store took over {:?}", self.timeout))
     }
 
-    pub(super) async fn ask(&self, steps: &[Step<'_>]) -> Result<Option<(Box<Answer>, RoundTrip)>> {
+    pub(super) async fn ask(&self, steps: &[Step<'_>]) -> Attempt {
         let (clock, sent) = (&self.clock, self.clock.now());
         Ok(match self.store.apply(Call { steps, clock }).await? {
             Reply(Response::Applied(answer)) => Some((answer, RoundTrip::since(sent, clock))),
