@@ -104,12 +104,11 @@ impl RulesBuilder {
                 .with_help("write \"*\" alone for calls without cookies, or list each origin"));
         }
         Ok(Set {
-            ipv6_prefix: check_ipv6_prefix(&self.ipv6_prefix)?,
             client_ip: self.client_ip()?,
             header_style: self.header_style,
             error_style: self.error_style,
             cors_origins: parse_each(&self.cors_origins, parse_origin)?,
-            ..Set::of(Vec::new())
+            ..Set::default()
         })
     }
 
@@ -118,7 +117,8 @@ impl RulesBuilder {
         let (mut rules, mut names) = (Vec::new(), HashSet::default());
         for settings in &self.rules {
             let name = settings.name.get_ref();
-            rules.push(settings.check(shared.ipv6_prefix).map_err(|error| error.in_rule(name))?);
+            let rule = settings.check(shared.client_ip.ipv6_prefix);
+            rules.push(rule.map_err(|error| error.in_rule(name))?);
             // The RateLimit header compares names without case.
             if !names.insert(name.to_ascii_lowercase()) {
                 let message = format!("two rules are named {name:?}");
@@ -156,9 +156,11 @@ impl RulesBuilder {
     }
 
     fn client_ip(&self) -> Result<ClientIp> {
+        let ipv6_prefix = check_ipv6_prefix(&self.ipv6_prefix)?;
         let mut trusted_proxies = Networks::default();
         parse_each(&self.trusted_proxies, |range| trusted_proxies.add_proxies(range))?;
-        Ok(ClientIp { trusted_proxies, header: parse(&self.client_ip_header, parse_header_name)? })
+        let header = parse(&self.client_ip_header, parse_header_name)?;
+        Ok(ClientIp { trusted_proxies, header, ipv6_prefix })
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{Result, RulesError};
-use crate::key::address::client_address;
+use crate::key::address::{IPV6_PREFIX, client_address};
 
 /// The `[client_ip]` section.
 #[derive(Clone, Debug)]
@@ -13,11 +13,14 @@ pub(crate) struct ClientIp {
     pub(crate) trusted_proxies: Networks,
     /// In lower case.
     pub(crate) header: String,
+    /// That of the rules that set none.
+    pub(super) ipv6_prefix: u8,
 }
 
 impl Default for ClientIp {
     fn default() -> Self {
-        Self { trusted_proxies: Networks::default(), header: "x-forwarded-for".to_owned() }
+        let header = "x-forwarded-for".to_owned();
+        Self { trusted_proxies: Networks::default(), header, ipv6_prefix: IPV6_PREFIX }
     }
 }
 

@@ -43,7 +43,7 @@ pub enum ErrorStyle {
 #[derive(Clone, Debug)]
 pub struct Rules(pub(crate) Arc<Set>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Set {
     pub(super) rules: Vec<Rule>,
     /// By name in lower case.
@@ -51,8 +51,6 @@ pub(crate) struct Set {
     /// The names, in lower case, of the rules that guard others.
     pub(super) guards: HashSet<String>,
     pub(crate) client_ip: ClientIp,
-    /// That of the rules that set none.
-    pub(super) ipv6_prefix: u8,
     pub(crate) header_style: HeaderStyle,
     pub(super) error_style: ErrorStyle,
     pub(crate) cors_origins: Vec<String>,
@@ -65,8 +63,8 @@ pub(crate) struct Set {
 }
 
 impl Set {
-    /// With the defaults of `[client_ip]` and `[response]`.
-    pub(super) fn of(rules: Vec<Rule>) -> Self {
+    /// Other rules under the same `[client_ip]` and `[response]`.
+    pub(super) fn with_rules(&self, rules: Vec<Rule>) -> Self {
         let patterns =
             rules.iter().flat_map(|rule| rule.patterns().iter().chain(rule.exceptions()));
         let is_secret = |pattern: &&Pattern| pattern.secret_positions().next().is_some();
@@ -78,19 +76,8 @@ impl Set {
             secret_patterns: patterns.filter(is_secret).cloned().collect(),
             is_any_cost_reported: rules.iter().any(|rule| rule.0.is_cost_reported),
             rules,
-            client_ip: ClientIp::default(),
-            ipv6_prefix: IPV6_PREFIX,
-            header_style: HeaderStyle::default(),
-            error_style: ErrorStyle::default(),
-            cors_origins: Vec::new(),
+            ..self.clone()
         }
-    }
-
-    /// Other rules under the same settings.
-    pub(super) fn with_rules(&self, rules: Vec<Rule>) -> Self {
-        let Self { client_ip, ipv6_prefix, header_style, error_style, cors_origins, .. } =
-            self.clone();
-        Self { client_ip, ipv6_prefix, header_style, error_style, cors_origins, ..Self::of(rules) }
     }
 }
 
@@ -105,7 +92,7 @@ impl Rules {
     }
 
     pub(crate) fn none() -> Self {
-        Self(Arc::new(Set::of(Vec::new())))
+        Self(Arc::default())
     }
 
     /// Starts a set of rules in code.
@@ -126,7 +113,7 @@ impl Rules {
         };
         let settings = Rule::builder(policy.name()).matching(["/**"]);
         let rule = settings.check_with(IPV6_PREFIX, || Ok(policy));
-        Self(Arc::new(Set::of(vec![rule.expect("the defaults suit any policy")])))
+        Self(Arc::new(Set::default().with_rules(vec![rule.expect("the defaults suit any policy")])))
     }
 
     /// Also trusts the proxies at these addresses or ranges, such as `10.0.0.0/8`, to name a
