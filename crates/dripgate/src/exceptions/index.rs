@@ -4,12 +4,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use smallvec::SmallVec;
 
 use super::Exception;
 use super::caller::Who;
 use super::exception::Expiry;
-use super::sharded_map::ShardedMap;
+use super::sharded_map::{ShardedMap, Values};
 use crate::Key;
 use crate::key::address::client_address;
 use crate::rules::spelling::fold;
@@ -21,14 +20,14 @@ const BLOCKS: usize = 1 << 16;
 #[derive(Clone, Default)]
 pub(crate) struct Index {
     /// By the bytes of a key, under each spelling.
-    names: ShardedMap<Box<[u8]>, Arc<Exception>>,
+    names: ShardedMap<Box<[u8]>>,
     /// How many of those are for a credential.
     secrets: usize,
     /// How many exceptions never expire, and the latest end that any other has had.
     permanent: usize,
     last_expiry: Micros,
-    ipv4: ShardedMap<u64, Arc<Exception>>,
-    ipv6: ShardedMap<(u128, u8), Arc<Exception>>,
+    ipv4: ShardedMap<u64>,
+    ipv6: ShardedMap<(u128, u8)>,
     /// For each /16, bit `n - 1` says that a range of prefix length `n` has touched it. Only those
     /// lengths are looked up. A bit stays set when its range goes.
     ipv4_lengths: Arc<[u32]>,
@@ -86,11 +85,7 @@ impl Index {
         }
     }
 
-    fn edit(
-        &mut self,
-        exception: &Exception,
-        mut edit: impl FnMut(&mut SmallVec<[Arc<Exception>; 1]>),
-    ) {
+    fn edit(&mut self, exception: &Exception, mut edit: impl FnMut(&mut Values)) {
         let caller = &exception.caller;
         match &caller.who {
             Who::Network(IpNet::V4(range)) => {

@@ -8,31 +8,26 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
+use super::Exception;
+
 const SHARDS: usize = 256;
 /// 128 KiB, in which 100,000 keys set a tenth of the bits.
 const FILTER_WORDS: usize = 1 << 14;
 
-type Shard<K, V> = HashMap<K, SmallVec<[V; 1]>>;
+pub(super) type Values = SmallVec<[Arc<Exception>; 1]>;
 
-/// Holds several values for a key.
-#[derive(Clone)]
-pub(super) struct ShardedMap<K, V> {
+/// Holds several exceptions for a key.
+#[derive(Clone, Default)]
+pub(super) struct ShardedMap<K> {
     /// Empty until the first key comes.
-    shards: Vec<Arc<Shard<K, V>>>,
+    shards: Vec<Arc<HashMap<K, Values>>>,
     /// A bit for the hash of each key that has been here. Most other keys then take one read, not three.
     filter: Arc<[u64]>,
     values: usize,
     hasher: RandomState,
 }
 
-impl<K, V> Default for ShardedMap<K, V> {
-    fn default() -> Self {
-        let (shards, filter, hasher) = Default::default();
-        Self { shards, filter, values: 0, hasher }
-    }
-}
-
-impl<K: Clone + Eq + Hash, V: Clone> ShardedMap<K, V> {
+impl<K: Clone + Eq + Hash> ShardedMap<K> {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.values == 0
@@ -46,7 +41,7 @@ impl<K: Clone + Eq + Hash, V: Clone> ShardedMap<K, V> {
     }
 
     #[inline]
-    pub(super) fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> &[V]
+    pub(super) fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> &[Arc<Exception>]
     where
         K: Borrow<Q>,
     {
@@ -58,7 +53,7 @@ impl<K: Clone + Eq + Hash, V: Clone> ShardedMap<K, V> {
     }
 
     /// Changes the values of one key.
-    pub(super) fn edit(&mut self, key: K, edit: impl FnOnce(&mut SmallVec<[V; 1]>)) {
+    pub(super) fn edit(&mut self, key: K, edit: impl FnOnce(&mut Values)) {
         if self.shards.is_empty() {
             self.shards.resize_with(SHARDS, Arc::default);
             self.filter = vec![0; FILTER_WORDS].into();
@@ -77,7 +72,7 @@ impl<K: Clone + Eq + Hash, V: Clone> ShardedMap<K, V> {
         }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&K, &Arc<Exception>)> {
         let lists = self.shards.iter().flat_map(|shard| shard.iter());
         lists.flat_map(|(key, values)| values.iter().map(move |value| (key, value)))
     }
