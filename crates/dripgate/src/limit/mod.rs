@@ -1,6 +1,7 @@
 pub(crate) mod spelling;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -221,9 +222,7 @@ impl Limit {
         if *self != Self::in_flight(&self.name, slots) {
             return Err("in_flight takes no rate, and no other setting".into());
         }
-        if !(1..=MAX_SLOTS).contains(&slots) {
-            return Err(format!("in_flight is {slots}, but must be from 1 to {MAX_SLOTS}"));
-        }
+        check_range("in_flight", slots, 1..=MAX_SLOTS)?;
         // With one id for all, a call keeps its slot whatever becomes of the limit's name.
         let (kind, id, period) = (Kind::Slots, 0, SLOT_LEASE);
         Ok(Spec {
@@ -256,19 +255,10 @@ impl Limit {
                 );
             }
         }
-        for (setting, value, range) in [
-            ("the count per period", rate.count, 1..=MAX_SIZE),
-            ("capacity", capacity, 1..=MAX_SIZE),
-            ("initial_tokens", initial_tokens, 0..=capacity),
-            ("queue", queue, 0..=MAX_SIZE),
-        ] {
-            if !range.contains(&value) {
-                let (least, most) = range.into_inner();
-                return Err(
-                    format!("{setting} is {value}, but must be from {least} to {most}").into()
-                );
-            }
-        }
+        check_range("the count per period", rate.count, 1..=MAX_SIZE)?;
+        check_range("capacity", capacity, 1..=MAX_SIZE)?;
+        check_range("initial_tokens", initial_tokens, 0..=capacity)?;
+        check_range("queue", queue, 0..=MAX_SIZE)?;
         check_period("the period", rate.period)?;
         if algorithm == Algorithm::SlidingLog && capacity > MAX_LOG {
             return Err(Flaw {
@@ -383,6 +373,18 @@ impl FromStr for Limit {
         limit.to_spec().map_err(|why| Error::invalid(format!("{}: {why}", quoted(text))))?;
         Ok(limit)
     }
+}
+
+pub(crate) fn check_range(
+    what: &str,
+    value: u64,
+    range: RangeInclusive<u64>,
+) -> Result<(), String> {
+    if !range.contains(&value) {
+        let (least, most) = range.into_inner();
+        return Err(format!("{what} is {value}, but must be from {least} to {most}"));
+    }
+    Ok(())
 }
 
 pub(crate) fn check_period(what: &str, period: Duration) -> Result<(), String> {

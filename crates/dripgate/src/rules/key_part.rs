@@ -9,6 +9,7 @@ use toml::Spanned;
 use super::spelling::{INNER_SLASH, decode_segment, fold, is_invisible, may_be_trimmed};
 use super::{Result, RulesError, parse_header_name};
 use crate::Key;
+use crate::limit::check_range;
 
 /// A field or a capture with one of these in its name is taken to be a credential.
 const SECRET_WORDS: [&str; 5] = ["key", "token", "secret", "password", "session"];
@@ -44,13 +45,10 @@ pub fn needs_secret_suffix(name: &str) -> bool {
 }
 
 pub(super) fn check_ipv6_prefix(bits: &Spanned<u8>) -> Result<u8> {
-    match *bits.get_ref() {
-        prefix @ 16..=128 => Ok(prefix),
-        prefix => {
-            let message = format!("ipv6_prefix is {prefix}, but must be from 16 to 128");
-            Err(RulesError::at(bits.span(), message))
-        }
-    }
+    let prefix = *bits.get_ref();
+    check_range("ipv6_prefix", prefix.into(), 16..=128)
+        .map_err(|why| RulesError::at(bits.span(), why))?;
+    Ok(prefix)
 }
 
 /// Checks the name of a body's field, and gives a form's `user[email]` as `user.email`.
