@@ -284,7 +284,7 @@ impl PolicyBuilder {
     ///
     /// As [`Policy::new`], and if the ban or the number of instances is out of range.
     pub fn build(self) -> Result<Policy> {
-        let name = check_name("policy", &self.name)?;
+        let name = check_name("policy", &self.name).map_err(Error::invalid)?;
         let checked =
             self.check().map_err(|why| Error::invalid(format!("policy {name:?}: {why}")))?;
         let split = self.limits.iter().position(has_slots).map(|position| {

@@ -212,7 +212,7 @@ impl Limit {
     }
 
     pub(crate) fn check(&self) -> Result<(Name, Spec), Flaw> {
-        let name = check_name("limit", &self.name).map_err(|error| error.to_string())?;
+        let name = check_name("limit", &self.name)?;
         let named =
             |flaw: Flaw| Flaw { problem: format!("limit {name:?}: {}", flaw.problem), ..flaw };
         Ok((name, self.to_spec().map_err(named)?))
@@ -399,12 +399,10 @@ pub(crate) fn check_period(what: &str, period: Duration) -> Result<(), String> {
 }
 
 /// Names go into HTTP headers, which carry only printable ASCII.
-pub(crate) fn check_name(of: &str, name: &str) -> Result<Name> {
+pub(crate) fn check_name(of: &str, name: &str) -> Result<Name, String> {
     let is_printable = !name.is_empty() && name.bytes().all(|byte| (b' '..=b'~').contains(&byte));
     Name::from(name).ok().filter(|_| is_printable).ok_or_else(|| {
         let (name, longest) = (quoted(name), Name::new().capacity());
-        Error::invalid(format!(
-            "the {of} name {name} must be 1 to {longest} printable ASCII characters"
-        ))
+        format!("the {of} name {name} must be 1 to {longest} printable ASCII characters")
     })
 }
