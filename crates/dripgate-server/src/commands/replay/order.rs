@@ -23,9 +23,9 @@ fn weight(entry: &Entry) -> usize {
     size_of::<Entry>() + entry.method.len() + entry.target.len() + details.sum::<usize>()
 }
 
-/// One log, in order.
-struct Ordered {
-    source: Source,
+/// The lines that one log holds back, to give them out in order.
+#[derive(Default)]
+struct Held {
     /// Most lines come in order, and a queue is all that they need.
     in_order: VecDeque<Entry>,
     /// By time and line. Each came after every line of `in_order` that has the same time.
@@ -39,9 +39,9 @@ struct Ordered {
     reading_at: u64,
 }
 
-impl Ordered {
+impl Held {
     /// The time of the next request, after reading as far ahead as the window asks.
-    fn next_time(&mut self, now: u64) -> Result<Option<u64>> {
+    fn next_time(&mut self, source: &mut Source, now: u64) -> Result<Option<u64>> {
         loop {
             let queued = self.in_order.front().map(|entry| entry.time);
             let straggler = self.stragglers.first_key_value().map(|((time, _), _)| *time);
@@ -58,15 +58,15 @@ impl Ordered {
             if is_due {
                 return Ok(earliest);
             }
-            let Some((line, entry)) = self.source.next()? else {
+            let Some((line, entry)) = source.next()? else {
                 self.reading_at = u64::MAX;
                 return Ok(earliest);
             };
-            self.hold(line, entry, now);
+            self.hold(line, entry, now, &mut source.skipped);
         }
     }
 
-    fn hold(&mut self, line: u64, entry: Entry, now: u64) {
+    fn hold(&mut self, line: u64, entry: Entry, now: u64, skipped: &mut Skipped) {
         let step_back = self.reading_at.saturating_sub(entry.time);
         if step_back <= self.window {
             self.disorder = self.disorder.max(step_back);
@@ -76,7 +76,7 @@ impl Ordered {
             // The target is unescaped, so its query may hold the quote at which a line's would end.
             let path = target.split('?').next().unwrap_or_default();
             let text = || format!("{} {address} {method} {path}", timestamp(time)).into();
-            return self.source.skipped.add(SkipReason::Late, line, text);
+            return skipped.add(SkipReason::Late, line, text);
         }
         self.reading_at = entry.time;
         self.held_bytes += weight(&entry);
@@ -97,7 +97,7 @@ impl Ordered {
 
 /// All the logs as one, whether they follow each other or cover the same hours.
 pub(super) struct Merged {
-    logs: Vec<Option<Ordered>>,
+    logs: Vec<Option<(Source, Held)>>,
     /// A time that each log's next request is not before, with the log's position.
     due: BinaryHeap<Reverse<(u64, usize)>>,
     /// The time of the last request given out. A line from before it comes too late.
@@ -111,34 +111,24 @@ impl Merged {
         // A log is read no further until the replay comes near its start.
         let starts = sources.iter().map(|source| source.earliest_ahead().saturating_sub(window));
         let due = starts.zip(0..).map(Reverse).collect();
-        let ordered = |source| {
-            let (in_order, stragglers) = Default::default();
-            Some(Ordered {
-                source,
-                in_order,
-                stragglers,
-                held_bytes: 0,
-                window,
-                disorder: 0,
-                reading_at: 0,
-            })
-        };
-        let logs = sources.into_iter().map(ordered).collect();
+        let log = |source| Some((source, Held { window, ..Held::default() }));
+        let logs = sources.into_iter().map(log).collect();
         Self { logs, due, now: 0, skipped: Skipped::default() }
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Entry>> {
         while let Some(mut soonest) = self.due.peek_mut() {
             let Reverse((due, position)) = *soonest;
-            let log = self.logs[position].as_mut().expect("a log that is due has not ended");
-            match log.next_time(self.now)? {
+            let (log, held) =
+                self.logs[position].as_mut().expect("a log that is due has not ended");
+            match held.next_time(log, self.now)? {
                 Some(time) if time > due => soonest.0.0 = time,
                 Some(time) => {
                     self.now = time;
-                    return Ok(log.release(time));
+                    return Ok(held.release(time));
                 }
                 None => {
-                    let Source { name, skipped, .. } = &mut log.source;
+                    let Source { name, skipped, .. } = log;
                     self.skipped
                         .absorb(std::mem::take(skipped), |sample| sample.file.clone_from(name));
                     self.logs[position] = None;
