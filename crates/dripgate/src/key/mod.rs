@@ -5,6 +5,7 @@ pub(crate) mod shown;
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use smallvec::SmallVec;
 /// `2001:db8::7` is the key `"2001:db8::"`. [`exact_address`](Self::exact_address) keeps every bit.
 ///
 /// `Display` escapes the key, so it is safe in a log or on a terminal.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Key {
     /// The bytes, then zeros, unless they have spilled. Plain fields stay in registers, which those
     /// of a `SmallVec` do not.
@@ -192,6 +193,12 @@ impl Key {
 
 pub(crate) fn short_digest(sha256: &[u8; 32]) -> Digest {
     std::array::from_fn(|position| sha256[position])
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.as_bytes().hash(state);
+    }
 }
 
 impl Ord for Key {
