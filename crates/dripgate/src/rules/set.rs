@@ -63,7 +63,7 @@ pub(crate) struct Set {
 }
 
 impl Set {
-    /// Other rules under the same `[client_ip]` and `[response]`.
+    /// Other rules under the same `[client_ip]` and `[response]`. Every other field is worked out anew.
     pub(super) fn with_rules(&self, rules: Vec<Rule>) -> Self {
         let patterns =
             rules.iter().flat_map(|rule| rule.patterns().iter().chain(rule.exceptions()));

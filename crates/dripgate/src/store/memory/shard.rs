@@ -87,6 +87,7 @@ impl<N: Note> Shard<N> {
         Held { state, note, is_new: found.is_none(), writer: None }
     }
 
+    /// `found` must be looked up after any other check-in, which may move slots.
     #[inline]
     pub(super) fn check_in(
         &mut self,

@@ -192,7 +192,6 @@ impl<N: Note> Locked<'_, N> {
         for are_new in [false, true] {
             let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
             for ((step, (at, guard)), held) in due {
-                // Checking in another bucket may have moved this one's slot.
                 let found = guards[guard].find(at, step.policy);
                 guards[guard].check_in(at, step.key, found, held, now, counts);
             }
