@@ -96,12 +96,27 @@ pub fn canonical_path(path: &str) -> Cow<'_, str> {
     }
 }
 
-// With no early exit, both loops compile to vector instructions.
+/// Whether a path has no odd byte, and no slash or dot after a slash.
 fn is_plain(path: &str) -> bool {
-    let is_odd = |byte: &u8| !byte.is_ascii_graphic() | matches!(byte, b'%' | b';' | b'\\' | b'#');
-    let starts_oddly = |pair: &[u8]| (pair[0] == b'/') & matches!(pair[1], b'/' | b'.');
-    !path.as_bytes().iter().fold(false, |found, byte| found | is_odd(byte))
-        && !path.as_bytes().windows(2).fold(false, |found, pair| found | starts_oddly(pair))
+    // For each byte: 1 if it is odd anywhere, 2 if it is odd after a slash, and 4 if it is a slash.
+    const CLASSES: [u8; 256] = {
+        let (mut classes, mut byte) = ([1; 256], b'!');
+        while byte <= b'~' {
+            classes[byte as usize] = match byte {
+                b'%' | b';' | b'\\' | b'#' => 1,
+                b'.' => 2,
+                b'/' => 2 | 4,
+                _ => 0,
+            };
+            byte += 1;
+        }
+        classes
+    };
+    let (mut found, mut odd) = (0, 1);
+    for class in path.bytes().map(|byte| CLASSES[usize::from(byte)]) {
+        (found, odd) = (found | class & odd, class >> 1 | 1);
+    }
+    found == 0
 }
 
 fn habits_that_matter(raw: &str, decoded: &str) -> Habits {

@@ -117,7 +117,7 @@ impl Pattern {
 
     /// Whether a decoded path fits, in any letter case and with or without a trailing slash.
     pub(crate) fn fits(&self, reading: &str) -> bool {
-        self.fits_by(reading, |segment, folded, _| segment.eq_ignore_ascii_case(folded))
+        self.fits_by(reading, |it, folded, _| it == folded || it.eq_ignore_ascii_case(folded))
     }
 
     /// Whether a raw path fits just as the pattern was written, which an exemption demands.
