@@ -71,6 +71,6 @@ fn add(rules: &[usize], found: &mut Candidates) {
 
 /// A lower-case copy of the segment would cost each request an allocation.
 fn caseless_hash(segment: &str) -> u64 {
-    let lowered = segment.bytes().map(|byte| u64::from(byte | 0x20));
-    lowered.fold(0, |hash, byte| hash.wrapping_mul(257).wrapping_add(byte))
+    let folded = segment.bytes().map(|byte| u64::from(byte | 0x20));
+    folded.fold(0, |hash, byte| hash.wrapping_mul(257).wrapping_add(byte))
 }

@@ -266,11 +266,11 @@ fn warnings_about_exceptions_know_of_extensions() {
 #[test]
 fn only_a_path_with_no_odd_byte_and_no_slash_or_dot_after_a_slash_is_taken_as_it_is() {
     let characters = || (0..=u8::MAX).map(char::from);
-    for (one, two) in characters().flat_map(|one| characters().map(move |two| (one, two))) {
-        let path = format!("/{one}{two}");
+    let pairs = characters().flat_map(|one| characters().map(move |two| format!("{one}{two}")));
+    for path in pairs.flat_map(|pair| ["", "/", "/a"].map(|start| format!("{start}{pair}"))) {
         let is_odd = |it: char| !it.is_ascii_graphic() || "%;\\#".contains(it);
         let is_plain = !(path.contains(is_odd) || path.contains("//") || path.contains("/."));
-        let canonical = dripgate::http::canonical_path(&path);
+        let canonical = canonical_path(&path);
         assert_eq!(matches!(canonical, std::borrow::Cow::Borrowed(_)), is_plain, "{path:?}");
     }
 }

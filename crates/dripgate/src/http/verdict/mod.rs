@@ -33,7 +33,7 @@ use crate::{Decision, Error, Reservation, Result};
 /// the rest for an `http_body::Body`. Dropping it [ends](Self::end) it in the background.
 #[must_use = "a request that was rejected must not go ahead"]
 pub struct Verdict {
-    // A guard spares all threads a shared count.
+    // A guard spares the threads a shared count, for up to eight verdicts on each.
     active: Guard<Arc<Active>>,
     charge: Charge,
     rejection: Option<Rejection>,
