@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use dripgate::Key;
 use dripgate::http::RuleOutcome;
 use foldhash::fast::RandomState;
-use indexmap::IndexMap;
+use indexmap::{Equivalent, IndexMap};
 use smol_str::SmolStr;
 
 use super::per_thread::PerThread;
@@ -39,6 +39,16 @@ pub(crate) struct MostRefused {
 /// By whether the rule was a shadow rule, its name, and the key.
 type Client = (bool, SmolStr, Key);
 type Counts = IndexMap<Client, u64, RandomState>;
+
+/// Finds a [`Client`] with nothing copied.
+#[derive(Hash)]
+struct ClientRef<'a>(bool, &'a str, &'a Key);
+
+impl Equivalent<Client> for ClientRef<'_> {
+    fn equivalent(&self, (is_shadow, rule, key): &Client) -> bool {
+        (self.0, self.1, self.2) == (*is_shadow, rule, key)
+    }
+}
 
 #[derive(Default)]
 struct Table {
@@ -73,11 +83,11 @@ impl MostRefused {
     fn count(&self, rule: &str, is_shadow: bool, key: &Key, now: Instant) {
         let mut table = self.tables.own();
         table.move_to(self.span_at(now));
-        let (counts, client) = (&mut table.current, (is_shadow, rule.into(), key.clone()));
-        if let Some(count) = counts.get_mut(&client) {
+        let counts = &mut table.current;
+        if let Some(count) = counts.get_mut(&ClientRef(is_shadow, rule, key)) {
             *count += 1;
         } else if counts.len() < CLIENTS_PER_THREAD {
-            counts.insert(client, 1);
+            counts.insert((is_shadow, rule.into(), key.into()), 1);
         } else {
             counts.retain(|_, count| {
                 *count -= 1;
