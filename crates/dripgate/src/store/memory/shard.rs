@@ -46,7 +46,7 @@ impl<N: Note> Shard<N> {
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, address: Address, policy: &Policy) -> Option<usize> {
+    fn find(&self, address: Address, policy: &Policy) -> Option<usize> {
         self.table.find(address.hash, policy, address.key)
     }
 
@@ -72,24 +72,39 @@ impl<N: Note> Shard<N> {
         work: impl FnOnce(&mut Held<'a, N>) -> T,
     ) -> T {
         let found = self.find(address, step.policy);
-        let mut bucket = self.check_out(found);
+        let mut bucket = self.take(found);
         let result = work(&mut bucket);
-        self.check_in(address, step.key, found, &mut bucket, now, counts);
+        self.save(address, step.key, found, &mut bucket, now, counts);
         result
     }
 
     /// Moves a bucket out, until [`check_in`](Self::check_in).
+    pub(super) fn check_out<'a>(&mut self, address: Address, policy: &Policy) -> Held<'a, N> {
+        self.take(self.find(address, policy))
+    }
+
+    pub(super) fn check_in(
+        &mut self,
+        address: Address,
+        step: &Step<'_>,
+        bucket: &mut Held<'_, N>,
+        now: Micros,
+        counts: &Counts,
+    ) {
+        // Checking in another bucket may have moved this one's slot.
+        self.save(address, step.key, self.find(address, step.policy), bucket, now, counts);
+    }
+
     #[inline]
-    pub(super) fn check_out<'a>(&mut self, found: Option<usize>) -> Held<'a, N> {
+    fn take<'a>(&mut self, found: Option<usize>) -> Held<'a, N> {
         let slot = found.map(|place| self.table.at(place));
         let taken = slot.map(|slot| (slot.stored.take_state(), std::mem::take(&mut slot.note)));
         let (state, note) = taken.unwrap_or_default();
         Held { state, note, is_new: found.is_none(), writer: None }
     }
 
-    /// `found` must be looked up after any other check-in, which may move slots.
     #[inline]
-    pub(super) fn check_in(
+    fn save(
         &mut self,
         address: Address,
         key: &Key,

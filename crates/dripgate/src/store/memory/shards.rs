@@ -182,18 +182,14 @@ impl<N: Note> Locked<'_, N> {
     ) -> T {
         let Self { counts, guards, places } = self;
         let buckets = || steps.iter().zip(places.iter().copied());
-        let mut held = SmallVec::<[_; 2]>::with_capacity(steps.len());
-        for (step, (at, guard)) in buckets() {
-            let found = guards[guard].find(at, step.policy);
-            held.push(guards[guard].check_out(found));
-        }
+        let mut held: SmallVec<[_; 2]> =
+            buckets().map(|(step, (at, guard))| guards[guard].check_out(at, step.policy)).collect();
         let result = work(&mut held);
         // New buckets go in last, since making room would drop those that are still checked out.
         for are_new in [false, true] {
             let due = buckets().zip(&mut held).filter(|(_, held)| held.is_new == are_new);
             for ((step, (at, guard)), held) in due {
-                let found = guards[guard].find(at, step.policy);
-                guards[guard].check_in(at, step.key, found, held, now, counts);
+                guards[guard].check_in(at, step, held, now, counts);
             }
         }
         result
