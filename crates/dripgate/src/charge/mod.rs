@@ -129,7 +129,7 @@ impl Charge {
             return Ok(());
         }
         if matches!(verb, Verb::Refund | Verb::Surcharge) {
-            return Box::pin(self.adjust(charger, verb)).await;
+            return Box::pin(self.adjust(charger)).await;
         }
         let started = telemetry::start_timing(charger.limiter.answers_at_once());
         let is_final = self.is_final(charger);
@@ -206,7 +206,8 @@ impl Charge {
     }
 
     /// Changes each bucket alone. Neither verb can be refused, so a failure is only reported.
-    async fn adjust(&mut self, charger: &Charger, verb: Verb) -> Result<()> {
+    async fn adjust(&mut self, charger: &Charger) -> Result<()> {
+        let verb = self.verb;
         let changes = self.parts.iter().map(|part| async move {
             let (policy, key) = (part.policy(&charger.rules), &part.key);
             let operation = match verb {

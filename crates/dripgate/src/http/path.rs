@@ -98,23 +98,26 @@ pub fn canonical_path(path: &str) -> Cow<'_, str> {
 
 /// Whether a path has no odd byte, and no slash or dot after a slash.
 fn is_plain(path: &str) -> bool {
-    // For each byte: 1 if it is odd anywhere, 2 if it is odd after a slash, and 4 if it is a slash.
+    const ODD: u8 = 1;
+    const ODD_AFTER_SLASH: u8 = 2;
+    // Shifted right, it makes the next byte's `ODD_AFTER_SLASH` count.
+    const SLASH: u8 = ODD_AFTER_SLASH << 1;
     const CLASSES: [u8; 256] = {
-        let (mut classes, mut byte) = ([1; 256], b'!');
+        let (mut classes, mut byte) = ([ODD; 256], b'!');
         while byte <= b'~' {
             classes[byte as usize] = match byte {
-                b'%' | b';' | b'\\' | b'#' => 1,
-                b'.' => 2,
-                b'/' => 2 | 4,
+                b'%' | b';' | b'\\' | b'#' => ODD,
+                b'.' => ODD_AFTER_SLASH,
+                b'/' => ODD_AFTER_SLASH | SLASH,
                 _ => 0,
             };
             byte += 1;
         }
         classes
     };
-    let (mut found, mut odd) = (0, 1);
+    let (mut found, mut odd) = (0, ODD);
     for class in path.bytes().map(|byte| CLASSES[usize::from(byte)]) {
-        (found, odd) = (found | class & odd, class >> 1 | 1);
+        (found, odd) = (found | class & odd, class >> 1 | ODD);
     }
     found == 0
 }

@@ -117,6 +117,7 @@ impl Pattern {
 
     /// Whether a decoded path fits, in any letter case and with or without a trailing slash.
     pub(crate) fn fits(&self, reading: &str) -> bool {
+        // Most paths are in lower case, and an exact comparison is the quicker one.
         self.fits_by(reading, |it, folded, _| it == folded || it.eq_ignore_ascii_case(folded))
     }
 
